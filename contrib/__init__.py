@@ -1,0 +1,1 @@
+"""Adapters to other tools, and deployment files. Nothing in the core imports this package."""

@@ -1,0 +1,319 @@
+"""The HTTP/JSON API under /v1: each route, with what it takes and what it gives.
+
+Daemons and clients both work from these declarations. A GET carries its request in the query
+string and a POST as JSON; a `{field}` in the path is taken from the request. Every POST carries
+an `Idempotency-Key` header, and acts once however often it is sent.
+"""
+
+from datetime import datetime
+from typing import Annotated, Any, Generic, Literal, TypeVar
+
+from msgspec import Meta, Struct
+
+from dsec.spec import JobSpec, Record, Row
+from dsec.states import State
+
+IDEMPOTENCY_HEADER = "Idempotency-Key"
+# The longest that a daemon holds a request open while it waits for something to happen.
+MAX_WAIT_S = 30
+
+Request = TypeVar("Request", bound=Struct)
+Reply = TypeVar("Reply")
+
+Id = Annotated[int, Meta(ge=0, lt=2**62)]
+Wait = Annotated[float, Meta(ge=0, le=MAX_WAIT_S)]
+Stream = Literal["stdout", "stderr"]
+
+
+class Route(Generic[Request, Reply]):
+    """A reply of `bytes` is sent as it is, not as JSON."""
+
+    def __init__(
+        self, method: Literal["GET", "POST"], path: str, request: type[Request], reply: type[Reply]
+    ) -> None:
+        self.method = method
+        self.path = path
+        self.request = request
+        self.reply = reply
+
+
+class Report(Struct, frozen=True, kw_only=True):
+    """The base of replies that users see as JSON, with every field present."""
+
+
+class Nothing(Record, frozen=True, kw_only=True):
+    pass
+
+
+class ErrorReply(Report, frozen=True, kw_only=True):
+    code: str
+    message: str
+
+
+class Health(Report, frozen=True, kw_only=True):
+    version: str
+
+
+class Submission(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    spec: JobSpec
+    # One for each index of the array, in order.
+    rows: list[Row] = []
+    test_only: bool = False
+
+
+class Submitted(Report, frozen=True, kw_only=True):
+    # None after `test_only`.
+    job_id: int | None
+    task_count: int
+
+
+class TaskFilter(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Tasks that match every field that is set, among those that the caller may see."""
+
+    ids: tuple[str, ...] = ()
+    users: tuple[str, ...] = ()
+    names: tuple[str, ...] = ()
+    states: tuple[State, ...] = ()
+    # Each is KEY=VALUE, and all must match.
+    labels: tuple[str, ...] = ()
+
+
+class QueueEntry(Report, frozen=True, kw_only=True):
+    """A placed task, or all the tasks of a job that wait for one reason."""
+
+    job_id: int
+    # The text form of an `IndexSet`, or None where the job has no array.
+    indices: str | None
+    task_count: int
+    throttle: int
+    name: str
+    user: str
+    state: State
+    reason: str
+    node: str | None
+    attempts: int
+    cpu_millis: int
+    memory_bytes: int
+    time_limit_s: int
+    nice: int
+    comment: str
+    submitted_at: datetime
+    started_at: datetime | None
+
+
+class TaskInfo(Report, frozen=True, kw_only=True):
+    """A task, with the outcome of its last attempt."""
+
+    id: str
+    job_id: int
+    index: int | None
+    name: str
+    user: str
+    state: State
+    reason: str = ""
+    node: str | None = None
+    # 128 plus the number of the signal, if one ended the script.
+    exit_code: int | None = None
+    attempts: int = 0
+    result: Any = None
+    submitted_at: datetime
+    started_at: datetime | None = None
+    ended_at: datetime | None = None
+    cpu_seconds: float | None = None
+    max_memory_bytes: int | None = None
+    collected_files: int = 0
+    # The manifest columns that were asked for.
+    columns: dict[str, Any] = {}
+
+
+class TaskQuery(TaskFilter, frozen=True, kw_only=True):
+    """Tasks that were unfinished at some time between `since` and `until`, in order of id."""
+
+    since: datetime | None = None
+    until: datetime | None = None
+    columns: tuple[str, ...] = ()
+    cursor: str = ""
+
+
+class TaskPage(Report, frozen=True, kw_only=True):
+    tasks: list[TaskInfo]
+    # Pass it back for the next page. Empty on the last one.
+    cursor: str
+
+
+class JobRef(Record, frozen=True, kw_only=True):
+    job_id: Id
+
+
+class JobInfo(Report, frozen=True, kw_only=True):
+    job_id: int
+    user: str
+    project: str
+    # Without its environment, which may hold secrets.
+    spec: JobSpec
+    manifest_columns: list[str]
+    task_count: int
+    states: dict[State, int]
+    submitted_at: datetime
+    ended_at: datetime | None
+
+
+class ProgressQuery(JobRef, frozen=True, kw_only=True):
+    """Answered once the job has ended, or after `wait_s`."""
+
+    wait_s: Wait = 0
+
+
+class Progress(Report, frozen=True, kw_only=True):
+    task_count: int
+    states: dict[State, int]
+    done: bool
+    # The highest exit code among the tasks that have ended.
+    exit_code: int
+
+
+class ResultsQuery(JobRef, frozen=True, kw_only=True):
+    """Tasks in the order that they ended. Waits up to `wait_s` while there is none."""
+
+    after: Id = 0
+    columns: tuple[str, ...] = ()
+    wait_s: Wait = 0
+
+
+class ResultsPage(Report, frozen=True, kw_only=True):
+    tasks: list[TaskInfo]
+    after: int
+    # The job has ended, and this page is its last.
+    done: bool
+
+
+class TaskRef(JobRef, frozen=True, kw_only=True):
+    """A job without an array has the one task 0."""
+
+    index: Id
+
+
+class AttemptInfo(Report, frozen=True, kw_only=True):
+    number: int
+    node: str
+    state: State
+    reason: str
+    exit_code: int | None
+    started_at: datetime | None
+    ended_at: datetime | None
+
+
+class TaskDetail(Report, frozen=True, kw_only=True):
+    task: TaskInfo
+    attempts: list[AttemptInfo]
+
+
+class Steering(TaskFilter, frozen=True, kw_only=True):
+    """An action on the tasks that match. A filter with no field set is refused."""
+
+    action: Literal["cancel", "signal", "hold", "release", "requeue", "retry"]
+    signal: Annotated[int, Meta(ge=1, le=64)] | None = None
+
+
+class Steered(Report, frozen=True, kw_only=True):
+    task_count: int
+
+
+class OutputQuery(TaskRef, frozen=True, kw_only=True):
+    stream: Stream = "stdout"
+    # Counts every byte that the task wrote, kept or not.
+    offset: Id = 0
+    # Zero is the latest.
+    attempt: Id = 0
+    wait_s: Wait = 0
+
+
+class Ticket(Report, frozen=True, kw_only=True):
+    """Where a live sandbox is, and a token that opens it there until `expires_at`."""
+
+    url: str
+    token: str
+    expires_at: datetime
+
+
+class OutputChunk(Report, frozen=True, kw_only=True):
+    """Kept output from `offset` on. That is past the offset asked for if bytes were dropped."""
+
+    # Zero while the task has not started.
+    attempt: int
+    offset: int
+    data: bytes
+    # The attempt's stream ends with this chunk.
+    end: bool
+    # While the attempt runs, the controller has no output: ask its node, on `LIVE_OUTPUT`.
+    ticket: Ticket | None = None
+
+
+class LiveOutputQuery(Record, frozen=True, kw_only=True):
+    """The ticket names the sandbox. Once that is gone the answer is `NotFound`."""
+
+    stream: Stream = "stdout"
+    offset: Id = 0
+    wait_s: Wait = 0
+
+
+class NodeInfo(Report, frozen=True, kw_only=True):
+    name: str
+    state: Literal["idle", "mixed", "allocated", "draining", "drained", "down"]
+    reason: str
+    cpu_millis: int
+    used_cpu_millis: int
+    memory_bytes: int
+    used_memory_bytes: int
+    task_count: int
+    load: float
+    backends: list[str]
+    features: list[str]
+    # What this node's sandboxes go without, each as a sentence.
+    lacks: list[str]
+    pid: int | None
+    version: str
+
+
+class Drain(Record, frozen=True, kw_only=True):
+    nodes: tuple[str, ...]
+    drain: bool
+    reason: Annotated[str, Meta(max_length=1024)] = ""
+
+
+class Quiesce(Record, frozen=True, kw_only=True):
+    """Place nothing more until the controller restarts.
+
+    Refused while tasks run, unless forced: then they are stopped and requeued first.
+    """
+
+    force: bool = False
+
+
+class Finding(Report, frozen=True, kw_only=True):
+    """One line of `dsec doctor`. `dsecslurmd --probe` prints a list of them."""
+
+    topic: str
+    verdict: Literal["ok", "limited", "missing"]
+    detail: str
+    fix: str = ""
+
+
+HEALTH = Route("GET", "/v1/health", Nothing, Health)
+SUBMIT = Route("POST", "/v1/jobs", Submission, Submitted)
+JOB = Route("GET", "/v1/jobs/{job_id}", JobRef, JobInfo)
+PROGRESS = Route("GET", "/v1/jobs/{job_id}/progress", ProgressQuery, Progress)
+RESULTS = Route("GET", "/v1/jobs/{job_id}/results", ResultsQuery, ResultsPage)
+TASK = Route("GET", "/v1/jobs/{job_id}/tasks/{index}", TaskRef, TaskDetail)
+OUTPUT = Route("GET", "/v1/jobs/{job_id}/tasks/{index}/output", OutputQuery, OutputChunk)
+# A tar archive of regular files, named from the task's folder, or from / without the slash.
+COLLECTED = Route("GET", "/v1/jobs/{job_id}/tasks/{index}/collected", TaskRef, bytes)
+QUEUE = Route("GET", "/v1/queue", TaskFilter, list[QueueEntry])
+TASKS = Route("GET", "/v1/tasks", TaskQuery, TaskPage)
+STEER = Route("POST", "/v1/tasks/steer", Steering, Steered)
+NODES = Route("GET", "/v1/nodes", Nothing, list[NodeInfo])
+DRAIN = Route("POST", "/v1/nodes/drain", Drain, Nothing)
+QUIESCE = Route("POST", "/v1/quiesce", Quiesce, Nothing)
+
+# Served by nodes, to the holder of a ticket.
+LIVE_OUTPUT = Route("GET", "/v1/sandbox/output", LiveOutputQuery, OutputChunk)

@@ -1,0 +1,92 @@
+"""`dsec.toml`: every setting, with its default. Each daemon reads it at start."""
+
+import tomllib
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from dsec.errors import InvalidRequest
+from dsec.units import GIB, KIB, MIB, parse_size, parse_time_limit
+
+Positive = Annotated[int, Meta(gt=0)]
+Seconds = Annotated[float, Meta(gt=0)]
+
+
+class Section(Struct, frozen=True, forbid_unknown_fields=True):
+    """A misspelt setting is an error, not a default that silently stays."""
+
+
+class ControllerConfig(Section, frozen=True):
+    # HOST:PORT for callers with a token. Empty serves the Unix socket alone.
+    listen: str = ""
+    # A node that is silent for this long is lost, and its tasks are requeued.
+    node_timeout_s: Seconds = 30
+    # How often the platform may lose one task before it ends in the platform's state.
+    max_requeues: Annotated[int, Meta(ge=0)] = 5
+    # Between the SIGTERM and the SIGKILL of a task that is cancelled or requeued.
+    kill_wait_s: Annotated[float, Meta(ge=0)] = 5
+
+
+class NodeConfig(Section, frozen=True):
+    # Under root, ids 0 to 65535 of sealed sandboxes start here. No user may own that range.
+    first_id: Annotated[int, Meta(ge=65536, le=2**31 - 2**17)] = 1_900_000_000
+    # With less room than this under its folder, a node takes no task.
+    min_free_disk_bytes: Annotated[int, Meta(ge=0)] = 64 * MIB
+
+
+class Defaults(Section, frozen=True):
+    cpus: Annotated[float, Meta(ge=0.01)] = 1
+    memory_bytes: Annotated[int, Meta(ge=4 * MIB)] = GIB
+    time_limit_s: Annotated[int, Meta(ge=0)] = 0
+
+
+class Limits(Section, frozen=True):
+    array_tasks: Positive = 1_000_000
+    queued_tasks: Positive = 2_000_000
+    queued_jobs: Positive = 100_000
+    script_bytes: Positive = 4 * MIB
+    row_bytes: Positive = 16 * MIB
+    # A whole submission, with all its rows.
+    request_bytes: Positive = 256 * MIB
+    result_bytes: Positive = MIB
+    # Kept of each stream: its first half and its last half.
+    output_bytes: Annotated[int, Meta(ge=KIB, le=64 * MIB)] = 4 * MIB
+    # A host job's `-o` or `-e` file. A sealed job's stops at `output_bytes`.
+    output_file_bytes: Positive = 16 * GIB
+    collect_bytes: Positive = 256 * MIB
+    collect_files: Positive = 10_000
+    # Processes and threads in one sandbox.
+    processes: Positive = 1024
+
+
+class Config(Section, frozen=True):
+    controller: ControllerConfig = ControllerConfig()
+    node: NodeConfig = NodeConfig()
+    defaults: Defaults = Defaults()
+    limits: Limits = Limits()
+
+
+def load_config(path: Path) -> Config:
+    """Read the file, if there is one. Sizes and times may be text, such as "4G" and "10m"."""
+    try:
+        raw = path.read_bytes()
+        encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        sections = tomllib.loads(raw.decode(encoding))
+        for section in sections.values():
+            if isinstance(section, dict):
+                section.update({key: _with_units(key, value) for key, value in section.items()})
+        return msgspec.convert(sections, Config)
+    except FileNotFoundError:
+        return Config()
+    except (OSError, ValueError, msgspec.ValidationError, InvalidRequest) as error:
+        raise InvalidRequest(f"{path}: {error}") from None
+
+
+def _with_units(key: str, value: object) -> object:
+    if isinstance(value, str) and key.endswith(("_bytes", "_s")):
+        if value.isdecimal():
+            return int(value)
+        return parse_size(value) if key.endswith("_bytes") else parse_time_limit(value)
+    return value

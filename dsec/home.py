@@ -1,0 +1,89 @@
+"""Where a cluster keeps its files, and how a client finds its cluster."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+SYSTEM_HOME = Path("/var/lib/dsec")
+UNIX_SCHEME = "unix://"
+# The size of sockaddr_un.sun_path, less its NUL.
+_MAX_SOCKET_PATH = 107
+
+
+class Home:
+    """A `DSEC_HOME`. Other users may reach its sockets and read nothing."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().resolve()
+        self.config = self.path / "dsec.toml"
+        self.socket = self.path / "dsec.sock"
+        self.url = f"{UNIX_SCHEME}{self.socket}"
+        self.pid_file = self.path / "dsecctld.pid"
+        self.database = self.path / "db" / "dsec.db"
+        # The owner's token, for callers that come by TCP.
+        self.token = self.path / "token"
+        self.store = self.path / "store"
+        self.logs = self.path / "logs"
+        self.nodes = self.path / "nodes"
+
+    def create(self) -> None:
+        for folder in (self.path, self.nodes):
+            if not folder.exists():
+                folder.mkdir(parents=True, exist_ok=True)
+                folder.chmod(0o711)
+        for folder in (self.database.parent, self.store, self.logs):
+            folder.mkdir(mode=0o700, exist_ok=True)
+
+    def node(self, name: str) -> "NodeHome":
+        return NodeHome(self.nodes / name)
+
+
+class NodeHome:
+    """One node's folder. `sandboxes` has an entry for each sandbox that is not yet gone."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.pid_file = path / "dsecslurmd.pid"
+        self.socket = path / "node.sock"
+        self.sandboxes = path / "sandboxes"
+        # Lists the cgroups that the node made, for as long as any of them exists.
+        self.cgroups = path / "cgroups"
+
+    def create(self) -> None:
+        self.path.mkdir(exist_ok=True)
+        self.path.chmod(0o711)
+        self.sandboxes.mkdir(mode=0o700, exist_ok=True)
+
+
+def own_home() -> Home:
+    """The cluster that `dsec up` starts: `DSEC_HOME`, else the user's own."""
+    if chosen := os.environ.get("DSEC_HOME"):
+        return Home(chosen)
+    if os.geteuid() == 0:
+        return Home(SYSTEM_HOME)
+    return Home(Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "dsec")
+
+
+def default_url() -> str:
+    """`DSEC_URL`, else `DSEC_HOME`, else the user's own cluster, else the system's."""
+    if url := os.environ.get("DSEC_URL"):
+        return url
+    own, system = own_home(), Home(SYSTEM_HOME)
+    if os.environ.get("DSEC_HOME") or os.path.exists(own.socket):
+        return own.url
+    return system.url if os.path.exists(system.socket) else own.url
+
+
+@contextmanager
+def socket_address(path: str | os.PathLike[str]) -> Iterator[str]:
+    """An address for a Unix socket at `path`, however long that is, valid inside the block."""
+    if len(os.fsencode(path)) <= _MAX_SOCKET_PATH:
+        yield os.fspath(path)
+        return
+    folder, name = os.path.split(path)
+    descriptor = os.open(folder, os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{descriptor}/{name}"
+    finally:
+        os.close(descriptor)

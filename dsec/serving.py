@@ -1,0 +1,138 @@
+"""Serves the routes of `api.py` with aiohttp, for both daemons."""
+
+import logging
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from dsec.api import ErrorReply, Reply, Request, Route
+from dsec.errors import DSecError, InvalidRequest, LimitExceeded
+from dsec.home import socket_address
+from dsec.units import KIB, format_size
+
+Caller = TypeVar("Caller")
+
+# A list of ids in a query string can be long.
+_MAX_URL_BYTES = 256 * KIB
+_BACKLOG = 4096
+
+log = logging.getLogger(__name__)
+
+
+def new_app(max_request_bytes: int) -> web.Application:
+    return web.Application(middlewares=[_errors_as_json], client_max_size=max_request_bytes)
+
+
+def add_route(
+    app: web.Application,
+    route: Route[Request, Reply],
+    identify: Callable[[web.Request], Caller],
+    handle: Callable[[Caller, Request], Awaitable[Reply | web.StreamResponse]],
+) -> None:
+    """`identify` runs first, so no stranger's request is ever read."""
+    lists = {
+        field.name
+        for field in msgspec.inspect.type_info(route.request).fields  # type: ignore[attr-defined]
+        if isinstance(field.type, msgspec.inspect.VarTupleType)
+    }
+
+    async def respond(http: web.Request) -> web.StreamResponse:
+        caller = identify(http)
+        try:
+            if route.method == "POST":
+                request = msgspec.json.decode(await _read_body(http), type=route.request)
+            else:
+                query = http.query
+                fields: dict[str, Any] = {
+                    key: query.getall(key) if key in lists else query[key] for key in query
+                }
+                request = msgspec.convert(fields | http.match_info, route.request, strict=False)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise InvalidRequest(f"bad request: {error}") from None
+        reply = await handle(caller, request)
+        return reply if isinstance(reply, web.StreamResponse) else _json_response(reply)
+
+    app.router.add_route(route.method, route.path, respond)
+
+
+def bearer_token(http: web.Request) -> str:
+    scheme, _, token = http.headers.get("Authorization", "").partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else ""
+
+
+@asynccontextmanager
+async def serving(app: web.Application, socket_path: Path, listen: str) -> AsyncIterator[str]:
+    """Serve on a Unix socket, and on `listen` (HOST:PORT) if set. Yields that URL, or ""."""
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1, max_line_size=_MAX_URL_BYTES)
+    await runner.setup()
+    try:
+        with _bound(socket_path) as listener:
+            await web.SockSite(runner, listener, backlog=_BACKLOG).start()
+            yield await _serve_tcp(runner, listen) if listen else ""
+    finally:
+        await runner.cleanup()
+
+
+@contextmanager
+def _bound(path: Path) -> Iterator[socket.socket]:
+    path.unlink(missing_ok=True)
+    listener = socket.socket(socket.AF_UNIX)
+    with socket_address(path) as address:
+        listener.bind(address)
+    # Anyone may connect; each request is then judged by who sent it.
+    path.chmod(0o666)
+    try:
+        yield listener
+    finally:
+        path.unlink(missing_ok=True)
+
+
+async def _serve_tcp(runner: web.AppRunner, listen: str) -> str:
+    host, _, port = listen.rpartition(":")
+    if not (host and port.isdecimal() and int(port) < 65536):
+        raise InvalidRequest(f"listen = {listen!r} is not HOST:PORT, such as 127.0.0.1:6817")
+    await web.TCPSite(runner, host.strip("[]"), int(port), backlog=_BACKLOG).start()
+    if host in ("0.0.0.0", "[::]"):
+        host = socket.gethostname()
+    return f"http://{host}:{runner.addresses[-1][1]}"
+
+
+async def _read_body(http: web.Request) -> bytes | bytearray:
+    limit = http.client_max_size
+    refusal = LimitExceeded(f"the request is larger than the limit of {format_size(limit)}")
+    if (http.content_length or 0) > limit:
+        raise refusal
+    body = bytearray()
+    async for chunk in http.content.iter_any():
+        body += chunk
+        if len(body) > limit:
+            raise refusal
+    return body
+
+
+def _json_response(reply: object, status: int = 200) -> web.Response:
+    body = msgspec.json.encode(reply)
+    return web.Response(body=body, status=status, content_type="application/json")
+
+
+@web.middleware
+async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except DSecError as error:
+        return _json_response(ErrorReply(code=error.code, message=str(error)), error.http_status)
+    except web.HTTPClientError as error:
+        message = f"{request.method} {request.path}: {error.reason}"
+        return _json_response(ErrorReply(code=InvalidRequest.code, message=message), error.status)
+    except ConnectionError:
+        return web.Response(status=400)  # The client has left.
+    except Exception as error:
+        log.exception("%s %r failed", request.method, request.path)
+        message = f"internal error ({type(error).__name__}); the daemon's log has the details"
+        return _json_response(ErrorReply(code=DSecError.code, message=message), 500)

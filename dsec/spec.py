@@ -1,0 +1,130 @@
+"""What a job is. Clients build a `JobSpec`, the controller stores it, and nodes run it."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Raw, Struct
+
+from dsec.units import MIB, TIB
+
+HOST_IMAGE = "host"
+DEFAULT_PROJECT = "default"
+
+# The kernel takes these as C strings, so they hold no NUL.
+Text = Annotated[str, Meta(pattern=r"^[^\x00]*$")]
+Name = Annotated[str, Meta(pattern=r"^[^\x00]*$", max_length=1024)]
+SandboxPath = Annotated[str, Meta(pattern=r"^[^\x00]+$", max_length=4095)]
+AbsolutePath = Annotated[str, Meta(pattern=r"^/[^\x00]*$", max_length=4095)]
+VariableName = Annotated[str, Meta(pattern=r"^[^\x00=]+$")]
+# The floor is the smallest CPU quota that the kernel enforces: 1 ms in 100 ms.
+CpuMillis = Annotated[int, Meta(ge=10, le=10**9)]
+# Below this not even a shell starts, and the failure would look like the task's.
+MemoryBytes = Annotated[int, Meta(ge=4 * MIB, le=1024 * TIB)]
+TimeLimit = Annotated[int, Meta(ge=0, le=10 * 365 * 86400)]
+
+
+class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The base of stored and wire structs. Subclasses repeat `frozen` and `kw_only`."""
+
+
+class Bind(Record, frozen=True, kw_only=True):
+    # The client resolves symlinks and the node follows none, so no task can redirect a bind.
+    source: AbsolutePath
+    target: AbsolutePath
+    read_only: bool = False
+
+
+class InputFile(Record, frozen=True, kw_only=True):
+    """A field of the task's row, written to `path`. A relative path starts at the task's folder."""
+
+    column: Name
+    path: SandboxPath
+
+
+class WarningSignal(Record, frozen=True, kw_only=True):
+    """A signal sent `before_s` ahead of the time limit."""
+
+    number: Annotated[int, Meta(ge=1, le=64)]
+    before_s: Annotated[int, Meta(ge=0, le=65535)]
+    script_only: bool = False
+
+
+class JobSpec(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """One submission. An unknown field is refused, since it may ask for isolation."""
+
+    name: Name
+    comment: Name = ""
+    labels: dict[Name, Name] = {}
+
+    # Starts with `#!`, or runs under /bin/sh.
+    script: bytes
+    args: tuple[Text, ...] = ()
+    # A host job's whole environment, or what a sealed job adds to its image's.
+    env: dict[VariableName, Text] = {}
+    # Where the task starts. A host job may write there and in `submit_dir`; both are resolved.
+    workdir: AbsolutePath | None = None
+    submit_dir: AbsolutePath | None = None
+    submit_host: Name = ""
+
+    # Indices in the text form of `IndexSet`. None is a job of one task, with no index.
+    array: str | None = None
+    # The most tasks that run at once, or 0 for any number.
+    throttle: Annotated[int, Meta(ge=0, le=10**9)] = 0
+
+    # None for a host job. A job with an image is sealed.
+    image: Name | None = None
+    backend: Literal["container"] = "container"
+    network: Literal["none", "host"] = "none"
+    binds: tuple[Bind, ...] = ()
+    inputs: tuple[InputFile, ...] = ()
+    collect: tuple[SandboxPath, ...] = ()
+
+    # None takes the cluster's default, which the controller fills in at submission.
+    cpu_millis: CpuMillis | None = None
+    memory_bytes: MemoryBytes | None = None
+    # Zero means no limit.
+    time_limit_s: TimeLimit | None = None
+    warning: WarningSignal | None = None
+
+    # Slurm's file name patterns, on the host. The client resolves symlinks up to the first `%`.
+    output: AbsolutePath | None = None
+    error: AbsolutePath | None = None
+    append_output: bool = False
+
+    nice: Annotated[int, Meta(ge=-2147483645, le=2147483645)] = 0
+    hold: bool = False
+    # Whether an attempt that the platform lost runs again.
+    requeue: bool = True
+    # How many times a task that failed by itself runs again.
+    retries: Annotated[int, Meta(ge=0, le=100)] = 0
+    nodelist: tuple[Name, ...] = ()
+    exclude: tuple[Name, ...] = ()
+
+    @property
+    def sealed(self) -> bool:
+        return self.image is not None
+
+
+class Row(Record, frozen=True, kw_only=True):
+    """A manifest row as one JSON object, with the limits that `{column}` gave its task."""
+
+    data: Raw
+    memory_bytes: MemoryBytes | None = None
+    time_limit_s: TimeLimit | None = None
+
+
+class Stack(Record, frozen=True, kw_only=True):
+    """A sealed job's files and its image's defaults, pinned at submission."""
+
+    image: str = HOST_IMAGE
+    layers: tuple[str, ...] = ()
+    env: dict[str, str] = {}
+    workdir: str = "/"
+    user: str = "root"
+
+
+class Account(Record, frozen=True, kw_only=True):
+    """The Unix rights with which a job touches the host: as a host job, or by a bind or `-o`."""
+
+    uid: int
+    gid: int
+    groups: tuple[int, ...] = ()

@@ -1,0 +1,25 @@
+"""Signed, expiring tokens by which the controller lets a client reach one sandbox on its node."""
+
+import hmac
+
+from dsec.errors import Unauthenticated
+from dsec.ids import AttemptId
+
+
+def sign_ticket(key: bytes, attempt: AttemptId, expires_at: float) -> str:
+    claim = ".".join(map(str, (*attempt, int(expires_at))))
+    return f"{claim}.{_signature(key, claim)}"
+
+
+def verify_ticket(key: bytes, token: str, now: float) -> AttemptId:
+    claim, _, signature = token.rpartition(".")
+    if not (key and token.isascii() and hmac.compare_digest(signature, _signature(key, claim))):
+        raise Unauthenticated("this is not a ticket for a sandbox on this node")
+    job_id, index, number, expires_at = map(int, claim.split("."))
+    if now > expires_at:
+        raise Unauthenticated("the ticket has expired; ask the controller for another")
+    return AttemptId(job_id, index, number)
+
+
+def _signature(key: bytes, claim: str) -> str:
+    return hmac.digest(key, claim.encode(), "sha256").hex()
