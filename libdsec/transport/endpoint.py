@@ -1,0 +1,42 @@
+"""Where a daemon listens, and the token to show it."""
+
+import os
+from urllib.parse import urlsplit
+
+from dsec.errors import InvalidRequest
+from dsec.home import UNIX_SCHEME, default_url
+
+
+class Endpoint:
+    def __init__(self, url: str, token: str) -> None:
+        self.url = url.strip()
+        self.token = token.strip()
+        if not (self.token.isascii() and self.token.isprintable()):
+            raise InvalidRequest("the token is not one line of ASCII; check DSEC_TOKEN")
+        # Set for a Unix socket. The rest then only fill in the HTTP request.
+        self.socket_path: str | None = None
+        self.tls, self.host, self.port, self.path_prefix = False, "localhost", 80, ""
+        if self.url.startswith(f"{UNIX_SCHEME}/") and "\0" not in self.url:
+            self.socket_path = self.url.removeprefix(UNIX_SCHEME)
+            return
+        try:
+            parts = urlsplit(self.url)
+            plain = self.url.isascii() and self.url.isprintable() and " " not in self.url
+            if not (plain and parts.scheme in ("http", "https") and parts.hostname):
+                raise ValueError(self.url)
+            self.tls = parts.scheme == "https"
+            self.host, self.port = parts.hostname, parts.port or (443 if self.tls else 80)
+            self.path_prefix = parts.path.rstrip("/")
+        except ValueError:
+            raise InvalidRequest(
+                f"{url!r} is not a cluster's URL; write it like http://HOST:PORT or unix:///PATH"
+            ) from None
+
+
+def find_endpoint(url: str | None, token: str | None) -> Endpoint:
+    """Fill in from the environment what the caller left out."""
+    if token is None:
+        # A private cluster's socket knows its caller, and would refuse another cluster's token.
+        private = url and url.startswith(UNIX_SCHEME) and url != default_url()
+        token = "" if private else os.environ.get("DSEC_TOKEN", "")
+    return Endpoint(url or default_url(), token)
