@@ -1,0 +1,46 @@
+"""`dsec doctor`: what this host can do, what it can't, and how to fix that."""
+
+import sys
+
+import msgspec
+
+from dsec.api import Finding
+from dsec.cluster import programs, systemd
+from dsec.config import load_config
+from dsec.errors import DSecError
+from dsec.home import Home
+
+
+def examine(home: Home) -> list[Finding]:
+    """Changes nothing, and works whether or not the cluster runs."""
+    config = _config(home)
+    # A home that can't be used would stop the probe, and hide what it has to say of the host.
+    usable = config.verdict == "ok" and home.logs.exists()
+    return [config, *_host(home if usable else None), *_logout()]
+
+
+def _config(home: Home) -> Finding:
+    try:
+        load_config(home.config)
+    except DSecError as error:
+        fix = "correct that, or remove the file to get the defaults"
+        return Finding(topic="config", verdict="missing", detail=str(error), fix=fix)
+    state = "is valid" if home.config.exists() else "does not exist yet, so the defaults hold"
+    return Finding(topic="config", verdict="ok", detail=f"{home.config} {state}")
+
+
+def _host(home: Home | None) -> list[Finding]:
+    if sys.platform != "linux":
+        fix = "set DSEC_URL and DSEC_TOKEN to use a cluster on another machine"
+        return [Finding(topic="node", verdict="missing", detail="nodes need Linux", fix=fix)]
+    try:
+        return msgspec.json.decode(programs.probe_node(home), type=list[Finding])
+    except (DSecError, msgspec.DecodeError) as error:
+        return [Finding(topic="node", verdict="missing", detail=str(error))]
+
+
+def _logout() -> list[Finding]:
+    if not systemd.stops_at_logout():
+        return []
+    detail = "systemd stops the cluster and its sandboxes when your last login ends"
+    return [Finding(topic="logout", verdict="limited", detail=detail, fix="loginctl enable-linger")]

@@ -1,0 +1,66 @@
+"""`dsec down`: stop whatever runs, and leave only the cluster's files."""
+
+from dsec import api, pidfile
+from dsec.cluster import programs
+from dsec.cluster.access import Call, exclusive, require_owner
+from dsec.cluster.status import node_folders, running_nodes, sandbox_count
+from dsec.errors import Conflict, DSecError
+from dsec.home import Home
+
+
+def down(home: Home, call: Call, *, force: bool = False) -> bool:
+    """Return whether there was anything to stop. Unless forced, no task is ever cut short."""
+    if not home.logs.exists():
+        return False
+    require_owner(home)
+    with exclusive(home):
+        return stop_everything(home, call, force=force)
+
+
+def stop_everything(home: Home, call: Call, *, force: bool) -> bool:
+    names, running = node_folders(home), running_nodes(home)
+    controller_runs = pidfile.holder(home.pid_file) is not None
+    if not force:
+        # First, because a controller that has been quiesced places nothing until it restarts.
+        _refuse_if_busy(home, [n for n in names if not controller_runs or n not in running])
+    if controller_runs:
+        _quiesce(call, force=force)
+    programs.stop_holders(home.node(name).pid_file for name in names)
+    try:
+        wiped = [name for name in names if clear_node(home, name)]
+    finally:
+        programs.stop_holders([home.pid_file])
+        home.socket.unlink(missing_ok=True)
+    return bool(controller_runs or running or wiped)
+
+
+def clear_node(home: Home, name: str) -> bool:
+    """Remove what a stopped node has left. Return whether that took a wipe."""
+    node = home.node(name)
+    node.socket.unlink(missing_ok=True)
+    needed = sandbox_count(home, name) > 0 or node.cgroups.exists()
+    if needed:
+        programs.wipe_node(home, name)
+    return needed
+
+
+def _refuse_if_busy(home: Home, names: list[str]) -> None:
+    """These nodes have no controller to speak for them, or no daemon. Their folders tell."""
+    for name in names:
+        if count := sandbox_count(home, name):
+            raise Conflict(
+                f"{name} still has {count} sandbox{'es' * (count > 1)}, and a daemon is not "
+                "running; `dsec up` lets the tasks finish, `dsec down --force` kills them"
+            )
+
+
+def _quiesce(call: Call, *, force: bool) -> None:
+    try:
+        call(api.QUIESCE, api.Quiesce(force=force))
+    except Conflict:
+        if not force:
+            raise
+    except DSecError as error:
+        # Forced, the wipe ends the tasks, and the next controller finds that they were lost.
+        if not force:
+            raise type(error)(f"{error}; `dsec down --force` stops it all the same") from None

@@ -1,0 +1,33 @@
+"""The `dsec.toml` that a new cluster starts with: every setting at its default, commented out."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec.structs import asdict
+
+from dsec.config import Config
+from dsec.units import KIB, format_size, parse_size
+
+_HEADER = """\
+# This cluster's settings, each at its default. To change one, remove its `#` and edit the value.
+# Sizes and times may be text, such as "4G" and "10m". `dsec doctor` checks this file.
+# The daemons read it when they start: `dsec down && dsec up` applies a change.
+"""
+
+
+def write_if_missing(path: Path) -> None:
+    # Dotted keys, so that a line works on its own, with no table header to uncomment too.
+    sections = [
+        "".join(f"# {name}.{key} = {_toml(key, value)}\n" for key, value in asdict(section).items())
+        for name, section in asdict(Config()).items()
+    ]
+    with suppress(FileExistsError), path.open("x") as file:
+        file.write("\n".join([_HEADER, *sections]))
+
+
+def _toml(key: str, value: object) -> str:
+    if key.endswith("_bytes") and isinstance(value, int) and value >= KIB:
+        text = format_size(value)
+        return json.dumps(text if parse_size(text) == value else value)
+    return json.dumps(value)

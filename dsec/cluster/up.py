@@ -1,0 +1,140 @@
+"""`dsec up`: start the daemons that are missing, and return when the cluster takes tasks."""
+
+import socket
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+from dsec import api, pidfile
+from dsec.cluster import layout, programs, systemd, template
+from dsec.cluster.access import Call, exclusive, require_owner
+from dsec.cluster.down import clear_node, stop_everything
+from dsec.cluster.layout import Layout, Size
+from dsec.cluster.programs import Daemon
+from dsec.cluster.status import node_folders, running_nodes, sandbox_count
+from dsec.config import load_config
+from dsec.errors import DSecError, StorageFailed, Unavailable, Unsupported
+from dsec.home import Home, socket_address
+from dsec.units import MIB, format_size
+
+# A controller reads its whole queue first, and a node finds all its sandboxes again.
+_READY_TIMEOUT_S = 180
+_POLL_INTERVAL_S = 0.02
+
+
+class Started(NamedTuple):
+    # Empty if all of them ran already.
+    daemons: list[str]
+    nodes: list[api.NodeInfo]
+    # Where the cluster is not what was asked for, each as a sentence.
+    notes: list[str]
+
+
+def up(home: Home, call: Call, node_count: int | None, size: Size) -> Started:
+    """What `node_count` and `size` leave open stays as the last `up` had it."""
+    if sys.platform != "linux":
+        raise Unsupported("a cluster runs only on Linux; set DSEC_URL to use one elsewhere")
+    size.check()
+    _prepare(home)
+    with exclusive(home):
+        running = running_nodes(home)
+        busy = [name for name in node_folders(home) if sandbox_count(home, name)]
+        planned = layout.plan(layout.remembered(home), node_count, size, running, busy)
+        was_stopped = not (running or busy or pidfile.holder(home.pid_file))
+        started: list[Daemon] = []
+        try:
+            nodes = _start_missing(home, call, planned, started)
+            layout.remember(home, planned)
+        except BaseException:
+            # The first failure is the one to report.
+            with suppress(DSecError, OSError):
+                _undo(home, call, started, was_stopped=was_stopped)
+            raise
+    return Started([daemon.name for daemon in started], nodes, _notes(nodes, node_count, size))
+
+
+def _prepare(home: Home) -> None:
+    try:
+        require_owner(home)
+        home.create()
+        template.write_if_missing(home.config)
+    except OSError as error:
+        raise StorageFailed(
+            f"can't keep a cluster in {home.path}: {error.strerror}; "
+            "set DSEC_HOME to a folder that you can write"
+        ) from None
+    load_config(home.config)
+
+
+def _start_missing(
+    home: Home, call: Call, planned: Layout, started: list[Daemon]
+) -> list[api.NodeInfo]:
+    if pidfile.holder(home.pid_file) is None:
+        started.append(programs.start_controller(home))
+    _wait_for(home, started, lambda: [] if _listens(home) else ["dsecctld"])
+    for name, size in planned.items():
+        if pidfile.holder(home.node(name).pid_file) is None:
+            started.append(programs.start_node(home, name, layout.daemon_flags(size, len(planned))))
+
+    joined: dict[str, api.NodeInfo] = {}
+
+    def absent() -> list[str]:
+        # The pid tells this daemon from a dead one that the controller has not yet missed.
+        pids = running_nodes(home)
+        for node in call(api.NODES, api.Nothing()):
+            if node.state != "down" and node.name in pids and node.pid == pids[node.name]:
+                joined[node.name] = node
+        return [name for name in planned if name not in joined]
+
+    _wait_for(home, started, absent)
+    return [joined[name] for name in planned]
+
+
+def _listens(home: Home) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe, socket_address(home.socket) as address:
+        probe.setblocking(False)
+        return probe.connect_ex(address) == 0
+
+
+def _wait_for(home: Home, started: list[Daemon], absent: Callable[[], list[str]]) -> None:
+    deadline = time.monotonic() + _READY_TIMEOUT_S
+    while names := absent():
+        for daemon in started:
+            daemon.check()
+        if time.monotonic() > deadline:
+            raise Unavailable(
+                f"{', '.join(names)}: not ready after {_READY_TIMEOUT_S} seconds (see {home.logs})"
+            )
+        time.sleep(_POLL_INTERVAL_S)
+
+
+def _undo(home: Home, call: Call, started: list[Daemon], *, was_stopped: bool) -> None:
+    """Leave the cluster as it was found. A sandbox from before is never touched."""
+    if was_stopped and len(started) > 1:
+        # The nodes that did start may have taken tasks from the queue already.
+        with suppress(DSecError):
+            stop_everything(home, call, force=True)
+    for daemon in reversed(started):
+        daemon.stop()
+    for name in {daemon.name for daemon in started} & set(node_folders(home)):
+        if not sandbox_count(home, name):
+            clear_node(home, name)
+
+
+def _notes(nodes: list[api.NodeInfo], node_count: int | None, size: Size) -> list[str]:
+    notes = [
+        f"{node.name} runs already, with {node.cpu_millis / 1000:g} CPUs and "
+        f"{format_size(node.memory_bytes)}; run `dsec down` first to change its size"
+        for node in nodes
+        if (size.cpus and abs(size.cpus * 1000 - node.cpu_millis) > 1)
+        or (size.memory_bytes and abs(size.memory_bytes - node.memory_bytes) >= MIB)
+    ]
+    if node_count and len(nodes) > node_count:
+        notes.append(f"{len(nodes)} nodes run already; run `dsec down` first to have fewer")
+    if systemd.stops_at_logout():
+        notes.append(
+            "systemd stops this cluster when you log out; `loginctl enable-linger` keeps it"
+        )
+    return notes

@@ -1,0 +1,1 @@
+"""What tests share: a terminal to type in, a cluster behind it, and ways to wait and to look."""
