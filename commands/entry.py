@@ -25,7 +25,7 @@ class _Program(click.Command):
             sys.stdout.reconfigure(errors="backslashreplace")
         try:
             try:
-                status = super().main(args, name, **extra | {"standalone_mode": False})
+                status = super().main(args, name, standalone_mode=False, **extra)
             finally:
                 sys.stdout.flush()
         except click.exceptions.NoArgsIsHelpError as error:
@@ -60,7 +60,7 @@ class _Program(click.Command):
             raise _ReaderLeft from None
 
 
-class _ProgramGroup(_Program, click.Group):  # type: ignore[misc]
+class _ProgramGroup(_Program, click.Group):
     pass
 
 
@@ -98,5 +98,5 @@ def _with_version(program: click.Command) -> click.Command:
 
 def _discard_output() -> None:
     """Python flushes at exit, and would report the failed write once more."""
-    if sys.stdout is sys.__stdout__:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    if sys.__stdout__ and sys.stdout is sys.__stdout__:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.__stdout__.fileno())

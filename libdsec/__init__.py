@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from dsec.api import TaskInfo
+    from dsec.api import Progress, TaskInfo
     from dsec.errors import (
         Conflict,
         DSecError,
@@ -35,6 +35,7 @@ __all__ = [
     "LocalCluster",
     "NotFound",
     "PermissionDenied",
+    "Progress",
     "State",
     "StorageFailed",
     "TaskInfo",
@@ -47,6 +48,7 @@ _MODULES = dict.fromkeys(__all__, "dsec.errors") | {
     "DSecClient": "libdsec.client",
     "Job": "libdsec.job",
     "LocalCluster": "libdsec.local",
+    "Progress": "dsec.api",
     "State": "dsec.states",
     "TaskInfo": "dsec.api",
 }

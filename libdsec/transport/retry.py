@@ -9,6 +9,8 @@ from libdsec.transport.wire import SILENCE_TIMEOUT_S, HttpRequest
 
 # Several times what a controller with a full queue needs to start again.
 DEFAULT_RETRY_S = 30.0
+# A wait may be hours old, so it outlasts an upgrade or a reboot too.
+WAIT_RETRY_S = 600.0
 # A daemon that has never answered may be restarting, but is more likely not there at all.
 _FIRST_CONTACT_S = 2.0
 _MIN_PAUSE_S = 0.02

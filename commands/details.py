@@ -1,0 +1,134 @@
+"""What `dctl show` prints of a job, a task and a node."""
+
+import shlex
+from collections.abc import Mapping
+
+import msgspec
+
+from dsec import api
+from dsec.commands.display import as_text, inert, print_table
+from dsec.spec import JobSpec
+from dsec.states import OWN_FAILURES, PLATFORM_FAILURES, State
+from dsec.units import format_duration, format_size
+
+
+def job_as_json(job: api.JobInfo) -> dict[str, object]:
+    """With every field of the spec, defaults included, and the script as text."""
+    spec = msgspec.structs.asdict(job.spec) | {"script": job.spec.script.decode(errors="replace")}
+    del spec["env"]
+    return msgspec.structs.asdict(job) | {"spec": spec}
+
+
+def task_as_json(detail: api.TaskDetail) -> dict[str, object]:
+    return msgspec.structs.asdict(detail.task) | {"attempt_history": detail.attempts}
+
+
+def print_job(job: api.JobInfo) -> None:
+    spec = job.spec
+    counts = [f"{job.states[state]} {state}" for state in State if job.states.get(state)]
+    _print_fields(
+        {
+            "Job": job.job_id,
+            "Name": spec.name,
+            "Comment": spec.comment,
+            "Labels": " ".join(f"{key}={value}" for key, value in spec.labels.items()),
+            "User": job.user,
+            "Project": job.project,
+            "Kind": f"sealed job, image {spec.image}" if spec.sealed else "host job",
+            "Array": f"{spec.array}%{spec.throttle}"
+            if spec.throttle and spec.array
+            else spec.array,
+            "Manifest columns": ", ".join(job.manifest_columns),
+            "Tasks": ", ".join(counts),
+            "Submitted": job.submitted_at,
+            "Ended": job.ended_at,
+            **_request(spec),
+        }
+    )
+
+
+def _request(spec: JobSpec) -> dict[str, object]:
+    binds = [f"{bind.source}:{bind.target}{':ro' * bind.read_only}" for bind in spec.binds]
+    return {
+        "CPUs": spec.cpu_millis and f"{spec.cpu_millis / 1000:g}",
+        "Memory": spec.memory_bytes and format_size(spec.memory_bytes),
+        "Time limit": format_duration(spec.time_limit_s) if spec.time_limit_s else "UNLIMITED",
+        "Backend": spec.backend,
+        "Network": spec.network,
+        "Nice": spec.nice or None,
+        "Retries": spec.retries or None,
+        "Requeue": "yes" if spec.requeue else "no",
+        "Only on": ",".join(spec.nodelist),
+        "Not on": ",".join(spec.exclude),
+        "Arguments": shlex.join(spec.args),
+        "Folder": spec.workdir,
+        "Binds": shlex.join(binds),
+        "Inputs": shlex.join(f"{each.column}:{each.path}" for each in spec.inputs),
+        "Collect": shlex.join(spec.collect),
+        "Output": spec.output,
+        "Error": spec.error,
+    }
+
+
+def print_task(detail: api.TaskDetail) -> None:
+    task = detail.task
+    state: str = task.state
+    if task.state in OWN_FAILURES:
+        state += " (the task's own failure)"
+    elif task.state in PLATFORM_FAILURES:
+        state += " (the platform's failure, not the task's)"
+    _print_fields(
+        {
+            "Task": task.id,
+            "Name": task.name,
+            "User": task.user,
+            "State": state,
+            "Reason": task.reason,
+            "Exit code": task.exit_code,
+            "Node": task.node,
+            "Submitted": task.submitted_at,
+            "Started": task.started_at,
+            "Ended": task.ended_at,
+            "CPU seconds": None if task.cpu_seconds is None else f"{task.cpu_seconds:.2f}",
+            "Max memory": task.max_memory_bytes and format_size(task.max_memory_bytes),
+            "Collected files": task.collected_files or None,
+            "Result": None if task.result is None else msgspec.json.encode(task.result).decode(),
+        }
+    )
+    if detail.attempts:
+        print()
+        print_table(
+            ("ATTEMPT", "NODE", "STATE", "EXIT_CODE", "STARTED", "ENDED", "REASON"),
+            [
+                (a.number, a.node, a.state, a.exit_code, a.started_at, a.ended_at, a.reason)
+                for a in detail.attempts
+            ],
+        )
+
+
+def print_node(node: api.NodeInfo) -> None:
+    used_memory, memory = format_size(node.used_memory_bytes), format_size(node.memory_bytes)
+    _print_fields(
+        {
+            "Node": node.name,
+            "State": node.state,
+            "Reason": node.reason,
+            "Tasks": node.task_count,
+            "CPUs": f"{node.used_cpu_millis / 1000:g} of {node.cpu_millis / 1000:g} reserved",
+            "Memory": f"{used_memory} of {memory} reserved",
+            "Load": f"{node.load:.2f}",
+            "Backends": ",".join(node.backends),
+            "Features": ",".join(node.features),
+            "Lacks": "; ".join(node.lacks),
+            "Pid": node.pid,
+            "Version": node.version,
+        }
+    )
+
+
+def _print_fields(fields: Mapping[str, object]) -> None:
+    """A line for each field that has a value."""
+    width = max(map(len, fields)) + 2
+    for name, value in fields.items():
+        if text := inert(as_text(value)):
+            print(f"{name + ':':{width}}{text}")

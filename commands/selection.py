@@ -1,0 +1,122 @@
+"""How the commands choose tasks: by ids, users, names, states and labels."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import click
+from msgspec.structs import replace
+
+from dsec import api
+from dsec.errors import InvalidRequest, NotFound
+from dsec.ids import parse_selectors
+from dsec.states import State
+from libdsec.transport.blocking import Connection
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# Slurm's short forms. It calls a paused job suspended.
+STATE_CODES = {
+    State.PENDING: "PD",
+    State.CONFIGURING: "CF",
+    State.RUNNING: "R",
+    State.PAUSED: "S",
+    State.COMPLETED: "CD",
+    State.FAILED: "F",
+    State.TIMEOUT: "TO",
+    State.OUT_OF_MEMORY: "OOM",
+    State.CANCELLED: "CA",
+    State.BOOT_FAIL: "BF",
+    State.NODE_FAIL: "NF",
+    State.PREEMPTED: "PR",
+}
+
+
+def parse_ids(texts: Iterable[str]) -> tuple[str, ...]:
+    """One id for each that `texts` lists, checked before anything is sent."""
+    return tuple(
+        str(job_id) if indices is None else f"{job_id}_[{indices}]"
+        for text in texts
+        for job_id, indices in parse_selectors(text)
+    )
+
+
+def parse_words(texts: Iterable[str]) -> tuple[str, ...]:
+    """The items of lists with commas."""
+    return tuple(word for text in texts for word in _nonempty(text.split(",")))
+
+
+def parse_whole(texts: Iterable[str]) -> tuple[str, ...]:
+    return tuple(word for text in texts for word in _nonempty([text]))
+
+
+def parse_states(texts: Iterable[str]) -> tuple[State, ...]:
+    known = {name: [state] for state, code in STATE_CODES.items() for name in (state, code)}
+    known |= {"SUSPENDED": [State.PAUSED], "ALL": list(State)}
+    states: list[State] = []
+    for word in parse_words(texts):
+        if word.strip().upper() not in known:
+            raise InvalidRequest(f"{word!r} is not a state; choose from {', '.join(State)}")
+        states += known[word.strip().upper()]
+    return tuple(dict.fromkeys(states))
+
+
+def parse_labels(texts: Iterable[str]) -> tuple[str, ...]:
+    for text in texts:
+        if "=" not in text:
+            raise InvalidRequest(f"{text!r} is not a label; write it like KEY=VALUE")
+    return tuple(texts)
+
+
+def _nonempty(words: list[str]) -> list[str]:
+    # An unset shell variable must not become "no filter", least of all in `dcancel`.
+    if not any(words):
+        raise InvalidRequest("the value is empty")
+    return [word for word in words if word]
+
+
+def list_option(
+    *names: str, parse: Callable[[Iterable[str]], object] = parse_words, **settings: Any
+) -> Callable[[_Function], _Function]:
+    """An option that may be repeated, and whose values `parse` reads."""
+
+    def callback(_context: click.Context, _option: click.Parameter, texts: list[str]) -> object:
+        try:
+            return parse(texts)
+        except InvalidRequest as error:
+            raise click.BadParameter(str(error)) from None
+
+    return click.option(*names, multiple=True, callback=callback, **settings)
+
+
+user_option = list_option("-u", "--user", "users", metavar="USERS", help="Only these users' tasks.")
+label_option = list_option(
+    "--label", "labels", parse=parse_labels, metavar="K=V", help="Only jobs with this label."
+)
+jobs_option = list_option(
+    "-j", "--jobs", "ids", parse=parse_ids, metavar="IDS", help="Only these: 12, 12_3, 12_[3-9]."
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def find_tasks(connection: Connection, query: api.TaskQuery) -> Iterator[api.TaskInfo]:
+    """Every task that matches, a page at a time."""
+    while True:
+        page = connection.call(api.TASKS, query)
+        yield from page.tasks
+        if not page.cursor:
+            return
+        query = replace(query, cursor=page.cursor)
+
+
+def named_tasks(connection: Connection, text: str) -> Iterator[api.TaskInfo]:
+    """The tasks that the ids in `text` name. It is an error if there is none."""
+    found = False
+    for task in find_tasks(connection, api.TaskQuery(ids=parse_ids([text]))):
+        found = True
+        yield task
+    if not found:
+        raise NotFound(f"there is no task {text}")
+
+
+def task_ref(task: api.TaskInfo) -> api.TaskRef:
+    return api.TaskRef(job_id=task.job_id, index=task.index or 0)
