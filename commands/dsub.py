@@ -1,0 +1,64 @@
+"""dsub: submit a batch job."""
+
+import sys
+
+import click
+
+from dsec import api
+from dsec.commands.entry import command, complain
+from dsec.commands.submit_flags import submit_flags
+from dsec.spec import JobSpec
+from libdsec.submission.build import prepare
+from libdsec.submission.options import FLAGS
+from libdsec.submission.script import Script, read_script
+from libdsec.transport.blocking import Connection
+
+
+@submit_flags(FLAGS)
+@command("dsub")
+@click.argument("script", required=False)
+@click.argument("args", nargs=-1)
+def main(script: str | None, args: tuple[str, ...], **options: object) -> int:
+    """Submit SCRIPT, a --wrap command, or a script on standard input.
+
+    The script is copied now. Its #DSUB and #SBATCH lines set flags, and those given here win.
+
+    A host job, the default, runs as you, reads your files and writes in the current folder. With
+    --image or --manifest the job is sealed: it sees its image and its binds, and no more.
+    """
+    from_stdin = script == "-" or (script is None and options["wrap"] is None)
+    source = _read_standard_input() if from_stdin else script
+    submission, wait, parsable = prepare(source, args, options, _warn)
+    with Connection() as connection:
+        submitted = connection.call(api.SUBMIT, submission)
+        description = _describe(submission.spec, submitted.task_count)
+        if submitted.job_id is None:
+            click.echo(f"Nothing was queued. This would be {description}", err=True)
+            return 0
+        click.echo(submitted.job_id if parsable else f"Submitted batch job {submitted.job_id}")
+        if sys.stdout.isatty() and not parsable:
+            click.echo(f"It is {description}", err=True)
+        if not wait:
+            return 0
+        from dsec.commands.waiting import wait_for_job  # Only this needs tqdm, which loads slowly.
+
+        return wait_for_job(connection, submitted.job_id, submitted.task_count)
+
+
+def _warn(message: str) -> None:
+    complain("dsub", f"warning: {message}")
+
+
+def _read_standard_input() -> Script:
+    if sys.stdin is None:
+        raise click.UsageError("give a script, or a command with --wrap")
+    if sys.stdin.isatty():
+        complain("dsub", "reading the script from the terminal; end it with Ctrl-D")
+    return read_script(sys.stdin.buffer, "standard input", "dsub")
+
+
+def _describe(spec: JobSpec, task_count: int) -> str:
+    tasks = "1 task" if task_count == 1 else f"{task_count:,} tasks"
+    if spec.sealed:
+        return f"a sealed job of {tasks}: it sees its image and its binds, and no more."
+    return f"a host job of {tasks}: it runs as you, and can read your files."

@@ -1,0 +1,94 @@
+"""`dsub --wait`: a progress bar, a closing summary, and sbatch's exit status."""
+
+import signal
+import sys
+import time
+from collections.abc import Iterator, Mapping
+
+import click
+from tqdm import tqdm
+
+from dsec import api
+from dsec.commands.entry import complain
+from dsec.errors import Unavailable
+from dsec.states import State
+from dsec.units import format_duration
+from libdsec.transport.blocking import Connection
+
+# The controller answers at once when the job ends, so this only paces the bar.
+_REDRAW_S = 0.25
+_RECONNECT_S = 0.5
+_SIGNALLED = 128
+# The bar itself shows these.
+_EXPECTED = (State.PENDING, State.COMPLETED)
+_BAR = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]"
+
+
+def wait_for_job(connection: Connection, job_id: int, task_count: int) -> int:
+    started = time.monotonic()
+    try:
+        progress = _follow(connection, job_id, task_count)
+    except KeyboardInterrupt:
+        complain("dsub", f"job {job_id} goes on; to cancel it, run: dcancel {job_id}")
+        return _SIGNALLED + signal.SIGINT
+    elapsed = format_duration(time.monotonic() - started)
+    click.echo(f"Job {job_id} ended after {elapsed}: {_tally(progress.states)}", err=True)
+    if progress.states.get(State.COMPLETED) == progress.task_count:
+        return 0
+    click.echo(f"For each task's end, run: dacct -j {job_id}", err=True)
+    return _failure_status(connection, job_id, progress)
+
+
+def _follow(connection: Connection, job_id: int, task_count: int) -> api.Progress:
+    shown = sys.stderr.isatty()
+    query = api.ProgressQuery(job_id=job_id, wait_s=_REDRAW_S if shown else api.MAX_WAIT_S)
+    with tqdm(
+        desc=f"Job {job_id}",
+        total=task_count,
+        bar_format=_BAR,
+        disable=not shown,
+        leave=False,
+        dynamic_ncols=True,
+        miniters=0,
+    ) as bar:
+        while not (progress := _ask(connection, query)).done:
+            others = {s: n for s, n in progress.states.items() if s not in _EXPECTED}
+            bar.set_postfix_str(_tally(others), refresh=False)
+            bar.update(sum(n for state, n in progress.states.items() if state.is_final) - bar.n)
+    return progress
+
+
+def _ask(connection: Connection, query: api.ProgressQuery) -> api.Progress:
+    """The job outlasts any absence of the controller, so the wait does too."""
+    told = False
+    while True:
+        try:
+            return connection.call(api.PROGRESS, query)
+        except Unavailable as error:
+            if not told:
+                with tqdm.external_write_mode(file=sys.stderr):
+                    complain("dsub", f"still waiting for job {query.job_id}, although {error}")
+                told = True
+            time.sleep(_RECONNECT_S)
+
+
+def _tally(states: Mapping[State, int]) -> str:
+    return ", ".join(f"{states[state]:,} {state}" for state in State if states.get(state))
+
+
+def _failure_status(connection: Connection, job_id: int, progress: api.Progress) -> int:
+    """The highest exit code, where a task that a signal ended, or that has none, counts as 1."""
+    if progress.exit_code <= _SIGNALLED:
+        return max(progress.exit_code, 1)
+    codes = (task.exit_code or 1 for task in _failed_tasks(connection, job_id))
+    return max(codes, default=1)
+
+
+def _failed_tasks(connection: Connection, job_id: int) -> Iterator[api.TaskInfo]:
+    cursor = ""
+    while True:
+        query = api.TaskQuery(ids=(str(job_id),), states=(State.FAILED,), cursor=cursor)
+        page = connection.call(api.TASKS, query)
+        yield from page.tasks
+        if not (cursor := page.cursor):
+            return

@@ -1,0 +1,115 @@
+"""Every option of a submission, declared once for flags, directives and the SDK's keywords."""
+
+import os
+from collections.abc import Iterable, Mapping
+from datetime import timedelta
+from typing import Annotated, Literal, NamedTuple, TypedDict
+
+StrPath = str | os.PathLike[str]
+
+
+class Flag(NamedTuple):
+    help: str
+    # None for a switch, which takes no value.
+    metavar: str | None = None
+    letter: str | None = None
+    repeats: bool = False
+    # The value is optional, so it must be joined on with `=`. This stands for a missing one.
+    bare_value: str | None = None
+
+
+class SubmitOptions(TypedDict, total=False):
+    """dsub's long flags. Each takes the flag's text, or a Python value; None leaves it unset."""
+
+    array: Annotated[
+        str | Iterable[int] | None,
+        Flag("One task per index: 0-99, 1,5,9 or 0-99:2. %N runs N at most.", "INDICES", "a"),
+    ]
+    manifest: Annotated[
+        StrPath | Iterable[Mapping[str, object]] | None,
+        Flag("One task per row of a JSON Lines, JSON, CSV or TSV file, gzipped or not.", "FILE"),
+    ]
+    wrap: Annotated[str | None, Flag("Run this with /bin/sh, in place of a script.", "CMD")]
+    job_name: Annotated[str | None, Flag("By default, the script's name.", "NAME", "J")]
+    comment: Annotated[str | None, Flag("A note that is kept with the job.", "TEXT")]
+    label: Annotated[
+        str | Iterable[str] | Mapping[str, str] | None, Flag("Tag the job.", "K=V", repeats=True)
+    ]
+
+    cpus_per_task: Annotated[str | float | None, Flag("CPUs; a fraction works too.", "N", "c")]
+    mem: Annotated[
+        str | float | None, Flag("Memory: 512M, 4G or a manifest's {column}. MiB if bare.", "SIZE")
+    ]
+    mem_per_cpu: Annotated[str | float | None, Flag("Memory for each CPU.", "SIZE")]
+    time: Annotated[
+        str | float | timedelta | None,
+        Flag("Time limit: minutes, MM:SS, [D-]HH:MM:SS, 10s or {column}.", "TIME", "t"),
+    ]
+    signal: Annotated[
+        str | int | None,
+        Flag("Signal the task S seconds (60) before its time limit.", "[B:]SIG[@S]"),
+    ]
+    nodes: Annotated[str | int | None, Flag("A task runs on one node.", "1", "N")]
+    ntasks: Annotated[str | int | None, Flag("A task runs its script once.", "1", "n")]
+
+    image: Annotated[str | None, Flag("Make a sealed job on this image, such as host.", "NAME")]
+    host_job: Annotated[bool | None, Flag("Make a host job, even with a manifest.")]
+    backend: Annotated[Literal["container"] | None, Flag("The kind of sandbox.", "container")]
+    network: Annotated[
+        Literal["none", "host"] | None,
+        Flag("Loopback only (the default), or the host's.", "none|host"),
+    ]
+    bind: Annotated[
+        StrPath | Iterable[StrPath] | None,
+        Flag("Show a host path in the sandbox.", "SRC[:DST][:ro]", repeats=True),
+    ]
+    input: Annotated[
+        str | Iterable[str] | Mapping[str, StrPath] | None,
+        Flag("Write a field of the task's row to a file.", "COLUMN:PATH", repeats=True),
+    ]
+    collect: Annotated[
+        StrPath | Iterable[StrPath] | None,
+        Flag("Keep the files that match, for dcp.", "GLOB", repeats=True),
+    ]
+
+    output: Annotated[
+        StrPath | None, Flag("Write output to this file, such as logs/%A_%a.out.", "PATTERN", "o")
+    ]
+    error: Annotated[StrPath | None, Flag("Write standard error apart.", "PATTERN", "e")]
+    open_mode: Annotated[
+        Literal["append", "truncate"] | None,
+        Flag("How those files are opened. By default, truncate.", "append|truncate"),
+    ]
+    chdir: Annotated[StrPath | None, Flag("The folder that a task starts in.", "DIR", "D")]
+    export: Annotated[
+        str | Iterable[str] | Mapping[str, str] | None,
+        Flag("The environment: ALL, NONE, NIL or [ALL,]NAME[=VALUE],...", "VARIABLES"),
+    ]
+
+    nice: Annotated[
+        str | int | None, Flag("Wait behind jobs with a lower value.", "N", bare_value="100")
+    ]
+    hold: Annotated[bool | None, Flag("Start nothing until `dctl release`.", letter="H")]
+    requeue: Annotated[bool | None, Flag("Run a task again if the platform loses it (default).")]
+    no_requeue: Annotated[bool | None, Flag("Never run a task again that the platform lost.")]
+    retries: Annotated[str | int | None, Flag("Run a failed task up to N more times.", "N")]
+    nodelist: Annotated[
+        str | Iterable[str] | None, Flag("Run only on these nodes: node[1-4].", "NODES", "w")
+    ]
+    exclude: Annotated[str | Iterable[str] | None, Flag("Avoid these nodes.", "NODES", "x")]
+
+    test_only: Annotated[bool | None, Flag("Check the job, and queue nothing.")]
+
+
+SUBMIT_FLAGS: dict[str, Flag] = {
+    key: annotation.__metadata__[0] for key, annotation in SubmitOptions.__annotations__.items()
+}
+# These shape the command's answer and not the job, so the SDK has no use for them.
+FLAGS = SUBMIT_FLAGS | {
+    "parsable": Flag("Print the job's id alone."),
+    "wait": Flag("Wait for the job, and exit 0 only if every task completed.", letter="W"),
+}
+
+
+def long_flag(key: str) -> str:
+    return "--" + key.replace("_", "-")

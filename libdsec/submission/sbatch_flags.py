@@ -1,0 +1,74 @@
+"""The flags of sbatch (22.05 to 26.05), and what a script gets for those that dsub lacks.
+
+As for getopt, a name ends in `=` if it takes a value, and in `?` if that is optional.
+"""
+
+# dsub has these too. Only sbatch's names may be abbreviated, so that a new flag of DSec's own
+# never makes a working script ambiguous.
+SHARED = """
+    array= chdir= comment= cpus-per-task= error= exclude= export= hold input= job-name= mem=
+    mem-per-cpu= network= nice? no-requeue nodelist= nodes= ntasks= open-mode= output= parsable
+    requeue signal= test-only time= wait wrap=
+"""
+
+# Mail, billing, queue policy and placement hints: the script computes the same without them.
+HARMLESS = """
+    account= acctg-freq= cluster= cluster-constraint= clusters= consolidate-segments contiguous
+    core-spec= cpu-freq= delay-boot= distribution= extra= get-user-env? gpu-bind= gpu-freq=
+    gres-flags= hint= ignore-pbs kill-on-invalid-dep= mail-type= mail-user= mcs-label= mem-bind=
+    no-kill? ntasks-per-core= ntasks-per-socket= oom-kill-step? overcommit oversubscribe partition=
+    power= prefer= priority= profile= propagate? qos= quiet reservation= segment= spread-job
+    spread-segments stepmgr switches= thread-spec= threads-per-core= time-min= tmp= tres-bind=
+    use-min-nodes verbose wait-all-nodes= wckey=
+"""
+
+# Without one of these a script would run at another time, as another user, or with other means.
+REFUSED = """
+    batch= bb= bbf= begin= constraint= container= container-id= context= cores-per-socket=
+    cpus-per-gpu= deadline= dependency= exclusive? export-file= external extra-node-info= gid= gpus=
+    gpus-per-node= gpus-per-socket= gpus-per-task= gres= help licenses= mem-per-gpu= mem-update=
+    mincpus= nodefile= ntasks-per-gpu= ntasks-per-node= ntasks-per-tres= reboot resources=
+    resv-ports? runtime= sockets-per-node= tasks-per-node= tres-per-task= uid= usage version
+"""
+
+# With these values a refused flag asks for what every task gets anyway.
+NEUTRAL_VALUES = {
+    "cores-per-socket": "1",
+    "gpus": "0",
+    "gpus-per-node": "0",
+    "gpus-per-task": "0",
+    "gres": "none",
+    "mincpus": "1",
+    "ntasks-per-node": "1",
+    "sockets-per-node": "1",
+    "tasks-per-node": "1",
+}
+
+# `-i` is left out: it names sbatch's standard input, and dsub's `--input` is another thing.
+LETTERS = {
+    "A": "account",
+    "B": "extra-node-info",
+    "b": "begin",
+    "C": "constraint",
+    "d": "dependency",
+    "F": "nodefile",
+    "G": "gpus",
+    "h": "help",
+    "k": "no-kill",
+    "L": "licenses",
+    "M": "clusters",
+    "m": "distribution",
+    "O": "overcommit",
+    "p": "partition",
+    "Q": "quiet",
+    "q": "qos",
+    "S": "core-spec",
+    "s": "oversubscribe",
+    "V": "version",
+    "v": "verbose",
+}
+
+
+def arities(table: str) -> dict[str, str]:
+    """Each name in one of the tables above, with its `=`, `?` or nothing."""
+    return {word.rstrip("=?"): word[len(word.rstrip("=?")) :] for word in table.split()}
