@@ -67,7 +67,7 @@ install_dsec() {
 }
 
 pip_install() {
-    "$venv/bin/python" -m pip install --quiet --disable-pip-version-check "$@" >&2
+    "$venv/bin/python" -m pip install --quiet --use-pep517 --disable-pip-version-check "$@" >&2
 }
 
 install_system_packages() {
