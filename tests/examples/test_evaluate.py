@@ -1,0 +1,83 @@
+import csv
+import io
+import itertools
+import json
+import sys
+
+import pytest
+
+from dsec.states import PLATFORM_FAILURES, State
+from examples.humaneval import evaluate
+
+EVALUATE = f"{sys.executable} {evaluate.__file__}"
+RIGHT = {"task_id": "HumanEval/2", "completion": "    return number % 1\n"}
+WRONG = {"task_id": "HumanEval/2", "completion": "    return 0\n"}
+LENGTH = {"task_id": "HumanEval/23", "completion": "    return len(string)\n"}
+
+
+def json_lines(*rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+@pytest.mark.parametrize(("samples", "passed", "k"), [(5, 0, 2), (5, 2, 1), (5, 2, 3), (5, 3, 3)])
+def test_pass_at_k_is_the_share_of_draws_that_hold_a_pass(samples, passed, k):
+    draws = list(itertools.combinations([True] * passed + [False] * (samples - passed), k))
+    assert evaluate.pass_at_k(samples, passed, k) == pytest.approx(
+        sum(map(any, draws)) / len(draws)
+    )
+
+
+@pytest.mark.parametrize("state", [*sorted(PLATFORM_FAILURES), State.CANCELLED, State.PENDING])
+def test_a_failure_that_is_not_the_completions_is_no_verdict(state):
+    assert evaluate.verdict({"state": state, "exit_code": 137, "result": None}) is None
+
+
+def test_a_grader_that_could_not_start_gives_no_verdict():
+    assert evaluate.verdict({"state": "FAILED", "exit_code": 127, "result": None}) is None
+
+
+def test_several_completions_of_a_problem_give_pass_at_k(cluster):
+    cluster.write("samples.jsonl", json_lines(RIGHT, WRONG, LENGTH, WRONG, WRONG, LENGTH))
+    assert cluster.output(f"{EVALUATE} samples.jsonl -k 1 -k 2 -k 3").splitlines() == [
+        "3 of 6 completions passed",
+        "pass@1 = 0.6250 over 2 problem(s)",
+        "pass@2 = 0.7500 over 2 problem(s)",
+        "pass@3 needs 3 completions of every problem, and one has 2",
+    ]
+
+
+def test_a_file_saved_by_a_spreadsheet_is_graded_like_a_clean_one(cluster):
+    text = io.StringIO()
+    csv.writer(text, delimiter=";").writerows([RIGHT, RIGHT.values(), [], WRONG.values()])
+    cluster.write("samples.csv", text.getvalue().encode("utf-8-sig"))
+    assert "1 of 2 completions passed" in cluster.output(f"{EVALUATE} samples.csv")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (json_lines(RIGHT, RIGHT | {"task_id": "HumanEval/164"}), "'HumanEval/164'"),
+        (json_lines({"task_id": "HumanEval/2", "solution": "x"}), "'completion'"),
+        (json_lines(RIGHT) + "{broken\n", "line 2"),
+        ("", "samples.jsonl"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_cause(new_terminal, content, cause):
+    terminal = new_terminal()
+    terminal.write("samples.jsonl", content)
+    assert cause in terminal.refused(f"{EVALUATE} samples.jsonl")
+
+
+def test_a_job_with_ungraded_tasks_has_no_score_until_they_have_run_again(cluster):
+    rows = evaluate.make_rows(evaluate.load_problems(), [RIGHT, RIGHT])
+    cluster.write("rows.jsonl", json_lines(*rows))
+    job = cluster.submit(f"--hold --manifest rows.jsonl {evaluate.GRADER}")
+    cluster.run(f"dcancel {job}_1 && dctl release {job}")
+    cluster.wait(job)
+    assert "1 of 2 completions were not graded (1 CANCELLED)" in cluster.refused(
+        f"{EVALUATE} --job {job}"
+    )
+
+    cluster.run(f"dctl retry {job} --state CANCELLED")
+    cluster.wait(job)
+    assert "2 of 2 completions passed" in cluster.output(f"{EVALUATE} --job {job}")
