@@ -1,0 +1,40 @@
+"""Installs what a benchmark needs, if it is missing."""
+
+import importlib.util
+import os
+import shutil
+import sys
+from collections.abc import Mapping
+
+import click
+
+from benchmarks.harness.timing import run
+
+# An ordinary user's PATH lacks the folders that hold daemons.
+SYSTEM_PATH = f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"
+
+
+class Missing(click.ClickException):
+    """A package is not here, and this user can't install it."""
+
+
+def need_programs(packages: Mapping[str, str]) -> None:
+    """`packages` gives the Debian package of each program."""
+    missing = sorted(
+        {name for program, name in packages.items() if not shutil.which(program, path=SYSTEM_PATH)}
+    )
+    if not missing:
+        return
+    if os.geteuid() != 0 or not shutil.which("apt-get"):
+        raise Missing(f"it needs, as root: apt-get install {' '.join(missing)}")
+    click.echo(f"installing {' '.join(missing)}", err=True)
+    env = {**os.environ, "DEBIAN_FRONTEND": "noninteractive"}
+    run(["apt-get", "update"], env=env)
+    run(["apt-get", "install", "--yes", "--no-install-recommends", *missing], env=env)
+
+
+def need_module(module: str, *pip_args: str) -> None:
+    if not importlib.util.find_spec(module):
+        click.echo(f"installing {module}", err=True)
+        run([sys.executable, "-m", "pip", "install", *pip_args])
+        importlib.invalidate_caches()

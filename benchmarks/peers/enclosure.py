@@ -1,0 +1,23 @@
+"""Runs a peer's daemons where they can't be reached and can't be left behind.
+
+Both peers listen on every address, so they get a network with loopback alone. Their own pid
+namespace ends them all. Neither costs a task anything: the namespaces are made once.
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.harness.timing import run
+
+_ENCLOSURE = [
+    *("bwrap", "--dev-bind", "/", "/", "--proc", "/proc", "--die-with-parent"),
+    *("--unshare-net", "--unshare-pid", "--unshare-uts", "--hostname", "localhost"),
+]
+
+
+def sweep(peer: str, task_count: int) -> float:
+    """`peer` is a module here that takes a folder and a count, and prints seconds last."""
+    with tempfile.TemporaryDirectory(prefix=f"bench-{peer}-") as folder:
+        program = [sys.executable, "-m", f"{__package__}.{peer}", folder, str(task_count)]
+        return float(run([*_ENCLOSURE, *program], cwd=Path(__file__).parents[2]).split()[-1])
