@@ -4,7 +4,6 @@ import logging
 import os
 import shutil
 import tempfile
-from pathlib import Path
 from typing import Self
 
 from dsec.cluster.down import down
@@ -80,6 +79,6 @@ class LocalCluster:
             shutil.rmtree(home.path)
 
 
-def _temporary_root() -> Path | None:
-    chosen = os.environ.get("TMPDIR") or not os.access(_DISK_FOLDER, os.W_OK)
-    return None if chosen else Path(_DISK_FOLDER)
+def _temporary_root() -> str | None:
+    folders = (os.environ.get("TMPDIR"), _DISK_FOLDER)
+    return next((folder for folder in folders if folder and os.access(folder, os.W_OK)), None)

@@ -56,5 +56,5 @@ def running_nodes(home: Home) -> dict[str, int]:
 def sandbox_count(home: Home, name: str) -> int:
     try:
         return len(os.listdir(home.node(name).sandboxes))
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return 0
