@@ -97,29 +97,23 @@ find_python() {
 }
 
 install_venv() {
-    local python
+    local python=$venv/bin/python package
     # pip's script names the folder that it was made in, which tells a clone that was moved.
-    "$venv/bin/python" -c '' 2>/dev/null && grep -qsF "$venv/bin/python" "$venv/bin/pip" && return
-    python=$(PATH=${PATH#*:} && find_python) ||
-        { apt_install python3 python3-venv && python=$(find_python); } ||
-        die "DSec needs Python 3.11 or later"
-    echo "Creating $venv"
-    rm -rf "$venv"
-    hash -r
-    if "$python" -c 'import ensurepip' 2>/dev/null; then
-        "$python" -m venv "$venv" && return
-    elif "$python" -m venv --without-pip "$venv" && lend_pip "$python"; then
-        return
-    elif apt_install "$("$python" -c 'import sys; print("python3.%d-venv" % sys.version_info[1])')"; then
-        "$python" -m venv --clear "$venv" && return
+    if ! "$python" -c '' 2>/dev/null || { [ -e "$venv/bin/pip" ] && ! grep -qF "$python" "$venv/bin/pip"; }; then
+        python=$(PATH=${PATH#*:} && find_python) ||
+            { apt_install python3 && python=$(find_python); } ||
+            die "DSec needs Python 3.11 or later"
+        echo "Creating $venv"
+        "$python" -m venv --clear --without-pip "$venv" || die "could not create $venv"
     fi
-    rm -rf "$venv"
-    die "could not create $venv with $python"
+    [ -e "$venv/bin/pip" ] || install_pip && return
+    package=$("$python" -c 'import sys; print("python3.%d-venv" % sys.version_info[1])')
+    { apt_install "$package" && install_pip; } || die "found no pip to install into $venv"
 }
 
 # Debian's Python comes without ensurepip, but any pip from 22.3 on can install into a venv.
-lend_pip() {
-    "$1" -m pip --python "$venv/bin/python" install --quiet pip 2>/dev/null ||
+install_pip() {
+    "$venv/bin/python" -m ensurepip --default-pip >/dev/null 2>&1 ||
         pip3 --python "$venv/bin/python" install --quiet pip 2>/dev/null
 }
 
