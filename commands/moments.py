@@ -9,7 +9,7 @@ _NAMED_HOURS = {"today": 0, "midnight": 0, "noon": 12, "fika": 15, "teatime": 16
 _UNITS_S = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86400, "weeks": 604800}
 _RELATIVE = r"now(?:([-+]\d+) ?([a-z]*))?"
 _CLOCK = r"(\d\d?):(\d\d)(?::(\d\d))? ?(am|pm)?"
-_MONTH_FIRST = r"(\d\d)([./]?)(\d\d)(?:\2(\d\d))?(?:-(.+))?"
+_MONTH_FIRST = r"(\d\d)([./]?)(\d\d)(?:\2(\d\d))?(?:-(\d\d?:.+))?"
 
 
 def parse_moment(text: str, now: datetime) -> datetime:

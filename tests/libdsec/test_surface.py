@@ -1,0 +1,31 @@
+import subprocess
+import sys
+
+import pytest
+
+import libdsec
+from dsec.errors import DSecError
+
+ERRORS = {kind.__name__ for kind in DSecError.__subclasses__() if kind.__module__ == "dsec.errors"}
+
+
+def test_the_public_names_are_these():
+    others = {"DSecClient", "DSecError", "Job", "LocalCluster", "Progress", "State", "TaskInfo"}
+    assert set(libdsec.__all__) == ERRORS | others
+
+
+@pytest.mark.parametrize("name", libdsec.__all__)
+def test_each_public_name_loads(name):
+    assert getattr(libdsec, name).__name__ == name
+
+
+def test_a_misspelt_name_is_an_attribute_error():
+    assert not hasattr(libdsec, "DsecClient")
+
+
+@pytest.mark.parametrize("command", ["dq", "dacct", "dcancel", "dinfo", "dlog", "dcp", "dctl"])
+def test_a_command_starts_without_the_slow_imports(command):
+    code = f"import sys, dsec.commands.{command}; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert "libdsec.transport.blocking" in loaded
+    assert not loaded & {"asyncio", "aiohttp", "sqlalchemy", "tabulate"}
