@@ -1,5 +1,6 @@
 """dsub: submit a batch job."""
 
+import signal
 import sys
 
 import click
@@ -31,18 +32,25 @@ def main(script: str | None, args: tuple[str, ...], **options: object) -> int:
     submission, wait, parsable = prepare(source, args, options, _warn)
     with Connection() as connection:
         submitted = connection.call(api.SUBMIT, submission)
-        description = _describe(submission.spec, submitted.task_count)
-        if submitted.job_id is None:
-            click.echo(f"Nothing was queued. This would be {description}", err=True)
+        job_id, task_count = submitted.job_id, submitted.task_count
+        if job_id is None:
+            kind = _describe(submission.spec, task_count)
+            click.echo(f"Nothing was queued. This would be {kind}", err=True)
             return 0
-        click.echo(submitted.job_id if parsable else f"Submitted batch job {submitted.job_id}")
-        if sys.stdout.isatty() and not parsable:
-            click.echo(f"It is {description}", err=True)
-        if not wait:
-            return 0
-        from dsec.commands.waiting import wait_for_job  # Only this needs tqdm, which loads slowly.
+        try:
+            click.echo(job_id if parsable else f"Submitted batch job {job_id}")
+            if sys.stdout.isatty() and not parsable:
+                click.echo(f"It is {_describe(submission.spec, task_count)}", err=True)
+            return _wait(connection, job_id, task_count) if wait else 0
+        except KeyboardInterrupt:
+            complain("dsub", f"job {job_id} goes on; to cancel it, run: dcancel {job_id}")
+            return 128 + signal.SIGINT
 
-        return wait_for_job(connection, submitted.job_id, submitted.task_count)
+
+def _wait(connection: Connection, job_id: int, task_count: int) -> int:
+    from dsec.commands.waiting import wait_for_job  # Only this needs tqdm, which loads slowly.
+
+    return wait_for_job(connection, job_id, task_count)
 
 
 def _warn(message: str) -> None:

@@ -1,6 +1,5 @@
 """`dsub --wait`: a progress bar, a closing summary, and sbatch's exit status."""
 
-import signal
 import sys
 import time
 from collections.abc import Iterator, Mapping
@@ -26,11 +25,7 @@ _BAR = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaini
 
 def wait_for_job(connection: Connection, job_id: int, task_count: int) -> int:
     started = time.monotonic()
-    try:
-        progress = _follow(connection, job_id, task_count)
-    except KeyboardInterrupt:
-        complain("dsub", f"job {job_id} goes on; to cancel it, run: dcancel {job_id}")
-        return _SIGNALLED + signal.SIGINT
+    progress = _follow(connection, job_id, task_count)
     elapsed = format_duration(time.monotonic() - started)
     click.echo(f"Job {job_id} ended after {elapsed}: {_tally(progress.states)}", err=True)
     if progress.states.get(State.COMPLETED) == progress.task_count:

@@ -1,4 +1,4 @@
-"""The flags of sbatch (22.05 to 26.05), and what a script gets for those that dsub lacks.
+"""The flags of sbatch, old and new, and what a script gets for those that dsub lacks.
 
 As for getopt, a name ends in `=` if it takes a value, and in `?` if that is optional.
 """

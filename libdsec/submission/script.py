@@ -49,7 +49,7 @@ def read_script(stream: BinaryIO, path: str, name: str) -> Script:
     if b"\0" in data:
         raise InvalidRequest(f"{path} is binary, not a script; to run a program, use --wrap")
     # A lone CR ends lines only in a file that has no other line end.
-    data = data.replace(b"\r\n", b"\n") if b"\n" in data.rstrip() else data.replace(b"\r", b"\n")
+    data = data.replace(b"\r\n", b"\n") if b"\n" in data else data.replace(b"\r", b"\n")
     body = data.lstrip()
     if not body:
         raise InvalidRequest(f"{path} is empty; give a script, or a command with --wrap")

@@ -14,6 +14,7 @@ _SEPARATORS = (",", "\t", ";", "|")
 _SAMPLE_RECORDS = 50
 # A header below a title has to look like one. Else a first row could be taken for it.
 _COLUMN_NAME = re.compile(r"(?=.*[^\W\d])[\w .:/()\[\]#%&?€$£°'-]{1,80}")
+_IDENTIFIER = re.compile(r"[a-z_][a-z0-9_]*")
 
 
 class Record(NamedTuple):
@@ -36,8 +37,8 @@ class Record(NamedTuple):
 class Layout(NamedTuple):
     separator: str
     header: Record
-    # The first line of a title above the header.
-    title_line: int | None
+    # What stands above the header, without blank rows.
+    title: list[Record]
     # The share of the sampled rows that fit the header.
     fit: float
 
@@ -91,11 +92,23 @@ def find_layout(
             f"{path} line {best.header.line}: both {rivals[0]!r} and {rivals[1]!r} could separate "
             f"the columns; say which with a first line such as sep={rivals[1]}"
         )
+    if not columns and _title_could_be_header(best):
+        raise InvalidRequest(
+            f"{path} line {best.title[0].line} could be a title, or the header of one column; "
+            f"leave a blank line below a title, or quote the values that hold {best.separator!r}"
+        )
     return best
 
 
+def _title_could_be_header(layout: Layout) -> bool:
+    match layout.title:
+        case [Record(line, [cell])] if line + 1 == layout.header.line:
+            return _IDENTIFIER.fullmatch(cell) is not None
+    return False
+
+
 def _merit(layout: Layout) -> tuple[float, bool]:
-    return layout.fit, layout.title_line is None
+    return layout.fit, not layout.title
 
 
 def _layout(stream: io.StringIO, separator: str, columns: Collection[str]) -> Layout | None:
@@ -112,8 +125,7 @@ def _layout(stream: io.StringIO, separator: str, columns: Collection[str]) -> La
     if not sample:
         return None
     at = _header_index(sample, after_blank, columns)
-    title_line = sample[0].line if at else None
-    return Layout(separator, sample[at], title_line, _fit(sample, at))
+    return Layout(separator, sample[at], sample[:at], _fit(sample, at))
 
 
 def _fit(sample: list[Record], at: int) -> float:
@@ -137,4 +149,11 @@ def _header_index(sample: list[Record], after_blank: set[int], columns: Collecti
         if not is_comment:
             # A header whose first cell is empty, as pandas writes one, is no title.
             widest = max(widest, len(record.names))
-    return 0
+    return int(widest == 1 and _is_titled_column(sample, after_blank))
+
+
+def _is_titled_column(sample: list[Record], after_blank: set[int]) -> bool:
+    """In a table of one column, a title is several words, set off from a name below it."""
+    if len(sample) < 3 or 1 not in after_blank or 2 in after_blank:
+        return False
+    return " " in sample[0].names[0] and _IDENTIFIER.fullmatch(sample[1].names[0]) is not None

@@ -13,6 +13,7 @@ from libdsec.submission.manifest.layout import BadQuotes, Layout, Record, find_l
 
 # Excel's way to declare the separator.
 _DECLARATION = re.compile(r'"?sep=([^\r\n"])"?[,;\t]*(?=[\r\n])', re.IGNORECASE)
+_TOTAL = re.compile(r"\s*(Grand )?(Totals?|TOTALS?):?\s*")
 
 
 def read_table(
@@ -30,8 +31,9 @@ def read_table(
     layout = find_layout(stream, path, declared[1] if declared else None, usual, columns)
     if layout is None:
         return
-    if layout.title_line is not None:
+    if layout.title:
         warn(f"{path}: taking line {layout.header.line} as the header, and skipping what is above")
+    line, fields = 0, dict[str, str]()
     try:
         for line, fields in _rows(stream, path, layout):
             if converted and any("\n" in value for value in fields.values()):
@@ -44,6 +46,8 @@ def read_table(
         else:
             cause = 'text follows a closing quote; inside quotes, write a quote as ""'
         raise InvalidRequest(f"{path} line {error.line}: {cause}") from None
+    if len(fields) > 1 and _TOTAL.fullmatch(next(iter(fields.values()))):
+        warn(f"{path} line {line} looks like a row of totals, and is a task like the others")
 
 
 def _rows(stream: io.StringIO, path: str, layout: Layout) -> Iterator[tuple[int, dict[str, str]]]:
