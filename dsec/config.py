@@ -30,6 +30,8 @@ class ControllerConfig(Section, frozen=True):
 
 
 class NodeConfig(Section, frozen=True):
+    # HOST:PORT where callers that came by TCP reach sandboxes. Port 0 takes any that is free.
+    listen: str = ""
     # Under root, ids 0 to 65535 of sealed sandboxes start here. No user may own that range.
     first_id: Annotated[int, Meta(ge=65536, le=2**31 - 2**17)] = 1_900_000_000
     # With less room than this under its folder, a node takes no task.

@@ -43,8 +43,11 @@ def run_daemon(name: str, serve: Callable[[], Coroutine[Any, Any, None]]) -> Non
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     try:
         uvloop.run(until_signalled())
-    except (DSecError, OSError) as error:
-        sys.exit(f"{name}: {error}")
-    except Exception:
+    except Exception as raised:
+        error = raised
+        while isinstance(error, ExceptionGroup) and len(error.exceptions) == 1:
+            error = error.exceptions[0]
+        if isinstance(error, DSecError | OSError):
+            sys.exit(f"{name}: {error}")
         logging.exception("%s stops on an unexpected error", name)
         raise

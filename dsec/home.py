@@ -46,6 +46,7 @@ class NodeHome:
         self.path = path
         self.pid_file = path / "dsecslurmd.pid"
         self.socket = path / "node.sock"
+        self.identity = path / "identity.json"
         self.sandboxes = path / "sandboxes"
         # Lists the cgroups that the node made, for as long as any of them exists.
         self.cgroups = path / "cgroups"

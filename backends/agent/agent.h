@@ -1,0 +1,34 @@
+// The agent: pid 1 of a sandbox. It serves the node's requests over one connection at a time,
+// and keeps all its state when that connection is replaced.
+#pragma once
+
+#include <sys/types.h>
+
+#include "wire.h"
+
+_Noreturn void run_agent(int listener, int connection, pid_t host_pid);
+void put_hello(struct buffer *reply, pid_t host_pid);
+
+// A handler returns 0 with the reply's fields, an errno, or NOT_YET to be called again later.
+enum { NOT_YET = -1 };
+typedef int handler(struct reader *request, struct buffer *reply);
+handler handle_spawn, handle_wait, handle_signal, handle_read_output;
+handler handle_write_file, handle_read_file, handle_list_folder;
+
+// The most that one reply carries of a file or a stream.
+enum { MAX_CHUNK_BYTES = 1 << 20 };
+
+// A descriptor that the event loop watches, edge-triggered.
+struct watch {
+    int fd;
+    void (*ready)(struct watch *watch);
+};
+
+bool watch_start(struct watch *watch, int fd, void (*ready)(struct watch *watch));
+// Reports the descriptor again if it is still ready, after the others have had their turn.
+void watch_again(struct watch *watch);
+void watch_close(struct watch *watch);
+
+int64_t monotonic_ms(void);
+// Makes the loop run again by `when_ms`. It lasts for one turn.
+void wake_at(int64_t when_ms);

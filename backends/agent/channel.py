@@ -1,0 +1,92 @@
+"""Requests and replies over one connection to an agent, which is trusted with nothing."""
+
+import asyncio
+import os
+import socket
+from typing import cast
+
+from dsec.errors import DSecError
+from dsec.frames import HEADER, BadFrame, Fields
+from dsec.units import MIB
+
+# The largest honest reply is two chunks of 1 MiB and a few numbers.
+MAX_REPLY_BYTES = 3 * MIB
+_MAX_ERRNO = 4095
+
+
+class AgentLost(DSecError):
+    """The agent has died, or has sent what no honest agent sends."""
+
+
+class Channel(asyncio.Protocol):
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._received = bytearray()
+        self._asked: dict[int, asyncio.Future[Fields]] = {}
+        self._last_id = 0
+        self._why_lost = "the sandbox's agent has died"
+        self.closed = asyncio.Event()
+
+    @classmethod
+    async def over(cls, connection: socket.socket) -> "Channel":
+        _, channel = await asyncio.get_running_loop().create_unix_connection(cls, sock=connection)
+        return channel
+
+    def ask(self, verb: int, fields: bytes = b"", wait_ms: int = 0) -> asyncio.Future[Fields]:
+        """Send at once, so that requests can be pipelined. A refusal raises `OSError`."""
+        reply: asyncio.Future[Fields] = self._loop.create_future()
+        if self._transport.is_closing():
+            reply.set_exception(AgentLost(self._why_lost))
+            return reply
+        self._last_id = self._last_id % 0xFFFFFFFF + 1
+        self._asked[self._last_id] = reply
+        self._transport.write(HEADER.pack(len(fields), self._last_id, verb, wait_ms) + fields)
+        return reply
+
+    def tell(self, verb: int, fields: bytes = b"") -> None:
+        """Send a request whose answer does not matter."""
+        reply = self.ask(verb, fields)
+        if not reply.cancel():
+            reply.exception()
+
+    def close(self) -> None:
+        self._transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.closed.set()
+        for reply in self._asked.values():
+            if not reply.done():
+                reply.set_exception(AgentLost(self._why_lost))
+        self._asked.clear()
+
+    def data_received(self, data: bytes) -> None:
+        self._received += data
+        try:
+            while len(self._received) >= HEADER.size and self._take_frame():
+                pass
+        except BadFrame as error:
+            self._why_lost = f"the sandbox's agent broke the protocol: {error}"
+            self._received.clear()
+            self.close()
+
+    def _take_frame(self) -> bool:
+        length, request_id, code, _ = HEADER.unpack_from(self._received)
+        if length > MAX_REPLY_BYTES or code > _MAX_ERRNO or request_id not in self._asked:
+            raise BadFrame("a frame answers no request, or is too large")
+        end = HEADER.size + length
+        if len(self._received) < end:
+            return False
+        fields = Fields(bytes(self._received[HEADER.size : end]))
+        del self._received[:end]
+        purpose = fields.data().decode(errors="replace") if code and fields else None
+        reply = self._asked.pop(request_id)
+        if reply.cancelled():
+            return True
+        if code:
+            reply.set_exception(OSError(code, os.strerror(code), purpose))
+        else:
+            reply.set_result(fields)
+        return True

@@ -1,0 +1,118 @@
+"""Starts the launcher, and hands it sandboxes to clone and plans to run."""
+
+import asyncio
+import socket
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+
+from dsec.backends.agent.channel import AgentLost, Channel
+from dsec.backends.agent.protocol import Agent, read_hello
+from dsec.errors import Unsupported
+from dsec.home import socket_address
+from dsec.plan import Plan
+
+PROGRAM = Path(__file__).resolve().with_name("dsec-agent")
+
+
+class Launcher:
+    """It ends when its control socket closes. The sandboxes that it cloned go on."""
+
+    def __init__(self, map_ids: Callable[[int], None] | None) -> None:
+        """Blocks. With `map_ids` it runs in a user namespace, whose maps that call writes."""
+        if not PROGRAM.exists():
+            raise Unsupported(
+                "this install has no agent, so it can't run a node; "
+                "install a C compiler and the static C library, then install DSec again"
+            )
+        self._control, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with theirs:
+            self._process = subprocess.Popen(
+                [PROGRAM, "--userns" if map_ids else "--root"],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                env={},
+                start_new_session=True,
+            )
+        try:
+            if map_ids:
+                self._expect(b"U")
+                map_ids(self._process.pid)
+                self._control.send(b"M")
+            self._expect(b"R")
+        except BaseException:
+            self.close()
+            raise
+        self._control.setblocking(False)
+
+    def _expect(self, letter: bytes) -> None:
+        if self._control.recv(1) != letter:
+            _, complaint = self._process.communicate()
+            raise Unsupported(complaint.decode(errors="replace").strip() or "the launcher died")
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def close(self) -> None:
+        self._control.close()
+        self._process.wait()
+        if self._process.stderr:
+            self._process.stderr.close()
+
+    async def run(self, plan: Plan, inherited: bool = False) -> None:
+        """Run a plan in a fork of the launcher, or with `inherited` in the launcher itself."""
+        ours, theirs = socket.socketpair()
+        channel = await Channel.over(ours)
+        try:
+            with theirs:
+                await self._send(b"L" if inherited else b"H", theirs)
+            await channel.ask(0, bytes(plan))
+        finally:
+            channel.close()
+
+    async def launch(self, socket_path: str, plan: Plan) -> tuple[Agent, int]:
+        """Clone a sandbox, and return its agent and that agent's pid.
+
+        The socket listens before the clone and only the sandbox keeps it open. So whenever a
+        daemon dies, its successor knows that a sandbox exists exactly if its socket answers.
+        """
+        with socket.socket(socket.AF_UNIX) as listener:
+            with socket_address(socket_path) as address:
+                listener.bind(address)
+            listener.listen(8)
+            channel = await connect(socket_path)
+            try:
+                reply = channel.ask(0, bytes(plan))
+                await self._send(b"S", listener)
+                listener.close()
+                return Agent(channel), read_hello(await reply)
+            except BaseException:
+                reply.cancel()
+                channel.close()
+                raise
+
+    async def _send(self, kind: bytes, connection: socket.socket) -> None:
+        while True:
+            try:
+                socket.send_fds(self._control, [kind], [connection.fileno()])
+            except BlockingIOError:
+                # The launcher is a few hundred clones behind, and makes several in this time.
+                await asyncio.sleep(0.002)
+            except ConnectionError:
+                raise AgentLost("the launcher has died") from None
+            else:
+                return
+
+
+async def connect(socket_path: str) -> Channel:
+    """Raises `ConnectionRefusedError` or `FileNotFoundError` if there is no such sandbox."""
+    connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    try:
+        with socket_address(socket_path) as address:
+            connection.connect(address)
+    except OSError:
+        connection.close()
+        raise
+    return await Channel.over(connection)

@@ -1,0 +1,95 @@
+"""One live container, and how it is reached again and ended."""
+
+import asyncio
+import os
+import signal
+from contextlib import suppress
+
+import msgspec
+
+from dsec.backends.agent.channel import AgentLost
+from dsec.backends.agent.launcher import connect
+from dsec.backends.agent.protocol import Agent, Confinement
+from dsec.backends.container.recipe import command_steps
+from dsec.plan import Owner, Plan
+from dsec.qos.limits import Limiter, Limits, Usage
+
+# How long an agent gets to answer or to exit, before it counts as hung.
+AGENT_PATIENCE_S = 30
+
+
+class Handle(msgspec.Struct, frozen=True, kw_only=True):
+    """Saved on the node, so a new field needs a default."""
+
+    pid: int
+    limits: Limits
+    owner: Owner
+    sealed: bool
+    sink_slots: tuple[int, int]
+
+
+class Container:
+    def __init__(self, agent: Agent, socket_path: str, handle: Handle, limiter: Limiter) -> None:
+        self.agent = agent
+        self.owner = handle.owner
+        self.sink_slots = handle.sink_slots
+        self._socket_path = socket_path
+        self._handle = handle
+        self._limiter = limiter
+
+    @classmethod
+    async def recover(cls, socket_path: str, saved: bytes, limiter: Limiter) -> "Container":
+        handle = msgspec.msgpack.decode(saved, type=Handle)
+        agent = await reach(socket_path)
+        if agent is None:
+            raise AgentLost("the sandbox died while its node's daemon was away")
+        limiter.adopt(handle.limits)
+        return cls(agent, socket_path, handle, limiter)
+
+    @property
+    def handle(self) -> bytes:
+        return msgspec.msgpack.encode(self._handle)
+
+    def confinement(self, workdir: str) -> Confinement:
+        limits, plan = self._handle.limits, Plan()
+        limits.restrict(plan)
+        plan.extend(command_steps(self.owner, workdir, self._handle.sealed))
+        return Confinement(bytes(plan), self.owner[0], limits.birth_slot, limits.join_steps)
+
+    def usage(self) -> Usage:
+        return self._handle.limits.usage()
+
+    async def stop(self) -> None:
+        self._limiter.release(self._handle.limits)
+        if self.agent.channel.closed.is_set() or not await dismiss(self.agent):
+            await self._kill()
+
+    async def _kill(self) -> None:
+        with suppress(ProcessLookupError):
+            process = os.pidfd_open(self._handle.pid)
+            try:
+                # While its socket answers the agent lives, so the pid is not someone else's.
+                if agent := await reach(self._socket_path):
+                    signal.pidfd_send_signal(process, signal.SIGKILL)
+                    agent.channel.close()
+            finally:
+                os.close(process)
+
+
+async def reach(socket_path: str) -> Agent | None:
+    try:
+        return Agent(await connect(socket_path))
+    except (ConnectionRefusedError, FileNotFoundError):
+        return None
+
+
+async def dismiss(agent: Agent) -> bool:
+    """Ask the agent to exit, and say whether it did."""
+    agent.exit()
+    try:
+        async with asyncio.timeout(AGENT_PATIENCE_S):
+            await agent.channel.closed.wait()
+    except TimeoutError:
+        agent.channel.close()
+        return False
+    return True

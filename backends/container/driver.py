@@ -1,0 +1,180 @@
+"""The container backend: starts, recovers and removes sandboxes through the launcher."""
+
+import asyncio
+import hashlib
+import logging
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, nullcontext
+from pathlib import Path
+
+from dsec.backends.agent.launcher import Launcher
+from dsec.backends.container import host_sockets, kernel_folders, recipe, syscalls
+from dsec.backends.container.container import Container, Handle, dismiss, reach
+from dsec.backends.container.idmaps import ID_COUNT, Ids
+from dsec.backends.container.remover import Remover
+from dsec.backends.interface import SandboxSpec, Surroundings
+from dsec.config import NodeConfig
+from dsec.errors import Unsupported
+from dsec.fsmount.host_image import HostAccess, HostImage
+from dsec.home import NodeHome
+from dsec.plan import Mount, Plan
+from dsec.qos import cgroups
+from dsec.qos.limits import Allowance, Limiter
+from dsec.spec import Stack
+from dsec.units import MIB
+
+_PROBE = SandboxSpec(
+    name="probe",
+    surroundings=Surroundings(stack=Stack(), account=None),
+    allowance=Allowance(cpu_millis=1000, memory_bytes=64 * MIB, processes=16),
+)
+
+log = logging.getLogger(__name__)
+
+
+@asynccontextmanager
+async def open_containers(
+    home: Path, node: NodeHome, config: NodeConfig
+) -> AsyncIterator["ContainerBackend"]:
+    """Sandboxes that are live at the end go on, and keep their cgroups."""
+    name = f"dsec-{node.path.name}-{hashlib.sha256(bytes(node.path)).hexdigest()[:8]}"
+    try:
+        tree = cgroups.claim_tree(name, node.cgroups)
+        backend = ContainerBackend(recipe.Site(Ids.find(config.first_id), home), node, tree)
+        try:
+            yield backend
+        finally:
+            backend.close()
+    finally:
+        if not os.listdir(node.sandboxes):
+            cgroups.release_trees(node.cgroups)
+
+
+class ContainerBackend:
+    name = "container"
+
+    def __init__(self, site: recipe.Site, node: NodeHome, tree: cgroups.CgroupTree) -> None:
+        self._site = site
+        self._folder = str(node.sandboxes)
+        self._mounts = node.path / "mounts"
+        self._mounts.mkdir(mode=0o700, exist_ok=True)
+        self._limiter = Limiter(tree)
+        parents = [f"{top}/sandboxes" for top in cgroups.noted_tops(node.cgroups)]
+        self._remover = Remover(self._run, parents, self._folder)
+        self._launcher: Launcher | None = None
+        self._starting_launcher = asyncio.Lock()
+        self._idmapped = site.ids.privileged
+
+    @property
+    def features(self) -> list[str]:
+        return self._limiter.features
+
+    @property
+    def lacks(self) -> list[str]:
+        gaps = {
+            "No idmapped mounts: on the host image a task can add files to /etc, /opt and "
+            "/usr/local, but can't change the host's own.": not self._idmapped,
+            "No range in /etc/subuid, or no newuidmap: root is the only user inside, and the host "
+            "image shows all of its folders that you can read.": not self._site.ids.has_range,
+            "No Landlock for Unix sockets: a host job or a bind can reach a socket outside /run "
+            "and /tmp that was made after its job started.": not host_sockets.blocks_every_socket(),
+        }
+        return [*self._limiter.lacks, *(text for text, applies in gaps.items() if applies)]
+
+    async def probe(self) -> None:
+        """Start a real sandbox, and settle for less than idmapped mounts if that takes it."""
+        try:
+            await self.remove(_PROBE.name)
+            try:
+                await (await self.start(_PROBE)).stop()
+            finally:
+                await self.remove(_PROBE.name)
+        except OSError as error:
+            complaint = f"can't {error.filename}: {error.strerror}"
+            if not self._idmapped:
+                raise Unsupported(complaint) from None
+            log.info("trying without idmapped mounts, since with them a sandbox %s", complaint)
+            self._idmapped = False
+            self.close()
+            await self.probe()
+
+    async def start(self, spec: SandboxSpec) -> Container:
+        launcher, seen = await self._live_launcher(), spec.surroundings
+        folder = f"{self._folder}/{spec.name}"
+        limits = self._limiter.grant(spec.name, spec.allowance)
+        try:
+            async with self._host.view(seen.known_since) if seen.stack else nullcontext() as view:
+                plan = Plan()
+                plan.chdir(folder)
+                limits.create(plan)
+                recipe.open_output_files(plan, self._site, seen, spec.output_files)
+                memory_bytes = spec.allowance.memory_bytes
+                plan.extend(recipe.isolation_steps(self._site, seen, view, memory_bytes))
+                os.mkdir(folder, 0o700)
+                agent, pid = await launcher.launch(self._socket(spec.name), plan)
+        except BaseException:
+            self._limiter.release(limits)
+            raise
+        handle = Handle(
+            pid=pid,
+            limits=limits,
+            owner=recipe.owner_inside(seen),
+            sealed=seen.stack is not None,
+            sink_slots=recipe.sink_slots(spec.output_files),
+        )
+        return Container(agent, self._socket(spec.name), handle, self._limiter)
+
+    async def recover(self, name: str, handle: bytes) -> Container:
+        return await Container.recover(self._socket(name), handle, self._limiter)
+
+    async def remove(self, name: str) -> None:
+        if agent := await reach(self._socket(name)):
+            await dismiss(agent)
+        await self._remover.remove(name)
+
+    def close(self) -> None:
+        if self._launcher:
+            self._launcher.close()
+        self._launcher = None
+
+    def _socket(self, name: str) -> str:
+        return f"{self._folder}/{name}/agent.sock"
+
+    async def _run(self, plan: Plan) -> None:
+        await (await self._live_launcher()).run(plan)
+
+    async def _live_launcher(self) -> Launcher:
+        if self._launcher and self._launcher.alive:
+            return self._launcher
+        async with self._starting_launcher:
+            if not (self._launcher and self._launcher.alive):
+                self.close()
+                self._launcher = await self._start_launcher()
+            return self._launcher
+
+    async def _start_launcher(self) -> Launcher:
+        ids = self._site.ids
+        plan = Plan()
+        plan.mount("tmpfs", str(self._mounts), Mount.NO_SUID, "mode=755")
+        plan.chdir(str(self._mounts))
+        plan.make_folder("root")
+        kernel_folders.make_templates(plan, ids.privileged, slot=0)
+        plan.umask(0)
+        plan.seccomp(syscalls.launcher_filter())
+        launcher = await asyncio.to_thread(Launcher, None if ids.privileged else ids.map_launcher)
+        try:
+            await launcher.run(plan, inherited=True)
+        except BaseException:
+            launcher.close()
+            raise
+        # Under root without idmapped mounts, the sandbox's ids own nothing on the host anyway.
+        filtered = self._idmapped or ids.subordinate is not None
+        access = HostAccess(
+            privileged=ids.privileged,
+            owner=(ids.first, ids.first),
+            reader=ids.first + ID_COUNT if filtered else None,
+            id_map=ids.sealed_map if self._idmapped else None,
+        )
+        self._host = HostImage(access, self._mounts, recipe.MOUNTS, launcher.run)
+        return launcher

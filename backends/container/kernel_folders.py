@@ -1,0 +1,63 @@
+"""A sandbox's /dev, /sys and /proc."""
+
+import os
+from pathlib import Path
+
+from dsec.plan import Mount, Plan
+
+INERT = Mount.NO_SUID | Mount.NO_DEVICES | Mount.NO_EXEC
+
+_DEVICES = ("full", "null", "random", "tty", "urandom", "zero")
+_DEVICE_LINKS = {
+    "fd": "/proc/self/fd",
+    "stdin": "/proc/self/fd/0",
+    "stdout": "/proc/self/fd/1",
+    "stderr": "/proc/self/fd/2",
+    "ptmx": "pts/ptmx",
+}
+# All of /sys that a sandbox sees: what runtimes read to size their threads and pages.
+_SYS_FOLDERS = ("devices/system/cpu", "devices/system/node", "kernel/mm/transparent_hugepage")
+# These tell about the host or its other sandboxes, change the host, or have crashed kernels.
+_MASKED_IN_PROC = """acpi asound bus cmdline dynamic_debug fs irq kallsyms kcore key-users keys kmsg
+    kpagecgroup kpagecount kpageflags latency_stats mtrr pressure sched_debug scsi sysrq-trigger
+    timer_list"""
+
+
+def make_templates(plan: Plan, privileged: bool, slot: int) -> None:
+    """Steps that make, in this folder, the read-only trees that all sandboxes share."""
+    for name in ("dev", "dev/pts", "dev/shm", "sys", "empty"):
+        plan.make_folder(name)
+    for name in _DEVICES:
+        if privileged:
+            plan.make_device(f"dev/{name}", os.stat(f"/dev/{name}").st_rdev)
+        else:
+            plan.make_file(f"dev/{name}", b"", 0o666)
+            plan.mount(f"/dev/{name}", f"dev/{name}", Mount.BIND)
+    for name, target in _DEVICE_LINKS.items():
+        plan.make_symlink(f"dev/{name}", target)
+    plan.umask(0o022)
+    for name in filter(lambda name: Path("/sys", name).is_dir(), _SYS_FOLDERS):
+        plan.make_folders(f"sys/{name}")
+        plan.mount(f"/sys/{name}", f"sys/{name}", Mount.BIND | Mount.RECURSIVE)
+    for name in ("dev", "sys", "empty"):
+        plan.clone_tree(slot, name, Mount.RECURSIVE | Mount.READ_ONLY | Mount.NO_SUID)
+        plan.attach(slot, name)
+
+
+def mount_kernel_folders(plan: Plan, templates: str, root: str, shm_bytes: int) -> None:
+    for name in ("dev", "sys"):
+        plan.mount(f"{templates}/{name}", f"{root}/{name}", Mount.BIND | Mount.RECURSIVE)
+    terminals = "newinstance,ptmxmode=0666,mode=0620,max=256"
+    plan.mount("devpts", f"{root}/dev/pts", Mount.NO_SUID | Mount.NO_EXEC, terminals)
+    shared_memory = f"mode=1777,size={shm_bytes}"
+    plan.mount("tmpfs", f"{root}/dev/shm", Mount.NO_SUID | Mount.NO_DEVICES, shared_memory)
+    plan.mount("proc", f"{root}/proc", INERT)
+
+
+def mask_proc(plan: Plan, templates: str, root: str, slot: int) -> None:
+    plan.clone_tree(slot, f"{root}/proc/sys", Mount.READ_ONLY)
+    plan.attach(slot, f"{root}/proc/sys")
+    for name in _MASKED_IN_PROC.split():
+        if os.path.exists(f"/proc/{name}"):
+            cover = "empty" if os.path.isdir(f"/proc/{name}") else "dev/null"
+            plan.mount(f"{templates}/{cover}", f"{root}/proc/{name}", Mount.BIND)

@@ -1,0 +1,55 @@
+"""Removes what ended sandboxes leave, many to a plan."""
+
+import asyncio
+
+from dsec.plan import Plan, RunPlan
+
+# Sandboxes that end within this time share one fork of the launcher.
+_GATHER_S = 0.01
+# A cgroup is busy until its last process has finished dying.
+_CGROUP_PATIENCE_MS = 10_000
+
+
+class Remover:
+    def __init__(self, run: RunPlan, cgroup_parents: list[str], folder: str) -> None:
+        self._run = run
+        self._cgroup_parents = cgroup_parents
+        self._folder = folder
+        self._gathering: tuple[list[str], asyncio.Future[bool]] | None = None
+
+    async def remove(self, name: str) -> None:
+        """The first caller runs the plan for all who come while it waits."""
+        if self._gathering:
+            names, removed = self._gathering
+            names.append(name)
+            if await asyncio.shield(removed):
+                return
+        elif await self._lead(name):
+            return
+        # Alone, so that one sandbox that can't be removed keeps no other, and its error is its own.
+        await self._run(self._plan([name]))
+
+    async def _lead(self, name: str) -> bool:
+        names, removed = self._gathering = [name], asyncio.get_running_loop().create_future()
+        succeeded = False
+        try:
+            try:
+                await asyncio.sleep(_GATHER_S)
+            finally:
+                self._gathering = None
+            await self._run(self._plan(names))
+            succeeded = True
+        except OSError:
+            pass
+        finally:
+            removed.set_result(succeeded)
+        return succeeded
+
+    def _plan(self, names: list[str]) -> Plan:
+        plan = Plan()
+        for name in names:
+            for parent in self._cgroup_parents:
+                plan.remove_cgroup(f"{parent}/{name}", _CGROUP_PATIENCE_MS)
+            # Last, since the folder is what tells a later daemon that something is left.
+            plan.remove_tree(f"{self._folder}/{name}")
+        return plan

@@ -1,0 +1,86 @@
+"""What every backend gives the node daemon."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+from dsec.backends.agent.protocol import Agent, Confinement
+from dsec.plan import Owner
+from dsec.qos.limits import Allowance, Usage
+from dsec.spec import Account, Bind, Stack
+
+# In every sandbox, for the platform's files. It is in memory, and no part of the stack.
+PLATFORM_FOLDER = "/run/dsec"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Surroundings:
+    """What the sandboxes of one job can see. Backends cache their work by its identity."""
+
+    # None shows the host's own files, read-only, and runs as `account`.
+    stack: Stack | None
+    account: Account | None
+    binds: tuple[Bind, ...] = ()
+    network: Literal["none", "host"] = "none"
+    # On the monotonic clock. The `host` image is no older than this.
+    known_since: float = 0
+
+
+class OutputFiles(Struct, frozen=True):
+    """Files on the host for stdout and stderr, opened with the account's rights."""
+
+    stdout: str | None = None
+    stderr: str | None = None
+    append: bool = False
+
+
+class SandboxSpec(Struct, frozen=True, kw_only=True):
+    # Unique on the node. The sandbox's folder has this name.
+    name: str
+    surroundings: Surroundings
+    allowance: Allowance
+    output_files: OutputFiles = OutputFiles()
+
+
+class Sandbox(Protocol):
+    agent: Agent
+
+    @property
+    def handle(self) -> bytes:
+        """All that `Backend.recover` needs, in a form that later releases read."""
+
+    @property
+    def owner(self) -> Owner:
+        """The ids, as seen inside, that commands run as."""
+
+    @property
+    def sink_slots(self) -> tuple[int, int]:
+        """Where the agent holds the output files."""
+
+    def confinement(self, workdir: str) -> Confinement: ...
+
+    def usage(self) -> Usage: ...
+
+    async def stop(self) -> None:
+        """Kill all that runs in it. `Backend.remove` then takes what is left."""
+
+
+class Backend(Protocol):
+    name: str
+
+    @property
+    def features(self) -> list[str]: ...
+
+    @property
+    def lacks(self) -> list[str]:
+        """What its sandboxes go without on this host, each as a sentence."""
+
+    async def start(self, spec: SandboxSpec) -> Sandbox:
+        """Make the sandbox and its folder. A failed step raises `OSError`, named by its purpose."""
+
+    async def recover(self, name: str, handle: bytes) -> Sandbox:
+        """Reach a sandbox that an earlier daemon started, or raise `AgentLost`."""
+
+    async def remove(self, name: str) -> None:
+        """Leave nothing of a sandbox, however far it got and whichever daemon started it."""

@@ -1,0 +1,66 @@
+"""The fields of the frames that Python and the agent exchange. `wire.h` is the other side."""
+
+import struct
+from collections.abc import Iterable
+
+# Length of the fields, request id, verb or errno, and how many ms the request may wait.
+HEADER = struct.Struct("<IIII")
+
+_NUMBER = struct.Struct("<q")
+_LENGTH = struct.Struct("<I")
+
+
+class BadFrame(ValueError):
+    """The fields are not what the verb promises."""
+
+
+def pack(*fields: int | str | bytes) -> bytes:
+    parts: list[bytes] = []
+    for field in fields:
+        if isinstance(field, int):
+            parts.append(_NUMBER.pack(field))
+        else:
+            data = field.encode(errors="surrogateescape") if isinstance(field, str) else field
+            parts += (_LENGTH.pack(len(data)), data, b"\0")
+    return b"".join(parts)
+
+
+def string_list(strings: Iterable[str]) -> str:
+    """Arguments or variables as one field."""
+    return "\0".join((*strings, ""))
+
+
+class Fields:
+    """Reads fields in order. They come from inside a sandbox, so every length is checked."""
+
+    __slots__ = ("_at", "_data")
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self._at = 0
+
+    def __bool__(self) -> bool:
+        return self._at < len(self._data)
+
+    def _take(self, length: int) -> bytes:
+        start, self._at = self._at, self._at + length
+        if self._at > len(self._data):
+            raise BadFrame("a frame ends in the middle of a field")
+        return self._data[start : self._at]
+
+    def number(self) -> int:
+        return int.from_bytes(self._take(8), "little", signed=True)
+
+    def count(self) -> int:
+        """A number that can't be negative."""
+        if (number := self.number()) < 0:
+            raise BadFrame("a frame holds a negative count")
+        return number
+
+    def data(self) -> bytes:
+        data = self._take(int.from_bytes(self._take(4), "little"))
+        self._take(1)
+        return data
+
+    def text(self) -> str:
+        return self.data().decode(errors="surrogateescape")

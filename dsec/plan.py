@@ -1,0 +1,247 @@
+"""Plans: lists of system calls that Python writes and the launcher or the agent runs.
+
+A plan stops at the first step that fails, and reports its errno with the step's purpose. Steps
+hand descriptors to later ones in numbered slots. `plan.c` is the other side.
+"""
+
+import errno
+import struct
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from enum import IntEnum, IntFlag, auto
+
+from dsec.frames import pack
+
+NO_SLOT = -1
+SLOT_COUNT = 256
+# The errors of a path that is not there, or that the plan can't reach.
+ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.EACCES)
+
+Owner = tuple[int, int]
+_UNCHANGED: Owner = (-1, -1)
+
+
+class Mount(IntFlag):
+    """The flags of mount(2). The first four are also mount attributes."""
+
+    NONE = 0
+    READ_ONLY = 1
+    NO_SUID = 2
+    NO_DEVICES = 4
+    NO_EXEC = 8
+    REMOUNT = 1 << 5
+    BIND = 1 << 12
+    RECURSIVE = 1 << 14
+    PRIVATE = 1 << 18
+
+
+class Namespace(IntFlag):
+    MOUNT = 0x20000
+    CGROUP = 0x2000000
+    UTS = 0x4000000
+    IPC = 0x8000000
+    USER = 0x10000000
+    NETWORK = 0x40000000
+
+
+class _Op(IntEnum):
+    CLOSE = 0
+    OPEN = auto()
+    OPEN_OUTPUT = auto()
+    WRITE = auto()
+    MAKE_FILE = auto()
+    MAKE_FOLDER = auto()
+    MAKE_FOLDERS = auto()
+    MAKE_SYMLINK = auto()
+    MAKE_DEVICE = auto()
+    SET_XATTR = auto()
+    CHMOD = auto()
+    CHDIR = auto()
+    REMOVE_TREE = auto()
+    REMOVE_CGROUP = auto()
+    UNSHARE = auto()
+    HOSTNAME = auto()
+    LOOPBACK = auto()
+    RLIMIT = auto()
+    AFFINITY = auto()
+    UMASK = auto()
+    MOUNT = auto()
+    CLONE_TREE = auto()
+    ATTACH = auto()
+    UNMOUNT = auto()
+    PIVOT = auto()
+    NEW_USERNS = auto()
+    ENTER_USERNS = auto()
+    ACT_AS = auto()
+    BECOME = auto()
+    CAPABILITIES = auto()
+    SECCOMP = auto()
+    LANDLOCK_NEW = auto()
+    LANDLOCK_ALLOW = auto()
+    LANDLOCK_ENFORCE = auto()
+
+
+_NUMBERS = struct.Struct("<5q")
+
+
+class Plan:
+    __slots__ = ("_steps",)
+
+    def __init__(self) -> None:
+        self._steps: list[bytes] = []
+
+    def __bytes__(self) -> bytes:
+        return b"".join(self._steps)
+
+    def extend(self, steps: bytes) -> None:
+        self._steps.append(steps)
+
+    def _add(
+        self,
+        op: _Op,
+        purpose: str,
+        a: int = 0,
+        b: int = 0,
+        c: int = 0,
+        *,
+        path: str = "",
+        other: str = "",
+        text: str | bytes = b"",
+        harmless: Sequence[int] = (),
+    ) -> None:
+        mask = sum(1 << number for number in harmless) if harmless else 0
+        self._steps.append(_NUMBERS.pack(op, mask, a, b, c) + pack(path, other, text, purpose))
+
+    def close(self, slot: int) -> None:
+        self._add(_Op.CLOSE, "close a descriptor", slot)
+
+    def open(self, slot: int, path: str, flags: int) -> None:
+        self._add(_Op.OPEN, f"open {path}", slot, flags, path=path)
+
+    def open_output(self, slot: int, path: str, truncate: bool) -> None:
+        """Open a regular file to append to, making its folders and following no symlink."""
+        self._add(_Op.OPEN_OUTPUT, f"open the output file {path}", slot, truncate, path=path)
+
+    def write(
+        self, path: str, text: str, slot: int = NO_SLOT, harmless: Sequence[int] = ()
+    ) -> None:
+        """Write to a file that exists. With `slot`, `path` starts there, or is empty."""
+        purpose = f"write {text} to {path or 'a cgroup'}"
+        self._add(_Op.WRITE, purpose, slot, path=path, text=text, harmless=harmless)
+
+    def make_file(self, path: str, data: bytes, mode: int, owner: Owner = _UNCHANGED) -> None:
+        self._add(_Op.MAKE_FILE, f"make {path}", mode, *owner, path=path, text=data)
+
+    def make_folder(self, path: str, mode: int = 0o755, owner: Owner = _UNCHANGED) -> None:
+        self._add(_Op.MAKE_FOLDER, f"make {path}", mode, *owner, path=path)
+
+    def make_folders(self, path: str, owner: Owner = _UNCHANGED) -> None:
+        self._add(_Op.MAKE_FOLDERS, f"make the folder {path}", 0, *owner, path=path)
+
+    def make_symlink(self, path: str, target: str, owner: Owner = _UNCHANGED) -> None:
+        self._add(_Op.MAKE_SYMLINK, f"make {path}", 0, *owner, path=path, other=target)
+
+    def make_device(self, path: str, number: int) -> None:
+        self._add(_Op.MAKE_DEVICE, f"make {path}", number, path=path)
+
+    def set_xattr(self, path: str, name: str, value: str) -> None:
+        self._add(_Op.SET_XATTR, f"set {name} on {path}", path=path, other=name, text=value)
+
+    def chmod(self, path: str, mode: int) -> None:
+        self._add(_Op.CHMOD, f"change the mode of {path}", mode, path=path)
+
+    def chdir(self, path: str) -> None:
+        self._add(_Op.CHDIR, f"enter the folder {path}", path=path)
+
+    def remove_tree(self, path: str) -> None:
+        self._add(_Op.REMOVE_TREE, f"remove {path}", path=path)
+
+    def remove_cgroup(self, path: str, patience_ms: int) -> None:
+        self._add(_Op.REMOVE_CGROUP, f"remove the cgroup {path}", patience_ms, path=path)
+
+    def unshare(self, namespaces: Namespace) -> None:
+        self._add(_Op.UNSHARE, "make namespaces", namespaces)
+
+    def hostname(self, name: str) -> None:
+        self._add(_Op.HOSTNAME, "set the host name", text=name)
+
+    def loopback_up(self) -> None:
+        self._add(_Op.LOOPBACK, "bring up the loopback interface")
+
+    def lower_rlimit(self, resource: int, limit: int) -> None:
+        self._add(_Op.RLIMIT, "set a resource limit", resource, limit)
+
+    def affinity(self, cpus: Iterable[int]) -> None:
+        mask = sum(1 << cpu for cpu in cpus)
+        words = mask.to_bytes(8 * (mask.bit_length() // 64 + 1), "little")
+        self._add(_Op.AFFINITY, "set the CPU affinity", text=words)
+
+    def umask(self, mask: int) -> None:
+        self._add(_Op.UMASK, "set the umask", mask)
+
+    def mount(
+        self, kind: str, path: str, flags: Mount, options: str = "", harmless: Sequence[int] = ()
+    ) -> None:
+        """Mount a filesystem of type `kind`, or with `Mount.BIND` the path `kind`."""
+        purpose = f"mount {kind} on {path}"
+        self._add(_Op.MOUNT, purpose, flags, path=path, other=kind, text=options, harmless=harmless)
+
+    def clone_tree(
+        self,
+        slot: int,
+        path: str,
+        attributes: Mount,
+        userns_slot: int = NO_SLOT,
+        idmap_if_able: bool = False,
+    ) -> None:
+        """Copy the mount at `path`, following no symlink, with ids mapped by a user namespace."""
+        flags = (Mount.RECURSIVE in attributes) | idmap_if_able << 1
+        both = flags << 32 | int(attributes & ~Mount.RECURSIVE)
+        purpose = f"bind {path}" + ("" if userns_slot == NO_SLOT else " by an idmapped mount")
+        self._add(_Op.CLONE_TREE, purpose, slot, both, userns_slot, path=path)
+
+    def attach(self, slot: int, path: str, make_target: bool = False) -> None:
+        self._add(_Op.ATTACH, f"mount on {path}", slot, make_target, path=path)
+
+    def unmount(self, path: str) -> None:
+        self._add(_Op.UNMOUNT, f"unmount {path}", path=path, harmless=(errno.EINVAL, errno.ENOENT))
+
+    def pivot(self, path: str) -> None:
+        self._add(_Op.PIVOT, "change the root folder", path=path)
+
+    def new_userns(self, slot: int, proc: str, uid_map: str, gid_map: str) -> None:
+        """`proc` is where the /proc of this pid namespace is mounted."""
+        purpose = "make a user namespace"
+        self._add(_Op.NEW_USERNS, purpose, slot, path=proc, other=uid_map, text=gid_map)
+
+    def enter_userns(self, slot: int) -> None:
+        self._add(_Op.ENTER_USERNS, "enter the user namespace", slot)
+
+    def act_as(self, uid: int, gid: int, groups: Sequence[int] | None = None) -> None:
+        """Touch files with these ids' rights alone, until `act_as(0, 0)`."""
+        self._credentials(_Op.ACT_AS, uid, gid, groups)
+
+    def become(self, uid: int, gid: int, groups: Sequence[int] | None = None) -> None:
+        self._credentials(_Op.BECOME, uid, gid, groups)
+
+    def _credentials(self, op: _Op, uid: int, gid: int, groups: Sequence[int] | None) -> None:
+        packed = struct.pack(f"<{len(groups)}I", *groups) if groups else b""
+        self._add(op, f"take the ids {uid}:{gid}", uid, gid, groups is not None, text=packed)
+
+    def capabilities(self, own: int, bounding: int = -1) -> None:
+        """Keep `own`, and let what is executed have no more than `bounding`."""
+        self._add(_Op.CAPABILITIES, "drop capabilities", own, bounding)
+
+    def seccomp(self, program: bytes) -> None:
+        self._add(_Op.SECCOMP, "load the seccomp filter", text=program)
+
+    def landlock(self, slot: int, access: int, scopes: int, allowed: dict[str, int]) -> None:
+        """Deny `access` everywhere but below the `allowed` paths, and confine `scopes`."""
+        purpose = "apply Landlock rules"
+        self._add(_Op.LANDLOCK_NEW, purpose, slot, access, scopes)
+        for path, granted in allowed.items():
+            self._add(_Op.LANDLOCK_ALLOW, purpose, slot, granted, path=path)
+        self._add(_Op.LANDLOCK_ENFORCE, purpose, slot)
+
+
+# Runs a plan as the launcher's root, in the mount namespace that sandboxes start from.
+RunPlan = Callable[[Plan], Awaitable[None]]

@@ -1,0 +1,114 @@
+"""Takes a finished script's result, output and collected files out of its sandbox."""
+
+import asyncio
+import errno
+import io
+import tempfile
+
+import msgspec
+
+from dsec.api import Stream
+from dsec.backends.agent.channel import AgentLost
+from dsec.backends.agent.protocol import Agent, Chunk
+from dsec.dsecslurmd.collect import Collector
+from dsec.dsecslurmd.job import Job
+from dsec.dsecslurmd.variables import RESULT_PATH
+from dsec.errors import InvalidRequest, LimitExceeded
+from dsec.ids import AttemptId
+from dsec.link import INLINE_OUTPUT_BYTES, KeptOutput
+from dsec.store.folder import FolderStore
+from dsec.store.keys import collected_key, output_key
+from dsec.units import format_size
+
+# Deeper JSON than this would overflow the stack of some client that reads it.
+_MAX_RESULT_DEPTH = 100
+_NO_OUTPUT = KeptOutput()
+
+
+async def read_result(agent: Agent, limit_bytes: int) -> bytes | None:
+    """What the task wrote, if anything. A bad result is its own fault: `InvalidRequest`."""
+    try:
+        status, data = await agent.read_file(RESULT_PATH, follow=False)
+    except OSError as error:
+        if error.errno == errno.ENOENT:
+            return None
+        if error.errno in (errno.ELOOP, errno.ENXIO, errno.EISDIR, errno.EACCES):
+            raise InvalidRequest("$DSEC_RESULT is not a regular file") from None
+        raise
+    if status.size_bytes > limit_bytes:
+        raise InvalidRequest(f"$DSEC_RESULT is over the limit of {format_size(limit_bytes)}")
+    while len(data) < status.size_bytes:
+        _, more = await agent.read_file(RESULT_PATH, len(data), follow=False)
+        if not more:
+            break
+        data += more
+    text = data[:limit_bytes].removeprefix(b"\xef\xbb\xbf").strip()
+    try:
+        if text and _is_too_deep(msgspec.json.decode(text)):
+            raise RecursionError
+    except RecursionError:
+        raise InvalidRequest(f"$DSEC_RESULT nests over {_MAX_RESULT_DEPTH} levels deep") from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise InvalidRequest(f"$DSEC_RESULT is not one JSON value: {error}") from None
+    return text or None
+
+
+def _is_too_deep(value: object) -> bool:
+    level = [value]
+    for _ in range(_MAX_RESULT_DEPTH + 1):
+        nested = [
+            v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list)
+        ]
+        if not nested:
+            return False
+        level = [item for values in nested for item in values]
+    return True
+
+
+async def keep_output(
+    agent: Agent,
+    key: str,
+    stream: Stream,
+    first: Chunk,
+    limit_bytes: int,
+    store: FolderStore,
+    attempt: AttemptId,
+) -> KeptOutput:
+    if first.end and not first.data:
+        return _NO_OUTPUT
+    kept, chunk = bytearray(first.data), first
+    head_bytes = total_bytes = len(kept)
+    while not chunk.end:
+        chunk = await agent.read_output(key, stream, total_bytes, wait_s=1)
+        kept += chunk.data
+        if len(kept) > limit_bytes or chunk.offset < total_bytes or not (chunk.data or chunk.end):
+            raise AgentLost("the sandbox's agent sent output that makes no sense")
+        total_bytes = chunk.offset + len(chunk.data)
+        if total_bytes == len(kept):
+            head_bytes = total_bytes
+    fits = len(kept) <= INLINE_OUTPUT_BYTES
+    if not fits:
+        await asyncio.to_thread(store.put, output_key(attempt, stream), io.BytesIO(kept))
+    return KeptOutput(
+        total_bytes=total_bytes,
+        kept_bytes=len(kept),
+        head_bytes=head_bytes,
+        inline=bytes(kept) if fits else b"",
+    )
+
+
+async def keep_collected(
+    agent: Agent, job: Job, folder: str, store: FolderStore, attempt: AttemptId
+) -> tuple[int, str]:
+    """How many files were kept, and what limit the rest were past, if any."""
+    complaint = ""
+    with tempfile.TemporaryFile(dir=folder) as archive:
+        collector = Collector(agent, job.workdir, job.limits, archive)
+        try:
+            await collector.collect(job.spec.collect)
+        except LimitExceeded as error:
+            complaint = str(error)
+        if collector.count:
+            archive.seek(0)
+            await asyncio.to_thread(store.put, collected_key(attempt), archive)
+    return collector.count, complaint

@@ -1,0 +1,40 @@
+"""A job as a node sees it: what is worked out once for all its tasks."""
+
+import time
+from functools import cached_property
+
+import msgspec
+
+from dsec.backends.interface import Surroundings
+from dsec.dsecslurmd.variables import job_variables
+from dsec.link import DefineJob
+from dsec.spec import Bind
+
+
+class Job:
+    def __init__(self, definition: DefineJob, node_name: str) -> None:
+        self.definition = definition
+        self.spec = spec = definition.spec
+        self.limits = definition.limits
+        self.node_name = node_name
+        self.cpu_millis = spec.cpu_millis or 1000
+        self.workdir = spec.workdir or (definition.stack.workdir if definition.stack else "/")
+        writable = (
+            () if spec.sealed else dict.fromkeys(filter(None, (spec.submit_dir, spec.workdir)))
+        )
+        self.surroundings = Surroundings(
+            stack=definition.stack,
+            account=definition.account,
+            binds=(*(Bind(source=path, target=path) for path in writable), *spec.binds),
+            network=spec.network,
+            known_since=time.monotonic(),
+        )
+
+    @cached_property
+    def variables(self) -> dict[str, str]:
+        return job_variables(self.definition, self.node_name)
+
+    @cached_property
+    def without_script(self) -> DefineJob:
+        spec = msgspec.structs.replace(self.spec, script=b"")
+        return msgspec.structs.replace(self.definition, spec=spec)

@@ -1,0 +1,139 @@
+"""`dsecslurmd`: runs one node, in the foreground."""
+
+import asyncio
+import logging
+import os
+import socket
+from contextlib import suppress
+
+import click
+import msgspec
+
+import dsec
+from dsec import link, pidfile
+from dsec.backends.agent.channel import AgentLost
+from dsec.backends.container.driver import open_containers
+from dsec.backends.interface import Backend
+from dsec.config import load_config
+from dsec.daemon import log_to, run_daemon
+from dsec.dsecslurmd import probe
+from dsec.dsecslurmd.admission import Demand
+from dsec.dsecslurmd.identity import load_identity
+from dsec.dsecslurmd.node import Node
+from dsec.dsecslurmd.record import load_record
+from dsec.dsecslurmd.sandbox_api import sandbox_app
+from dsec.dsecslurmd.uplink import Uplink
+from dsec.errors import InvalidRequest, Unsupported
+from dsec.home import UNIX_SCHEME, Home, NodeHome, own_home
+from dsec.qos.machine import usable_cpu_millis, usable_memory_bytes
+from dsec.serving import serving
+from dsec.store.folder import FolderStore
+from dsec.units import MIB, parse_size
+
+# Of the machine's memory, what a node offers by default. The rest is the host's and the daemons'.
+_OFFERED_SHARE = 0.9
+
+log = logging.getLogger(__name__)
+
+
+@click.command("dsecslurmd")
+@click.option("--home", "home_path", metavar="DIR", help="The cluster's folder [$DSEC_HOME].")
+@click.option("--name", default=socket.gethostname, help="The node's name [the host's].")
+@click.option("--cpus", type=click.FloatRange(min=0.01), help="CPUs to offer [all].")
+@click.option("--mem", metavar="SIZE", help="Memory to offer [90% of the machine's].")
+@click.option("--probe", "probing", is_flag=True, help="Print what this host can do, as JSON.")
+@click.option("--wipe", is_flag=True, help="Kill and remove the node's sandboxes, then exit.")
+@click.version_option(dsec.__version__)
+def main(
+    home_path: str | None, name: str, cpus: float | None, mem: str | None, probing: bool, wipe: bool
+) -> None:
+    """Run a node. SIGTERM stops the daemon, and leaves its sandboxes for the next one."""
+    home = Home(home_path) if home_path else own_home()
+
+    async def run() -> None:
+        if probing:
+            found = await probe.findings(home, load_config(home.config).node)
+            click.echo(msgspec.json.encode(found))
+            return
+        node_home = _claim(home, name)
+        await (_wipe(home, node_home) if wipe else _serve(home, node_home, _capacity(cpus, mem)))
+
+    run_daemon("dsecslurmd", run)
+
+
+def _claim(home: Home, name: str) -> NodeHome:
+    if not name.replace("-", "").replace("_", "").replace(".", "").isalnum():
+        raise InvalidRequest(f"{name!r} is not a node name; use letters, digits, '-', '_' and '.'")
+    home.create()
+    node_home = home.node(name)
+    node_home.create()
+    pidfile.claim(node_home.pid_file)
+    log_to(home.logs / f"{name}.log")
+    return node_home
+
+
+def _capacity(cpus: float | None, mem: str | None) -> Demand:
+    return Demand(
+        round(cpus * 1000) if cpus else usable_cpu_millis(),
+        parse_size(mem) if mem else int(usable_memory_bytes() * _OFFERED_SHARE) // MIB * MIB,
+    )
+
+
+async def _serve(home: Home, node_home: NodeHome, capacity: Demand) -> None:
+    config = load_config(home.config).node
+    identity = load_identity(node_home.identity)
+    async with open_containers(home.path, node_home, config) as backend:
+        try:
+            await backend.probe()
+        except Unsupported as error:
+            raise Unsupported(f"no sandbox can start: {error}. {probe.fix(error)}") from None
+        offer = link.Offer(
+            cpu_millis=capacity.cpu_millis,
+            memory_bytes=capacity.memory_bytes,
+            backends=(backend.name,),
+            features=tuple(backend.features),
+            lacks=tuple(backend.lacks),
+            only_uid=os.geteuid() or None,
+        )
+        async with asyncio.TaskGroup() as tasks:
+            node = Node(node_home, config, capacity, backend, FolderStore(home.store), tasks)
+            await node.recover()
+            async with serving(sandbox_app(node, identity), node_home.socket, config.listen) as url:
+
+                def hello() -> link.Hello:
+                    return link.Hello(
+                        version=link.VERSION,
+                        release=dsec.__version__,
+                        name=node.name,
+                        pid=os.getpid(),
+                        cluster_id=identity.cluster_id,
+                        incarnation=identity.incarnation,
+                        offer=offer,
+                        unix_url=f"{UNIX_SCHEME}{node_home.socket}",
+                        tcp_url=url,
+                        attempts=node.held(),
+                    )
+
+                await Uplink(node, identity, node_home.identity, home.socket, hello).run()
+
+
+async def _wipe(home: Home, node_home: NodeHome) -> None:
+    # First, so that the controller takes the attempts for lost, and not for never started.
+    node_home.identity.unlink(missing_ok=True)
+    async with (
+        open_containers(home.path, node_home, load_config(home.config).node) as backend,
+        asyncio.TaskGroup() as removals,
+    ):
+        for name in os.listdir(node_home.sandboxes):
+            removals.create_task(_destroy(backend, node_home, name))
+
+
+async def _destroy(backend: Backend, node_home: NodeHome, name: str) -> None:
+    if record := load_record(f"{node_home.sandboxes}/{name}"):
+        with suppress(AgentLost):
+            await (await backend.recover(name, record.handle)).stop()
+    await backend.remove(name)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,81 @@
+"""What this host can do, found by starting a real sandbox. `dsec doctor` prints it."""
+
+import os
+import platform
+import tempfile
+from pathlib import Path
+
+from dsec.api import Finding
+from dsec.backends.agent.launcher import PROGRAM
+from dsec.backends.container.driver import open_containers
+from dsec.config import NodeConfig
+from dsec.errors import Unsupported
+from dsec.home import Home
+
+_DELEGATE = (
+    "Log in through systemd (ssh or a console, not su) on a cgroup v2 host, or run as root. To "
+    "delegate the CPU too, put `Delegate=cpu memory pids` under [Service] in "
+    "/etc/systemd/system/user@.service.d/delegate.conf and log in again."
+)
+# For each sentence of a backend's `lacks`, by a word in it: the topic and the fix.
+_FIXES = {
+    "cgroup": ("limits", _DELEGATE),
+    "idmapped": ("host image", "Run as root, on Linux 5.19 or later."),
+    "subuid": (
+        "users inside",
+        "Install uidmap, then as root: "
+        "usermod --add-subuids 200000-265535 --add-subgids 200000-265535 USER",
+    ),
+    "Landlock": ("host sockets", "Use a kernel with version 9 of Landlock, enabled."),
+}
+
+
+async def findings(home: Home, config: NodeConfig) -> list[Finding]:
+    # On the filesystem that the cluster would use, since an overlay can't lie on every kind.
+    nearest = next(path for path in (home.path, *home.path.parents) if path.exists())
+    try:
+        with tempfile.TemporaryDirectory(prefix="dsec-probe-", dir=nearest) as folder:
+            scratch = Home(folder)
+            scratch.create()
+            node = scratch.node("probe")
+            node.create()
+            async with open_containers(scratch.path, node, config) as backend:
+                await backend.probe()
+                features, lacks = backend.features, backend.lacks
+    except (Unsupported, OSError) as error:
+        return [Finding(topic="containers", verdict="missing", detail=str(error), fix=fix(error))]
+
+    who = "as root" if os.geteuid() == 0 else "without root"
+    detail = f"A sealed sandbox starts {who}, on Linux {platform.release()}."
+    found = [Finding(topic="containers", verdict="ok", detail=detail)]
+    if features:
+        found.append(Finding(topic="cgroups", verdict="ok", detail=f"Using {', '.join(features)}."))
+    for sentence in lacks:
+        topic, remedy = next(entry for word, entry in _FIXES.items() if word in sentence)
+        found.append(Finding(topic=topic, verdict="limited", detail=sentence, fix=remedy))
+    return found
+
+
+def fix(error: Exception) -> str:
+    """What would let sandboxes start, where that is known."""
+    if os.geteuid() and _setting("kernel/apparmor_restrict_unprivileged_userns") == "1":
+        profile = f'abi <abi/4.0>, profile dsec "{PROGRAM}" flags=(unconfined) {{ userns, }}'
+        return (
+            "AppArmor denies user namespaces to programs without a profile. Once, run: "
+            f"echo '{profile}' | sudo tee /etc/apparmor.d/dsec && "
+            "sudo apparmor_parser -r /etc/apparmor.d/dsec"
+        )
+    if _setting("user/max_user_namespaces") == "0":
+        return "Allow user namespaces: sudo sysctl user.max_user_namespaces=65536"
+    if os.geteuid() and _setting("kernel/unprivileged_userns_clone") == "0":
+        return "Allow user namespaces: sudo sysctl kernel.unprivileged_userns_clone=1"
+    if "mount overlay" in str(error):
+        return "Put DSEC_HOME on ext4, XFS, Btrfs or tmpfs: not on NFS, or on another overlay."
+    if "namespace" in str(error):
+        return "Inside a container, run it privileged."
+    return ""
+
+
+def _setting(name: str) -> str:
+    path = Path("/proc/sys", name)
+    return path.read_text().strip() if os.access(path, os.R_OK) else ""

@@ -1,0 +1,139 @@
+"""The node's side of the link: dials the controller, passes orders in and reports out."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import aiohttp
+import msgspec
+
+from dsec import link
+from dsec.dsecslurmd.identity import Identity, save_identity
+from dsec.dsecslurmd.node import Node
+from dsec.errors import Conflict, Unavailable
+from dsec.home import socket_address
+
+_REDIAL_S = (0.05, 0.1, 0.2, 0.5)
+_WELCOME_PATIENCE_S = 30
+# While tasks wait here, reports that come within this time share a frame, and so a commit.
+_GATHER_S = 0.003
+# With results of 1 MiB each, a frame stays under 64 MiB.
+_MAX_REPORTS_PER_FRAME = 48
+
+_decode_orders = msgspec.msgpack.Decoder(link.Orders).decode
+
+log = logging.getLogger(__name__)
+
+
+class Uplink:
+    def __init__(
+        self,
+        node: Node,
+        identity: Identity,
+        identity_file: Path,
+        controller_socket: Path,
+        hello: Callable[[], link.Hello],
+    ) -> None:
+        self._node = node
+        self._identity = identity
+        self._identity_file = identity_file
+        self._controller_socket = controller_socket
+        self._hello = hello
+        self._reports: list[link.Report] = []
+        self._has_reports = asyncio.Event()
+        self._failures = 0
+
+    async def run(self) -> None:
+        """Stay linked for ever. Only a controller that rejects this node ends it."""
+        while True:
+            try:
+                await self._dial()
+            except* (aiohttp.ClientError, OSError, Unavailable) as errors:
+                if not self._failures:
+                    log.warning("no link to the controller: %r", errors.exceptions[0])
+            finally:
+                self._node.disconnected()
+                self._reports.clear()
+            await asyncio.sleep(_REDIAL_S[min(self._failures, len(_REDIAL_S) - 1)])
+            self._failures += 1
+
+    async def _dial(self) -> None:
+        with socket_address(self._controller_socket) as address:
+            async with (
+                aiohttp.ClientSession(connector=aiohttp.UnixConnector(address)) as session,
+                session.ws_connect(
+                    f"http://controller{link.PATH}",
+                    max_msg_size=0,
+                    timeout=aiohttp.ClientWSTimeout(ws_close=0.1),
+                ) as socket,
+            ):
+                await socket.send_bytes(msgspec.msgpack.encode(self._hello()))
+                first, *rest = (await self._receive(socket, _WELCOME_PATIENCE_S)).orders
+                welcome = self._accept(first)
+                self._failures = 0
+                log.info("linked to the controller, epoch %d", self._identity.epoch)
+                self._node.connected(self._send)
+                self._node.obey(rest)
+                async with asyncio.TaskGroup() as tasks:
+                    tasks.create_task(self._write(socket))
+                    tasks.create_task(self._beat(welcome.heartbeat_s))
+                    while True:
+                        self._node.obey((await self._receive(socket, welcome.lease_s)).orders)
+
+    async def _receive(
+        self, socket: aiohttp.ClientWebSocketResponse, lease_s: float
+    ) -> link.Orders:
+        since = time.monotonic()
+        message = await socket.receive(timeout=lease_s)
+        if message.type is not aiohttp.WSMsgType.BINARY:
+            raise Unavailable("the controller closed the link")
+        # After a suspension, orders wait in the socket that the controller has since taken back.
+        if time.monotonic() - since > lease_s:
+            raise Unavailable("the lease ran out")
+        orders = _decode_orders(message.data)
+        first = orders.orders[0] if orders.orders else None
+        if isinstance(first, link.Welcome) and first.cluster_id != self._identity.cluster_id:
+            self._identity.epoch = 0
+        if orders.epoch < self._identity.epoch:
+            raise Unavailable(f"the controller's epoch {orders.epoch} is stale")
+        self._identity.epoch = orders.epoch
+        return orders
+
+    def _accept(self, first: link.Order) -> link.Welcome:
+        if isinstance(first, link.Rejected):
+            raise Conflict(f"the controller rejects this node: {first.reason}")
+        if not isinstance(first, link.Welcome):
+            raise Unavailable("the controller sent no welcome")
+        if first.cluster_id != self._identity.cluster_id and self._node.attempts:
+            # The database is a new one, whose jobs will have the same ids.
+            self._node.obey([link.Forget(attempt=key) for key in self._node.attempts])
+            raise Unavailable("the sandboxes of another cluster must go first")
+        self._identity.cluster_id, self._identity.ticket_key = first.cluster_id, first.ticket_key
+        try:
+            save_identity(self._identity_file, self._identity)
+        except OSError as error:
+            # On a full disk the node must still link, to hand in its results.
+            log.warning("can't save %s: %s", self._identity_file, error.strerror)
+        return first
+
+    def _send(self, report: link.Report) -> None:
+        self._reports.append(report)
+        self._has_reports.set()
+
+    async def _write(self, socket: aiohttp.ClientWebSocketResponse) -> None:
+        while await self._has_reports.wait():
+            if self._node.has_work_ahead:
+                await asyncio.sleep(_GATHER_S)
+            frame = self._reports[:_MAX_REPORTS_PER_FRAME]
+            del self._reports[:_MAX_REPORTS_PER_FRAME]
+            if not self._reports:
+                self._has_reports.clear()
+            await socket.send_bytes(msgspec.msgpack.encode(frame))
+
+    async def _beat(self, interval_s: float) -> None:
+        while True:
+            self._send(link.Heartbeat(load=os.getloadavg()[0], problem=self._node.disk_problem()))
+            await asyncio.sleep(interval_s)

@@ -1,0 +1,81 @@
+"""A task's environment."""
+
+import math
+from itertools import islice
+
+from dsec.backends.interface import PLATFORM_FOLDER
+from dsec.indices import IndexSet
+from dsec.link import DefineJob, Start
+from dsec.units import MIB
+
+INPUT_PATH = f"{PLATFORM_FOLDER}/input.json"
+RESULT_PATH = f"{PLATFORM_FOLDER}/result.json"
+TOOLS_FOLDER = f"{PLATFORM_FOLDER}/bin"
+
+_SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_SEALED_DEFAULTS = {"PATH": _SYSTEM_PATH, "HOME": "/root", "LANG": "C.UTF-8"}
+# A CPU quota leaves every core visible. These tell programs their share; nproc reads the first.
+_THREAD_COUNTS = ("OMP_NUM_THREADS", "PYTHON_CPU_COUNT", "GOMAXPROCS", "RAYON_NUM_THREADS")
+
+
+def job_variables(job: DefineJob, node_name: str) -> dict[str, str]:
+    spec = job.spec
+    cpus = math.ceil((spec.cpu_millis or 1000) / 1000)
+    variables = dict.fromkeys(_THREAD_COUNTS, str(cpus))
+    if job.stack:
+        variables |= _SEALED_DEFAULTS | job.stack.env | spec.env
+    else:
+        variables |= spec.env
+        variables["PATH"] = f"{TOOLS_FOLDER}:{spec.env.get('PATH', _SYSTEM_PATH)}"
+        # The submitter's may be hidden or read-only.
+        variables["TMPDIR"] = "/tmp"
+        variables["PWD"] = spec.workdir or "/"
+
+    facts: dict[str, object] = {
+        **dict.fromkeys(("JOB_ID", "JOBID"), job.job_id),
+        **dict.fromkeys(("NODELIST", "JOB_NODELIST"), node_name),
+        **dict.fromkeys(("CPUS_PER_TASK", "CPUS_ON_NODE", "JOB_CPUS_PER_NODE"), cpus),
+        **dict.fromkeys(("NNODES", "JOB_NUM_NODES", "NTASKS", "NPROCS", "TASKS_PER_NODE"), 1),
+        **dict.fromkeys(("PROCID", "LOCALID", "NODEID", "GTIDS"), 0),
+        "JOB_NAME": spec.name,
+        "JOB_USER": job.user,
+        "JOB_ACCOUNT": job.project,
+        "CLUSTER_NAME": "dsec",
+        "SUBMIT_HOST": spec.submit_host,
+    }
+    if spec.submit_dir:
+        facts["SUBMIT_DIR"] = spec.submit_dir
+    if job.account:
+        facts |= {"JOB_UID": job.account.uid, "JOB_GID": job.account.gid}
+    if spec.array is not None:
+        facts |= _array_facts(job.job_id, IndexSet.parse(spec.array))
+    return variables | _under_both_names(facts) | {"SLURMD_NODENAME": node_name}
+
+
+def task_variables(job: DefineJob, start: Start) -> dict[str, str]:
+    _, index, number = start.attempt
+    facts: dict[str, object] = {"MEM_PER_NODE": start.memory_bytes // MIB}
+    if job.spec.array is not None:
+        facts["ARRAY_TASK_ID"] = index
+    if number > 1:
+        facts["RESTART_COUNT"] = number - 1
+    variables = _under_both_names(facts) | {"DSEC_ATTEMPT": str(number), "DSEC_RESULT": RESULT_PATH}
+    return variables | {"DSEC_INPUT": INPUT_PATH} if start.row is not None else variables
+
+
+def _array_facts(job_id: int, indices: IndexSet) -> dict[str, object]:
+    step = list(islice(indices, 2))[-1] - indices.first or 1
+    is_regular = indices.last - indices.first == step * (len(indices) - 1)
+    return {
+        "ARRAY_JOB_ID": job_id,
+        "ARRAY_TASK_COUNT": len(indices),
+        "ARRAY_TASK_MIN": indices.first,
+        "ARRAY_TASK_MAX": indices.last,
+        "ARRAY_TASK_STEP": step if is_regular else 1,
+    }
+
+
+def _under_both_names(facts: dict[str, object]) -> dict[str, str]:
+    return {
+        prefix + key: str(fact) for key, fact in facts.items() for prefix in ("DSEC_", "SLURM_")
+    }

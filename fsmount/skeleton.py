@@ -1,0 +1,82 @@
+"""The top layer of the `host` image: what a root needs beside the host's system folders."""
+
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+
+from dsec.plan import Owner, Plan
+
+HOSTNAME = "sandbox"
+# Taken from the host: as folders where they are folders, and as links where they are links.
+SYSTEM_FOLDERS = ("bin", "etc", "lib", "lib32", "lib64", "libx32", "opt", "sbin", "usr")
+
+_EMPTY_FOLDERS = {
+    **dict.fromkeys(["dev", "home", "mnt", "proc", "run", "run/dsec", "srv", "sys"], 0o755),
+    **dict.fromkeys(["var", "var/cache", "var/lib", "var/log", "workspace"], 0o755),
+    **dict.fromkeys(["tmp", "var/tmp", "run/lock"], 0o1777),
+    "root": 0o700,
+}
+# Deep enough for /usr/local/lib/python3.x/dist-packages, where pip installs.
+_MIRRORED_DEPTH = {"usr": 1, "usr/local": 3}
+
+
+def real_system_folders() -> list[str]:
+    return [name for name in SYSTEM_FOLDERS if _is_real_folder(Path("/", name))]
+
+
+def make_skeleton(plan: Plan, top: str, owner: Owner, mirror: bool) -> None:
+    """With `mirror` it also holds the folders that programs install into, owned by `owner`.
+
+    A merged folder has the owner of its top layer, so that makes them writable where the host's
+    ids can't be mapped.
+    """
+    plan.make_folder(top, 0o755, owner)
+    folders = _EMPTY_FOLDERS | dict.fromkeys(real_system_folders(), 0o755)
+    for start, depth in _MIRRORED_DEPTH.items() if mirror else ():
+        if start in folders:
+            folders |= dict.fromkeys(_public_folders(start, depth), 0o755)
+    for name, mode in folders.items():
+        plan.make_folder(f"{top}/{name}", mode, owner)
+    links = {name: os.readlink(f"/{name}") for name in SYSTEM_FOLDERS if os.path.islink(f"/{name}")}
+    for name, target in (links | {"var/run": "../run", "var/lock": "../run/lock"}).items():
+        plan.make_symlink(f"{top}/{name}", target, owner)
+    for name, (data, mode) in _etc_files().items():
+        plan.make_file(f"{top}/etc/{name}", data, mode, owner)
+
+
+def _etc_files() -> dict[str, tuple[bytes, int]]:
+    """Files of the sandbox's own. The host's secret ones can't be read, yet programs need them."""
+    own_addresses = f"127.0.0.1 localhost\n::1 localhost\n127.0.1.1 {HOSTNAME}\n".encode()
+    return {
+        "hostname": (f"{HOSTNAME}\n".encode(), 0o644),
+        "hosts": (own_addresses + _public_file("/etc/hosts"), 0o644),
+        # On the host this is often a link into /run.
+        "resolv.conf": (_public_file("/etc/resolv.conf"), 0o644),
+        "shadow": (b"".join(name + b":*:::::::\n" for name in _names("/etc/passwd")), 0o600),
+        "gshadow": (b"".join(name + b":*::\n" for name in _names("/etc/group")), 0o600),
+        "sudoers": (b"root ALL=(ALL:ALL) ALL\n", 0o440),
+        ".pwd.lock": (b"", 0o600),
+    }
+
+
+def _names(path: str) -> list[bytes]:
+    return [line.partition(b":")[0] for line in _public_file(path).splitlines() if b":" in line]
+
+
+def _public_file(path: str) -> bytes:
+    try:
+        return Path(path).read_bytes() if os.stat(path).st_mode & stat.S_IROTH else b""
+    except OSError:
+        return b""
+
+
+def _is_real_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
+
+
+def _public_folders(start: str, depth: int) -> Iterator[str]:
+    for path in Path("/", start).iterdir() if depth else ():
+        if _is_real_folder(path) and path.stat().st_mode & 0o005 == 0o005:
+            yield f"{start}/{path.name}"
+            yield from _public_folders(f"{start}/{path.name}", depth - 1)

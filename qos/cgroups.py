@@ -1,0 +1,122 @@
+"""The node's own part of the cgroup tree, on v2 or v1. It makes cgroups only below its own."""
+
+import logging
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import Struct
+
+V2_CONTROLLERS = ("cpu", "memory", "pids")
+V1_CONTROLLERS = ("cpu", "cpuacct", "memory", "pids")
+
+log = logging.getLogger(__name__)
+
+
+class CgroupTree(Struct, frozen=True):
+    # 0 where no cgroup can be used.
+    version: int = 0
+    # For each controller in use, the folder in which sandboxes get their cgroups.
+    parents: dict[str, str] = {}
+
+
+def own_cgroups() -> dict[str, Path]:
+    """This process's cgroup in each mounted hierarchy, by controller. The key of v2 is ""."""
+    paths: dict[str, Path] = {}
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        paths |= dict.fromkeys(controllers.split(","), Path(path))
+    found: dict[str, Path] = {}
+    for line in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():
+        fields = line.split(" ")
+        root, mount_point, kind, options = fields[3], fields[4], fields[-3], fields[-1]
+        for name in {"cgroup2": [""], "cgroup": options.split(",")}.get(kind, []):
+            if name in paths and paths[name].is_relative_to(root):
+                found.setdefault(name, mount_point / paths[name].relative_to(root))
+    return found
+
+
+def claim_tree(name: str, ledger: Path) -> CgroupTree:
+    """Make the node's cgroups, each noted in `ledger` first so that a crash leaves none unknown."""
+    own = own_cgroups()
+    if "" in own and (controllers := _usable_v2_controllers(own[""])):
+        _note(ledger, [own[""] / name])
+        try:
+            return _claim_v2(own[""] / name, controllers)
+        except OSError as error:
+            log.warning("can't use the cgroup %s: %s", own[""], error)
+    tops = {c: own[c] / name for c in V1_CONTROLLERS if c in own and os.access(own[c], os.W_OK)}
+    _note(ledger, list(tops.values()))
+    for top in tops.values():
+        (top / "sandboxes").mkdir(parents=True, exist_ok=True)
+    if "cpu" in tops and not (tops["cpu"] / "cpu.cfs_quota_us").exists():
+        del tops["cpu"]
+    if "cpu" in tops:
+        _keep_quotas_on(tops["cpu"], "cpu.cfs_quota_us")
+    return CgroupTree(1 if tops else 0, {c: str(top / "sandboxes") for c, top in tops.items()})
+
+
+def _usable_v2_controllers(own: Path) -> list[str]:
+    """A cgroup other than the root can hand controllers down only while it holds no process."""
+    if not os.access(own / "cgroup.subtree_control", os.W_OK):
+        return []
+    is_root = not (own / "cgroup.type").exists()
+    if not is_root and (own / "cgroup.procs").read_text().split() != [str(os.getpid())]:
+        return []
+    return [c for c in (own / "cgroup.controllers").read_text().split() if c in V2_CONTROLLERS]
+
+
+def _claim_v2(top: Path, controllers: list[str]) -> CgroupTree:
+    top.mkdir(mode=0o700, exist_ok=True)
+    for child in ("daemon", "sandboxes"):
+        (top / child).mkdir(exist_ok=True)
+    (top / "daemon" / "cgroup.procs").write_text("0")
+    for folder in (top.parent, top, top / "sandboxes"):
+        (folder / "cgroup.subtree_control").write_text(" ".join(f"+{c}" for c in controllers))
+    # An agent needs this to start commands in their cgroup. The mode of `top` keeps others out.
+    (top / "cgroup.procs").chmod(0o666)
+    if "cpu" in controllers and not (top / "cpu.max").exists():
+        controllers.remove("cpu")
+    if "cpu" in controllers:
+        _keep_quotas_on(top, "cpu.max")
+    return CgroupTree(2, dict.fromkeys([*controllers, "cpuacct"], str(top / "sandboxes")))
+
+
+def _keep_quotas_on(top: Path, quota_file: str) -> None:
+    """The kernel patches its own code when the first CPU quota appears and when the last goes.
+
+    An empty cgroup with a quota spares each short task that cost.
+    """
+    (top / "anchor").mkdir(exist_ok=True)
+    (top / "anchor" / quota_file).write_text("1000")
+
+
+def _note(ledger: Path, tops: list[Path]) -> None:
+    if new := [top for top in tops if top not in noted_tops(ledger)]:
+        with ledger.open("a") as file:
+            file.writelines(f"{top}\n" for top in dict.fromkeys(new))
+
+
+def noted_tops(ledger: Path) -> list[Path]:
+    """The top cgroups of this daemon, and of earlier ones that ran in other cgroups."""
+    return [Path(line) for line in ledger.read_text().splitlines()] if ledger.exists() else []
+
+
+def release_trees(ledger: Path) -> None:
+    """Remove the node's cgroups. Call it once no sandbox and no launcher is left."""
+    for top in noted_tops(ledger):
+        if own_cgroups().get("") == top / "daemon":
+            _leave_v2(top)
+        for folder, _, _ in os.walk(top, topdown=False):
+            with suppress(OSError):  # Busy with a dying process: the ledger stays, for next time.
+                os.rmdir(folder)
+    if not any(top.exists() for top in noted_tops(ledger)):
+        ledger.unlink(missing_ok=True)
+
+
+def _leave_v2(top: Path) -> None:
+    is_below_root = not (top.parent / "cgroup.type").exists()
+    with suppress(OSError):  # Then it goes with the systemd scope around it.
+        for folder in () if is_below_root else (top / "sandboxes", top, top.parent):
+            (folder / "cgroup.subtree_control").write_text("-cpu -memory -pids")
+        (top.parent / "cgroup.procs").write_text("0")
