@@ -98,6 +98,23 @@ def cluster(request, shared_cluster):
 
     All tests share its history. One that kills daemons or drains the node uses `new_cluster`.
     """
+    yield from _borrow(request, shared_cluster)
+
+
+@pytest.fixture(scope="session")
+def shared_rootless_cluster(ordinary_user):
+    with _private_cluster(ordinary_user) as cluster:
+        cluster.up("--cpus 4 --mem 8G")
+        yield cluster
+
+
+@pytest.fixture
+def rootless_cluster(request, shared_rootless_cluster):
+    """Like `cluster`, but it and its terminal belong to an ordinary user."""
+    yield from _borrow(request, shared_rootless_cluster)
+
+
+def _borrow(request, shared_cluster):
     _watch_logs(request, shared_cluster.home)
     with _folder(shared_cluster.account) as folder:
         cluster = Cluster(shared_cluster.home, folder, shared_cluster.account)

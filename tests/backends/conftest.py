@@ -1,0 +1,15 @@
+import pytest
+
+
+@pytest.fixture(params=["own cluster", "ordinary user's cluster"])
+def node(request):
+    """A cluster of whoever runs the tests, and then one that runs without root."""
+    if request.param == "own cluster":
+        return request.getfixturevalue("cluster")
+    return request.getfixturevalue("rootless_cluster")
+
+
+@pytest.fixture
+def sealed(node):
+    """Runs a script as a sealed job, and returns its task."""
+    return lambda script, flags="": node.finish(f"--image host {flags}", stdin=script)

@@ -1,0 +1,57 @@
+"""The platform's failure is never reported as the task's, nor the other way round."""
+
+import errno
+
+import pytest
+
+from dsec.backends.agent.channel import AgentLost
+from dsec.backends.agent.protocol import Cause, Chunk, Exit
+from dsec.dsecslurmd.verdict import judge_exit, judge_failure
+from dsec.errors import StorageFailed, Unsupported
+from dsec.qos.limits import Usage
+
+
+def state(usage=None, cpu_millis=1000, **facts):
+    empty = Chunk(0, b"", True)
+    usual = dict.fromkeys(Exit.__struct_fields__, 0) | {"stdout": empty, "stderr": empty}
+    ended = Exit(**usual | {"cause": Cause.ITSELF, "duration_s": 10} | facts)
+    return judge_exit(ended, usage or Usage(), cpu_millis, 1 << 30).state
+
+
+def test_only_the_tasks_own_limit_is_out_of_memory():
+    assert state(Usage(oom_kills=1, reached_own_limit=True), code=137) == "OUT_OF_MEMORY"
+    assert state(Usage(oom_kills=1), code=137) == "PREEMPTED"
+
+
+@pytest.mark.parametrize(
+    ("cpu_millis", "used_s", "waited_s", "expected"),
+    [
+        pytest.param(1000, 9.9, 0.1, "TIMEOUT", id="a busy loop"),
+        pytest.param(1000, 0, 0, "TIMEOUT", id="a sleep"),
+        pytest.param(100, 1, 9, "TIMEOUT", id="held by its own quota"),
+        pytest.param(1000, 10, 9, "TIMEOUT", id="behind its own threads"),
+        pytest.param(1000, 2, 8, "PREEMPTED", id="starved by others"),
+    ],
+)
+def test_a_timeout_is_the_platforms_if_others_starved_it(cpu_millis, used_s, waited_s, expected):
+    usage = Usage(cpu_seconds=used_s)
+    assert state(usage, cpu_millis, cause=Cause.TIMEOUT, run_delay_s=waited_s) == expected
+
+
+def test_lost_output_is_the_platforms_even_if_the_script_succeeded():
+    assert state(sink_errno=errno.ENOSPC) == "NODE_FAIL"
+
+
+@pytest.mark.parametrize(
+    ("error", "started", "expected"),
+    [
+        (OSError(errno.ENOENT, "gone", "bind /data"), False, "BOOT_FAIL"),
+        (Unsupported("no such isolation"), False, "BOOT_FAIL"),
+        (OSError(errno.ENOSPC, "full", "make upper"), False, "NODE_FAIL"),
+        (AgentLost("died"), False, "NODE_FAIL"),
+        (StorageFailed("full"), True, "NODE_FAIL"),
+        (TimeoutError(), True, "NODE_FAIL"),
+    ],
+)
+def test_only_a_failure_that_would_repeat_is_a_boot_failure(error, started, expected):
+    assert judge_failure(error, started).state == expected
