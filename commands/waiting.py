@@ -75,8 +75,9 @@ def _failure_status(connection: Connection, job_id: int, progress: api.Progress)
     """The highest exit code, where a task that a signal ended, or that has none, counts as 1."""
     if progress.exit_code <= _SIGNALLED:
         return max(progress.exit_code, 1)
-    codes = (task.exit_code or 1 for task in _failed_tasks(connection, job_id))
-    return max(codes, default=1)
+    # Only its reason tells a task that SIGKILL ended from one that ran `exit 137`.
+    exited = (task for task in _failed_tasks(connection, job_id) if "killed by" not in task.reason)
+    return max((task.exit_code or 1 for task in exited), default=1)
 
 
 def _failed_tasks(connection: Connection, job_id: int) -> Iterator[api.TaskInfo]:

@@ -257,3 +257,8 @@ def test_wait_outlasts_a_restart_of_the_controller(new_cluster):
     cluster.up()
     assert "1 COMPLETED" in waiter.communicate()[1]
     assert waiter.returncode == 0
+
+
+def test_the_warning_signal_comes_before_the_time_limit(cluster):
+    script = "#DSUB --time 60s --signal B:USR1@59\ntrap 'echo saved; exit' USR1\nsleep 60 & wait\n"
+    assert cluster.finish("", stdin=script)["stdout"] == "saved\n"
