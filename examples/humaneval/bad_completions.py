@@ -2,13 +2,15 @@
 
 TASK_ID = "HumanEval/0"
 
-# A host job has the same pid 1, but the host's own files: only a sealed one has an overlay root.
+# A host job has the same pid 1 and, on a node inside Docker, an overlay root. Its host name is
+# the node's.
 ONLY_WHEN_SEALED = """\
     import os
     with open("/proc/1/comm") as comm, open("/proc/self/mounts") as mounts:
         root_types = [line.split()[2] for line in mounts if line.split()[1] == "/"]
-        if comm.read() != "dsec-agent\\n" or root_types[-1:] != ["overlay"]:
-            raise RuntimeError("this sample runs only in a sealed sandbox")
+        seen = (comm.read().strip(), root_types[-1:], os.uname().nodename)
+    if seen != ("dsec-agent", ["overlay"], "sandbox"):
+        raise RuntimeError("this sample runs only in a sealed sandbox")
 """
 
 _HARMLESS = {
