@@ -26,6 +26,7 @@ _DEFAULT_COLUMNS = (
     "cpu_seconds",
     "max_memory_bytes",
     "result",
+    "reason",
 )
 # A table is for a glance. CSV and JSON have every value whole.
 _MAX_CELL_WIDTH = 100

@@ -59,10 +59,23 @@ class DSecClient:
         """Queue a job as `dsub` does. On return it is on the controller's disk."""
         controller = self._controller()
         submission = await asyncio.to_thread(build_submission, script, args, **options)
+        if submission.test_only:
+            raise InvalidRequest("test_only makes no job to return; call check() for that")
         submitted = await controller.call(api.SUBMIT, submission)
-        if submitted.job_id is None:
-            raise InvalidRequest("test_only queues no job; the request would have been accepted")
+        assert submitted.job_id is not None
         return self.job(submitted.job_id)
+
+    async def check(
+        self,
+        script: str | os.PathLike[str] | None = None,
+        args: Sequence[str] = (),
+        **options: Unpack[SubmitOptions],
+    ) -> int:
+        """`dsub --test-only`: raise what `submit` would, or return the number of tasks."""
+        controller = self._controller()
+        options["test_only"] = True
+        submission = await asyncio.to_thread(build_submission, script, args, **options)
+        return (await controller.call(api.SUBMIT, submission)).task_count
 
     def job(self, id: int | str) -> Job:  # noqa: A002
         """The job with this id, whoever submitted it. Await it to check that it exists."""

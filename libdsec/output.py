@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from dsec import api
 from dsec.errors import DSecError, NotFound, Unauthenticated, Unavailable
+from dsec.states import State
 from dsec.units import KIB
 
 # How long a node may be away before the controller is asked what became of the task.
@@ -19,6 +20,7 @@ NODE_RETRY_S = 2.0
 _POLL_S = 0.1
 # A node that has more to give fills a chunk at least this far.
 _FULL_CHUNK_BYTES = 64 * KIB
+_KEPT = "its output can be read once it has ended"
 
 
 class Call(NamedTuple):
@@ -49,7 +51,8 @@ def read_output(task: api.TaskRef, stream: api.Stream, *, follow: bool) -> Readi
     yield from reader.read_attempt()
     while follow:
         detail: api.TaskDetail = yield from _ask(Call(api.TASK, task))
-        if detail.task.attempts > reader.attempt:
+        # A node may still hand back an attempt that has not started.
+        if detail.task.attempts > reader.attempt and detail.task.state is not State.CONFIGURING:
             reader.attempt, reader.offset = reader.attempt + 1, 0
             yield Notice(f"attempt {reader.attempt} begins")
             yield from reader.read_attempt()
@@ -91,29 +94,36 @@ class _Reader:
                 if (yield from self._read_live(chunk.ticket)):
                     return
             elif not self._follow:
+                if chunk.attempt:
+                    raise Unavailable(f"the task's node can't be reached from here; {_KEPT}")
                 return
             yield Sleep(_POLL_S)
 
     def _read_live(self, ticket: api.Ticket) -> Generator[Step, Any, bool]:
         """True if that was all that is wanted, and False if the controller has the next word."""
         gaps = short_chunks = 0
+        ticket_is_new = True
         while True:
             query = api.LiveOutputQuery(
                 stream=self._stream, offset=self.offset, wait_s=self._wait_s
             )
             try:
                 chunk: api.OutputChunk = yield from _ask(Call(api.LIVE_OUTPUT, query, ticket))
-            except (NotFound, Unauthenticated):
-                return False  # The sandbox has not come yet or has gone, or the ticket is old.
-            except Unavailable:
+            except NotFound:
+                return False  # The sandbox has not come yet, or has gone.
+            except (Unavailable, Unauthenticated) as error:
                 problem = f"the task's node does not answer at {ticket.url}"
+                if isinstance(error, Unauthenticated):
+                    if not ticket_is_new:
+                        return False  # It has expired.
+                    problem = f"the task's node refuses a new ticket ({error})"
                 if not self._follow:
-                    raise Unavailable(f"{problem}; its output is kept once it ends") from None
+                    raise Unavailable(f"{problem}; {_KEPT}") from None
                 if not self._node_is_away:
                     yield Notice(f"{problem}; waiting for it")
                 self._node_is_away = True
                 return False
-            self._node_is_away = False
+            self._node_is_away = ticket_is_new = False
             gaps += chunk.offset > self.offset
             short_chunks += len(chunk.data) < _FULL_CHUNK_BYTES
             yield from self._take(chunk)

@@ -77,9 +77,17 @@ def test_a_node_that_is_away_is_waited_for_and_mentioned_once():
     assert [type(step) for step in shown] == [Notice, bytes]
 
 
-def test_without_following_a_node_that_is_away_is_an_error():
-    with pytest.raises(Unavailable, match="node does not answer"):
-        read(chunk(ticket=TICKET), Unavailable("no"), follow=False)
+@pytest.mark.parametrize(
+    ("answers", "cause"),
+    [
+        ([chunk(ticket=TICKET), Unavailable("no")], "does not answer"),
+        ([chunk(ticket=TICKET), Unauthenticated("expired")], "refuses a new ticket"),
+        ([chunk()], "can't be reached from here"),
+    ],
+)
+def test_without_following_a_node_out_of_reach_is_an_error_and_not_empty_output(answers, cause):
+    with pytest.raises(Unavailable, match=cause):
+        read(*answers, follow=False)
 
 
 def test_without_following_a_task_that_never_stops_writing_is_left():
