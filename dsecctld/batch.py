@@ -1,0 +1,140 @@
+"""Turns the scheduler's decisions into rows to write, and orders to send once they are written."""
+
+import asyncio
+import time
+from dataclasses import dataclass, field
+from typing import NamedTuple, assert_never
+
+from msgspec import msgpack
+
+from dsec import link
+from dsec.dsecctld.db.changes import Cancellation, Changes, attempt_key
+from dsec.dsecctld.jobs import LiveJob
+from dsec.dsecctld.peers import Outbox, Peer
+from dsec.scheduler import decisions as decided
+from dsec.scheduler.model import Attempt
+from dsec.states import State
+
+
+class Ending(NamedTuple):
+    job: LiveJob
+    state: State
+    exit_code: int | None
+    task_count: int
+    last_sequence: int
+
+
+@dataclass(slots=True, eq=False)
+class Batch:
+    jobs: dict[int, LiveJob]
+    peers: dict[str, Peer]
+    kill_wait_s: float
+
+    changes: Changes = field(default_factory=Changes)
+    orders: list[tuple[Outbox, link.Order, int]] = field(default_factory=list)
+    endings: list[Ending] = field(default_factory=list)
+    # The jobs whose watchers should look again.
+    touched: set[int] = field(default_factory=set)
+    # Set once the first try at committing it is over, whether or not that worked.
+    tried: asyncio.Event = field(default_factory=asyncio.Event)
+    committed: bool = False
+
+    def __bool__(self) -> bool:
+        return bool(self.orders or self.changes)
+
+    def send(self, node: str, order: link.Order, row_bytes: int = 0) -> None:
+        if outbox := self.peers[node].outbox:
+            self.orders.append((outbox, order, row_bytes))
+
+    def add(self, decision: decided.Decision) -> None:
+        match decision:
+            case decided.Place(attempt):
+                self._place(attempt)
+            case decided.Conclude():
+                self._conclude(decision)
+            case decided.Forget(node, attempt_id):
+                self.send(node, link.Forget(attempt=attempt_id))
+            case decided.Withdraw(attempt_id):
+                self.changes.attempts[attempt_id] = None
+                self.touched.add(attempt_id.job_id)
+            case decided.Stop(attempt):
+                self._write_attempt(attempt)
+                stop = link.Stop(attempt=attempt.id, grace_s=self.kill_wait_s)
+                self.send(attempt.node.name, stop)
+            case decided.Recall(node):
+                self.send(node, link.Recall())
+            case decided.CancelWaiting(job_id, indices):
+                job = self.jobs[job_id]
+                cancellation = Cancellation(job_id, indices, job.sequence + 1, time.time())
+                self.changes.cancelled.append(cancellation)
+                self._count_ends(job, State.CANCELLED, None, len(indices))
+            case decided.Revive(job_id, indices):
+                self.changes.revived.append((job_id, indices))
+                self.changes.job_ends[job_id] = None
+            case decided.SetHolds(job_id, indices):
+                self.changes.holds[job_id] = str(indices)
+            case decided.JobEnded(job_id):
+                self.changes.job_ends[job_id] = time.time()
+            case _:
+                assert_never(decision)
+
+    def _place(self, attempt: Attempt) -> None:
+        job = self.jobs[attempt.id.job_id]
+        self._write_attempt(attempt)
+        start = link.Start(
+            attempt=attempt.id,
+            memory_bytes=attempt.needs.memory_bytes,
+            time_limit_s=job.time_limit_s(attempt.id.task_index),
+        )
+        self.send(attempt.node.name, start, job.header.terms.largest_row_bytes)
+
+    def _write_attempt(self, attempt: Attempt) -> None:
+        job_id, index, number = attempt.id
+        self.changes.attempts[attempt.id] = {
+            "job_id": job_id,
+            "task_index": index,
+            "number": number,
+            "node": attempt.node.name,
+            "incarnation": attempt.incarnation,
+            "stopping": attempt.stopping.value if attempt.stopping else None,
+        }
+
+    def _conclude(self, conclusion: decided.Conclude) -> None:
+        job_id, index, number = conclusion.attempt
+        job, outcome, final = self.jobs[job_id], conclusion.outcome, conclusion.state.is_final
+        self.touched.add(job_id)
+        if final:
+            self._count_ends(job, conclusion.state, outcome.exit_code, 1)
+        self.changes.outcomes.append(
+            {
+                **attempt_key(conclusion.attempt),
+                "state": outcome.state.value,
+                "reason": outcome.reason,
+                "exit_code": outcome.exit_code,
+                "started_at": outcome.started_at,
+                "ended_at": outcome.ended_at,
+                "cpu_seconds": outcome.cpu_seconds,
+                "max_memory_bytes": outcome.max_memory_bytes,
+                "collected_files": outcome.collected_files,
+                "result": outcome.result,
+                "stdout": msgpack.encode(outcome.stdout),
+                "stderr": msgpack.encode(outcome.stderr),
+            }
+        )
+        self.changes.tasks.append(
+            {
+                "job_id": job_id,
+                "task_index": index,
+                "state": conclusion.state.value,
+                "sequence": job.sequence,
+                "final_attempt": number if final else None,
+                "exit_code": outcome.exit_code if final else None,
+                "ended_at": outcome.ended_at if final else None,
+                **conclusion.tries._asdict(),
+            }
+        )
+
+    def _count_ends(self, job: LiveJob, state: State, exit_code: int | None, count: int) -> None:
+        job.sequence += count
+        self.endings.append(Ending(job, state, exit_code, count, job.sequence))
+        self.touched.add(job.header.id)

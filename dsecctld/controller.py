@@ -1,0 +1,37 @@
+"""What a running controller consists of. Every handler takes this first."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+from dsec.config import Config
+from dsec.dsecctld.db.database import Database
+from dsec.dsecctld.jobs import LiveJob
+from dsec.dsecctld.journal import Journal
+from dsec.dsecctld.peers import Peer
+from dsec.dsecctld.watchers import Watchers
+from dsec.home import Home
+from dsec.scheduler.cluster import Cluster
+
+
+@dataclass(kw_only=True)
+class Controller:
+    home: Home
+    config: Config
+    database: Database
+    cluster_id: str
+    epoch: int
+    secret: bytes = field(repr=False)
+
+    cluster: Cluster
+    jobs: dict[int, LiveJob]
+    # One for each node of `cluster`.
+    peers: dict[str, Peer]
+    journal: Journal
+    watchers: Watchers
+
+    # Held by whatever may end a task, so that a holder can read ended tasks and miss none.
+    ending: asyncio.Lock = field(default_factory=asyncio.Lock)
+    # The task counts of submissions that are being written. They count against the limits.
+    arriving: list[int] = field(default_factory=list)
+    # Set when the request with that user and idempotency key has been answered.
+    requests: dict[tuple[str, str], asyncio.Event] = field(default_factory=dict)

@@ -1,0 +1,129 @@
+"""The changes to rows that one commit makes, gathered so that each kind is one statement."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from sqlalchemy import Connection, Executable, Table, TextClause, bindparam, text
+
+from dsec.dsecctld.db import tables
+from dsec.dsecctld.db.database import chunks
+from dsec.ids import AttemptId
+from dsec.indices import IndexSet
+from dsec.states import State
+
+Values = dict[str, Any]
+
+# A retry comes within minutes. At 1,000 requests a second, a receipt lasts for a quarter hour.
+KEPT_RECEIPTS = 1_000_000
+
+
+class Cancellation(NamedTuple):
+    job_id: int
+    indices: IndexSet
+    first_sequence: int
+    at: float
+
+
+def _upsert(table: Table, columns: str, updated: str) -> TextClause:
+    """SQLite and PostgreSQL read this alike, where SQLAlchemy has a construct for each."""
+    names = columns.split()
+    return text(
+        f"INSERT INTO {table.name} ({', '.join(names)})"
+        f" VALUES ({', '.join(f':{name}' for name in names)})"
+        f" ON CONFLICT ({', '.join(table.primary_key.columns.keys())}) DO UPDATE"
+        f" SET {', '.join(f'{name} = excluded.{name}' for name in updated.split())}"
+    )
+
+
+_ATTEMPT = (
+    (tables.attempts.c.job_id == bindparam("job"))
+    & (tables.attempts.c.task_index == bindparam("task"))
+    & (tables.attempts.c.number == bindparam("attempt"))
+)
+_PLACE = _upsert(
+    tables.attempts,
+    "job_id task_index number node incarnation stopping",
+    updated="node incarnation stopping",
+)
+_WITHDRAW = tables.attempts.delete().where(_ATTEMPT)
+_CONCLUDE = tables.attempts.update().where(_ATTEMPT)
+_END = "state sequence final_attempt exit_code ended_at"
+_TRIES = "attempts failures losses"
+_SET_TASK = _upsert(tables.tasks, f"job_id task_index {_END} {_TRIES}", f"{_END} {_TRIES}")
+_CANCEL = _upsert(tables.tasks, f"job_id task_index {_END} {_TRIES}", updated=_END)
+_REVIVE = text(
+    f"UPDATE tasks SET state = '{State.PENDING}', failures = 0, losses = 0,"
+    " final_attempt = NULL, exit_code = NULL, ended_at = NULL"
+    " WHERE job_id = :job AND task_index >= :start AND task_index < :stop"
+)
+_SET_JOB = tables.jobs.update().where(tables.jobs.c.id == bindparam("job"))
+_SET_NODE = _upsert(tables.nodes, "name offer drain_reason", updated="offer drain_reason")
+_ADD_RECEIPT = tables.receipts.insert()
+_DROP_OLD_RECEIPTS = text("DELETE FROM receipts WHERE id <= (SELECT max(id) FROM receipts) - :kept")
+
+
+@dataclass(slots=True)
+class Changes:
+    """Written in the order of the fields, which is the only order in which one task meets them.
+
+    For that, tasks are revived only once their ends have been committed.
+    """
+
+    revived: list[tuple[int, IndexSet]] = field(default_factory=list)
+    # None for one that was withdrawn.
+    attempts: dict[AttemptId, Values | None] = field(default_factory=dict)
+    outcomes: list[Values] = field(default_factory=list)
+    tasks: list[Values] = field(default_factory=list)
+    cancelled: list[Cancellation] = field(default_factory=list)
+    holds: dict[int, str] = field(default_factory=dict)
+    # None for a job that is unfinished again.
+    job_ends: dict[int, float | None] = field(default_factory=dict)
+    nodes: dict[str, Values] = field(default_factory=dict)
+    receipts: list[Values] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return any(getattr(self, name) for name in self.__slots__)
+
+    def write(self, connection: Connection) -> None:
+        def execute(statement: Executable, rows: Iterable[Values]) -> None:
+            for chunk in chunks(rows):
+                connection.execute(statement, chunk)
+
+        execute(_REVIVE, self._revived_runs())
+        execute(_PLACE, filter(None, self.attempts.values()))
+        execute(_WITHDRAW, (attempt_key(key) for key, row in self.attempts.items() if not row))
+        execute(_CONCLUDE, self.outcomes)
+        execute(_SET_TASK, self.tasks)
+        execute(_CANCEL, self._cancelled_tasks())
+        execute(_SET_JOB, ({"job": job, "held": held} for job, held in self.holds.items()))
+        execute(_SET_JOB, ({"job": job, "ended_at": at} for job, at in self.job_ends.items()))
+        execute(_SET_NODE, self.nodes.values())
+        if self.receipts:
+            execute(_ADD_RECEIPT, self.receipts)
+            connection.execute(_DROP_OLD_RECEIPTS, {"kept": KEPT_RECEIPTS})
+
+    def _revived_runs(self) -> Iterator[Values]:
+        for job_id, indices in self.revived:
+            for run in indices.runs():
+                yield {"job": job_id, "start": run.start, "stop": run.stop}
+
+    def _cancelled_tasks(self) -> Iterator[Values]:
+        for job_id, indices, first_sequence, at in self.cancelled:
+            for sequence, index in enumerate(indices, first_sequence):
+                yield {
+                    "job_id": job_id,
+                    "task_index": index,
+                    "state": State.CANCELLED.value,
+                    "sequence": sequence,
+                    "final_attempt": None,
+                    "exit_code": None,
+                    "ended_at": at,
+                    "attempts": 0,
+                    "failures": 0,
+                    "losses": 0,
+                }
+
+
+def attempt_key(attempt: AttemptId) -> Values:
+    return {"job": attempt.job_id, "task": attempt.task_index, "attempt": attempt.number}

@@ -1,0 +1,112 @@
+"""The first tables."""
+
+from typing import Any
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0001"
+down_revision = None
+
+_SERIAL = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+_OPEN = sa.text("ended_at IS NULL")
+
+
+def _required(kind: Any, *names: str) -> list[sa.Column[Any]]:
+    return [sa.Column(name, kind, nullable=False) for name in names]
+
+
+def _job_id() -> sa.Column[int]:
+    return sa.Column("job_id", sa.BigInteger, sa.ForeignKey("jobs.id"), primary_key=True)
+
+
+def upgrade() -> None:
+    op.create_table(
+        "cluster",
+        sa.Column("id", sa.String, primary_key=True),
+        *_required(sa.BigInteger, "epoch"),
+        *_required(sa.LargeBinary, "secret"),
+    )
+    op.create_table(
+        "tokens",
+        sa.Column("sha256", sa.String, primary_key=True),
+        *_required(sa.String, "user_name", "scopes"),
+        sa.Column("uid", sa.BigInteger),
+        *_required(sa.Double, "created_at"),
+    )
+    op.create_table(
+        "receipts",
+        sa.Column("id", _SERIAL, primary_key=True),
+        *_required(sa.String, "user_name", "key", "request_sha256"),
+        *_required(sa.LargeBinary, "reply"),
+        sqlite_autoincrement=True,
+    )
+    op.create_index("receipts_by_key", "receipts", ["user_name", "key"], unique=True)
+    op.create_table(
+        "nodes",
+        sa.Column("name", sa.String, primary_key=True),
+        *_required(sa.LargeBinary, "offer"),
+        sa.Column("drain_reason", sa.String),
+    )
+    op.create_table(
+        "jobs",
+        sa.Column("id", _SERIAL, primary_key=True),
+        *_required(sa.String, "user_name", "project", "name"),
+        *_required(sa.Double, "submitted_at"),
+        sa.Column("ended_at", sa.Double),
+        *_required(sa.String, "indices", "held"),
+        *_required(sa.LargeBinary, "terms"),
+        sqlite_autoincrement=True,
+    )
+    op.create_index("unfinished_jobs", "jobs", ["id"], sqlite_where=_OPEN, postgresql_where=_OPEN)
+    op.create_table(
+        "definitions",
+        _job_id(),
+        sa.Column("row_limits", sa.LargeBinary),
+        *_required(sa.LargeBinary, "manifest_columns", "account", "stack", "spec"),
+    )
+    op.create_table(
+        "manifest_rows",
+        _job_id(),
+        sa.Column("task_index", sa.Integer, primary_key=True),
+        *_required(sa.LargeBinary, "data"),
+    )
+    op.create_table(
+        "tasks",
+        _job_id(),
+        sa.Column("task_index", sa.Integer, primary_key=True),
+        *_required(sa.String, "state"),
+        *_required(sa.Integer, "attempts", "failures", "losses"),
+        *_required(sa.BigInteger, "sequence"),
+        sa.Column("final_attempt", sa.Integer),
+        sa.Column("exit_code", sa.Integer),
+        sa.Column("ended_at", sa.Double),
+        sqlite_with_rowid=False,
+    )
+    op.create_index("tasks_by_end", "tasks", ["job_id", "sequence"])
+    op.create_table(
+        "attempts",
+        _job_id(),
+        sa.Column("task_index", sa.Integer, primary_key=True),
+        sa.Column("number", sa.Integer, primary_key=True),
+        *_required(sa.String, "node", "incarnation"),
+        sa.Column("stopping", sa.String),
+        sa.Column("state", sa.String),
+        sa.Column("reason", sa.String),
+        sa.Column("exit_code", sa.Integer),
+        sa.Column("started_at", sa.Double),
+        sa.Column("ended_at", sa.Double),
+        sa.Column("cpu_seconds", sa.Double),
+        sa.Column("max_memory_bytes", sa.BigInteger),
+        sa.Column("collected_files", sa.Integer),
+        sa.Column("result", sa.LargeBinary),
+        sa.Column("stdout", sa.LargeBinary),
+        sa.Column("stderr", sa.LargeBinary),
+    )
+    op.create_index(
+        "open_attempts",
+        "attempts",
+        ["job_id", "task_index"],
+        sqlite_where=_OPEN,
+        postgresql_where=_OPEN,
+    )

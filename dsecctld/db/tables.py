@@ -1,0 +1,165 @@
+"""The tables. Times are seconds since the epoch, and blobs are MessagePack unless they say.
+
+A waiting task has no row of its own: it is an index of its job that has neither a final row in
+`tasks` nor an open one in `attempts`. A change here needs a migration.
+"""
+
+from typing import Any
+
+from sqlalchemy import BigInteger, Double, Index, Integer, text
+from sqlmodel import Field, SQLModel
+
+# In SQLite only a key of the type INTEGER counts by itself.
+_SERIAL: Any = BigInteger().with_variant(Integer(), "sqlite")
+_NEVER_REUSED = {"sqlite_autoincrement": True}
+
+
+def _index_of_open(name: str, *columns: str) -> Index:
+    """Lets a start find what is unfinished without reading the history."""
+    where = text("ended_at IS NULL")
+    return Index(name, *columns, sqlite_where=where, postgresql_where=where)
+
+
+class ClusterRow(SQLModel, table=True):
+    __tablename__ = "cluster"
+
+    id: str = Field(primary_key=True)
+    epoch: int = Field(sa_type=BigInteger)
+    # Random bytes, from which each node's ticket key is derived.
+    secret: bytes
+
+
+class TokenRow(SQLModel, table=True):
+    __tablename__ = "tokens"
+
+    sha256: str = Field(primary_key=True)
+    user_name: str
+    # The holder's Unix account, if there is one.
+    uid: int | None = Field(sa_type=BigInteger)
+    # Separated by spaces.
+    scopes: str
+    created_at: float = Field(sa_type=Double)
+
+
+class ReceiptRow(SQLModel, table=True):
+    """The reply to a request that carried an idempotency key."""
+
+    __tablename__ = "receipts"
+    __table_args__ = (Index("receipts_by_key", "user_name", "key", unique=True), _NEVER_REUSED)
+
+    id: int = Field(primary_key=True, sa_type=_SERIAL)
+    user_name: str
+    key: str
+    request_sha256: str
+    reply: bytes
+
+
+class NodeRow(SQLModel, table=True):
+    __tablename__ = "nodes"
+
+    name: str = Field(primary_key=True)
+    offer: bytes
+    # None unless it is drained.
+    drain_reason: str | None
+
+
+class JobRow(SQLModel, table=True):
+    __tablename__ = "jobs"
+    __table_args__ = (_index_of_open("unfinished_jobs", "id"), _NEVER_REUSED)
+
+    id: int = Field(primary_key=True, sa_type=_SERIAL)
+    user_name: str
+    project: str
+    name: str
+    submitted_at: float = Field(sa_type=Double)
+    ended_at: float | None = Field(sa_type=Double)
+    # The text of an `IndexSet` each. `held` may still name tasks that have ended.
+    indices: str
+    held: str
+    terms: bytes
+
+
+class DefinitionRow(SQLModel, table=True):
+    """The bulky parts of a job, which listings never read."""
+
+    __tablename__ = "definitions"
+
+    job_id: int = Field(primary_key=True, foreign_key="jobs.id", sa_type=BigInteger)
+    row_limits: bytes | None
+    manifest_columns: bytes
+    account: bytes
+    stack: bytes
+    spec: bytes
+
+
+class ManifestRow(SQLModel, table=True):
+    __tablename__ = "manifest_rows"
+
+    job_id: int = Field(primary_key=True, foreign_key="jobs.id", sa_type=BigInteger)
+    task_index: int = Field(primary_key=True)
+    # One JSON object, as it was submitted.
+    data: bytes
+
+
+class TaskRow(SQLModel, table=True):
+    """Exists once the task has ended, or one of its attempts has."""
+
+    __tablename__ = "tasks"
+    __table_args__ = (
+        Index("tasks_by_end", "job_id", "sequence"),
+        {"sqlite_with_rowid": False},
+    )
+
+    job_id: int = Field(primary_key=True, foreign_key="jobs.id", sa_type=BigInteger)
+    task_index: int = Field(primary_key=True)
+    # Final, or PENDING for a task that runs again.
+    state: str
+    attempts: int
+    failures: int
+    losses: int
+    # Grows with each end of a task of the job.
+    sequence: int = Field(sa_type=BigInteger)
+    # The attempt whose outcome is the task's. None if the task was cancelled as it waited.
+    final_attempt: int | None
+    exit_code: int | None
+    ended_at: float | None = Field(sa_type=Double)
+
+
+class AttemptRow(SQLModel, table=True):
+    """Written at placement, and open until `ended_at` is set with the rest of the outcome."""
+
+    __tablename__ = "attempts"
+    __table_args__ = (_index_of_open("open_attempts", "job_id", "task_index"),)
+
+    job_id: int = Field(primary_key=True, foreign_key="jobs.id", sa_type=BigInteger)
+    task_index: int = Field(primary_key=True)
+    number: int = Field(primary_key=True)
+    node: str
+    incarnation: str
+    # The `Purpose` of a stop that was ordered.
+    stopping: str | None
+    state: str | None
+    reason: str | None
+    exit_code: int | None
+    started_at: float | None = Field(sa_type=Double)
+    ended_at: float | None = Field(sa_type=Double)
+    cpu_seconds: float | None = Field(sa_type=Double)
+    max_memory_bytes: int | None = Field(sa_type=BigInteger)
+    collected_files: int | None
+    # JSON.
+    result: bytes | None
+    # A `KeptOutput` each.
+    stdout: bytes | None
+    stderr: bytes | None
+
+
+metadata = SQLModel.metadata
+cluster = metadata.tables["cluster"]
+tokens = metadata.tables["tokens"]
+receipts = metadata.tables["receipts"]
+nodes = metadata.tables["nodes"]
+jobs = metadata.tables["jobs"]
+definitions = metadata.tables["definitions"]
+manifest_rows = metadata.tables["manifest_rows"]
+tasks = metadata.tables["tasks"]
+attempts = metadata.tables["attempts"]

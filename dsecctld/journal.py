@@ -1,0 +1,177 @@
+"""Commits what the scheduler decided, in batches, and only then tells nodes and clients.
+
+Memory runs ahead of the database by the batches that are not yet committed. One that fails is
+tried again until it works. Meanwhile nothing is placed, and results stay on their nodes.
+"""
+
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import partial
+
+from msgspec import msgpack
+from sqlalchemy import Connection
+
+from dsec import link
+from dsec.config import ControllerConfig
+from dsec.dsecctld.batch import Batch
+from dsec.dsecctld.db.changes import Values
+from dsec.dsecctld.db.database import Database
+from dsec.dsecctld.jobs import LiveJob
+from dsec.dsecctld.peers import Peer
+from dsec.dsecctld.watchers import Watchers
+from dsec.errors import StorageFailed
+from dsec.indices import IndexSet
+from dsec.scheduler.cluster import Cluster
+from dsec.scheduler.decisions import Decision
+from dsec.scheduler.placement import place
+
+# How long a commit that nobody waits for gathers more. Well below what a half backlog lasts.
+_GATHER_S = 0.02
+_RETRY_S = 0.5
+
+log = logging.getLogger(__name__)
+
+
+class Journal:
+    def __init__(
+        self,
+        database: Database,
+        config: ControllerConfig,
+        cluster: Cluster,
+        jobs: dict[int, LiveJob],
+        peers: dict[str, Peer],
+        watchers: Watchers,
+    ) -> None:
+        self._database = database
+        self._cluster = cluster
+        self._jobs = jobs
+        self._peers = peers
+        self._watchers = watchers
+        self._new_batch = partial(Batch, jobs, peers, config.kill_wait_s)
+        self._open = self._new_batch()
+        self._closed: list[Batch] = []
+        self._due = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
+        # Why the last commit failed, until one works.
+        self.failure = ""
+
+    def record(self, decisions: Iterable[Decision] = (), *, hurry: bool = True) -> None:
+        """Call after every event. A scheduling pass and a commit follow."""
+        for decision in decisions:
+            self._open.add(decision)
+        if hurry:
+            self._due.set()
+        elif self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(_GATHER_S, self._due.set)
+
+    def record_node(self, name: str) -> None:
+        node = self._cluster.nodes[name]
+        self._open.changes.nodes[name] = {
+            "name": name,
+            "offer": msgpack.encode(node.offer),
+            "drain_reason": self._peers[name].drain_reason if node.drained else None,
+        }
+        self.record()
+
+    def send(self, node: str, order: link.Order) -> None:
+        """Send it once all that has been recorded so far is committed."""
+        self._open.send(node, order)
+        self.record()
+
+    def check_writable(self) -> None:
+        if self.failure:
+            raise StorageFailed(f"{self.failure}; nothing was changed")
+
+    async def commit(self, receipts: list[Values]) -> None:
+        """Commit a request's decisions. Call it before any `await` has come between."""
+        self._open.changes.receipts += receipts
+        if not await self.settle():
+            raise StorageFailed(
+                f"{self.failure}; the request takes effect once that is mended,"
+                " unless the controller restarts first"
+            )
+
+    async def settle(self) -> bool:
+        """Wait for all that has been recorded so far. False if it can't be committed for now."""
+        if self.failure:
+            return False
+        if self._open:
+            batch = self._open
+            self._due.set()
+        elif self._closed:
+            batch = self._closed[-1]
+        else:
+            return True
+        await batch.tried.wait()
+        return batch.committed
+
+    def uncommitted_ends(self) -> dict[int, IndexSet]:
+        """For each job, the tasks that have ended in memory alone."""
+        ends: dict[int, IndexSet] = defaultdict(IndexSet)
+        for batch in (*self._closed, self._open):
+            for job_id, indices, _, _ in batch.changes.cancelled:
+                ends[job_id] |= indices
+            for task in batch.changes.tasks:
+                if task["final_attempt"]:
+                    ends[task["job_id"]].add(task["task_index"])
+        return dict(ends)
+
+    async def run(self) -> None:
+        while True:
+            await self._due.wait()
+            if self._timer:
+                self._timer.cancel()
+                self._timer = None
+            if not self.failure:
+                self.record(place(self._cluster))
+            self._due.clear()
+            if self._open:
+                self._closed.append(self._open)
+                self._open = self._new_batch()
+            if not await self._commit_closed():
+                await asyncio.sleep(_RETRY_S)
+                self._due.set()
+
+    async def _commit_closed(self) -> bool:
+        try:
+            if any(batch.changes for batch in self._closed):
+                await self._database.write(self._write_closed)
+        except StorageFailed as error:
+            if not self.failure:
+                log.error("%s; nothing is placed until it can be written", error)
+            self.failure = str(error)
+            for batch in (*self._closed, self._open):
+                batch.tried.set()
+            return False
+        if self.failure:
+            log.info("the database can be written again")
+            self.failure = ""
+            self._open.tried.clear()
+            self._due.set()
+        for batch in self._closed:
+            self._announce(batch)
+        self._closed.clear()
+        return True
+
+    def _write_closed(self, connection: Connection) -> None:
+        for batch in self._closed:
+            batch.changes.write(connection)
+
+    def _announce(self, batch: Batch) -> None:
+        for outbox, order, row_bytes in batch.orders:
+            outbox.put(order, row_bytes)
+        for job, state, exit_code, count, sequence in batch.endings:
+            job.ended[state, exit_code] += count
+            job.committed_sequence = sequence
+        for job_id, ended_at in batch.changes.job_ends.items():
+            if ended_at is not None:
+                del self._jobs[job_id]
+                for peer in self._peers.values():
+                    if peer.outbox:
+                        peer.outbox.put(link.UndefineJob(job_id=job_id))
+        for job_id in batch.touched:
+            self._watchers.changed(job_id)
+        batch.committed = True
+        batch.tried.set()

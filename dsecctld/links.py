@@ -1,0 +1,202 @@
+"""The link to a node, from its `Hello` until it drops. Reports become the scheduler's events."""
+
+import asyncio
+import logging
+import re
+import time
+from contextlib import suppress
+
+import msgspec
+from aiohttp import WSMsgType, web
+from msgspec.structs import replace
+
+from dsec import link
+from dsec.dsecctld.controller import Controller
+from dsec.dsecctld.dispatch import dispatch, send
+from dsec.dsecctld.peers import Outbox, Peer, ticket_key
+from dsec.errors import StorageFailed
+from dsec.scheduler import attempts, nodes
+from dsec.scheduler.decisions import Decision, Forget
+from dsec.states import State
+
+_NODE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,252}")
+# A daemon that has just died may not yet have been seen to hang up.
+_HANG_UP_S = 1
+_MAX_HEARTBEAT_S = 2
+# The year 3000. What lies beyond is no time that a listing could show.
+_MAX_TIME = 32_503_680_000
+
+_decode_reports = msgspec.msgpack.Decoder(list[link.Report]).decode
+log = logging.getLogger(__name__)
+
+
+class _Versioned(msgspec.Struct):
+    """All that the `Hello` of any release is sure to have."""
+
+    version: int
+
+
+class _Rejection(Exception):
+    pass
+
+
+async def serve_link(ctl: Controller, http: web.Request) -> web.StreamResponse:
+    # Only admins get here, and one frame may hold the results of a whole node.
+    socket = web.WebSocketResponse(compress=False, max_msg_size=0, timeout=_HANG_UP_S)
+    await socket.prepare(http)
+    with suppress(ConnectionError, TimeoutError):
+        try:
+            hello = await _read_hello(ctl, socket)
+            await _wait_for_name(ctl, hello)
+            await _converse(ctl, socket, hello)
+        except _Rejection as rejection:
+            log.warning("a node was rejected: %s", rejection)
+            await send(ctl, socket, [link.Rejected(reason=str(rejection))])
+    return socket
+
+
+async def _read_hello(ctl: Controller, socket: web.WebSocketResponse) -> link.Hello:
+    message = await socket.receive(ctl.config.controller.node_timeout_s)
+    if message.type is not WSMsgType.BINARY:
+        raise ConnectionResetError
+    try:
+        version = msgspec.msgpack.decode(message.data, type=_Versioned).version
+        if version != link.VERSION:
+            raise _Rejection(
+                f"the node speaks version {version} of the link, and the controller {link.VERSION}"
+            )
+        hello = msgspec.msgpack.decode(message.data, type=link.Hello)
+    except msgspec.DecodeError as error:
+        raise _Rejection(f"the link must open with a Hello: {error}") from None
+    if not _NODE_NAME.fullmatch(hello.name):
+        raise _Rejection(f"{hello.name!r} is no name for a node; use letters, digits, . _ and -")
+    return hello
+
+
+def _holder(ctl: Controller, hello: link.Hello) -> Peer | None:
+    """The node of this name, if another daemon was the last to be it."""
+    peer = ctl.peers.get(hello.name)
+    last = peer.hello if peer else None
+    return peer if last and (last.incarnation, last.pid) != (hello.incarnation, hello.pid) else None
+
+
+async def _wait_for_name(ctl: Controller, hello: link.Hello) -> None:
+    if (peer := _holder(ctl, hello)) and peer.outbox:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(peer.outbox.closed.wait(), _HANG_UP_S)
+
+
+def _check_no_rival(ctl: Controller, hello: link.Hello) -> None:
+    """The daemon that has a name keeps it. One that was turned away waits until that is lost."""
+    if peer := _holder(ctl, hello):
+        daemon = hello.incarnation, hello.pid
+        if peer.outbox and not peer.outbox.closed.is_set() and daemon not in peer.rivals:
+            peer.rivals.append(daemon)
+        if daemon in peer.rivals:
+            raise _Rejection(f"another daemon is already node {hello.name}; give each its own name")
+
+
+async def _converse(ctl: Controller, socket: web.WebSocketResponse, hello: link.Hello) -> None:
+    name, outbox = hello.name, Outbox()
+    async with ctl.ending:
+        _check_no_rival(ctl, hello)
+        _join(ctl, hello, outbox)
+    try:
+        async with asyncio.TaskGroup() as group:
+            sides = [
+                group.create_task(dispatch(ctl, outbox, socket)),
+                group.create_task(_listen(ctl, name, outbox, socket)),
+            ]
+            await outbox.closed.wait()
+            for side in sides:
+                side.cancel()
+    except* (ConnectionError, TimeoutError, StorageFailed, msgspec.DecodeError) as errors:
+        log.warning("the link to node %s failed: %r", name, errors.exceptions[0])
+    finally:
+        if ctl.peers[name].outbox is outbox:
+            log.info("node %s has disconnected", name)
+            hang_up(ctl.peers[name])
+            nodes.on_disconnected(ctl.cluster, name)
+            ctl.journal.record()
+
+
+def hang_up(peer: Peer) -> None:
+    if peer.outbox:
+        peer.outbox.closed.set()
+        peer.outbox = None
+
+
+def _join(ctl: Controller, hello: link.Hello, outbox: Outbox) -> None:
+    name, timeout_s = hello.name, ctl.config.controller.node_timeout_s
+    log.info("node %s has joined, with %d attempts", name, len(hello.attempts))
+    peer = ctl.peers.setdefault(name, Peer())
+    hang_up(peer)
+    peer.hello, peer.outbox, peer.silent_rounds = replace(hello, attempts=()), outbox, 0
+    outbox.put(
+        link.Welcome(
+            cluster_id=ctl.cluster_id,
+            ticket_key=ticket_key(ctl.secret, name),
+            heartbeat_s=min(timeout_s / 6, _MAX_HEARTBEAT_S),
+            # It must run out before the node's tasks are given to another.
+            lease_s=timeout_s * 2 / 3,
+        )
+    )
+    if hello.cluster_id != ctl.cluster_id:
+        ctl.journal.record(Forget(name, attempt) for attempt in hello.attempts)
+        hello = peer.hello
+    ctl.journal.record(nodes.on_joined(ctl.cluster, hello, time.time()))
+    ctl.journal.record_node(name)
+
+
+async def _listen(
+    ctl: Controller, name: str, outbox: Outbox, socket: web.WebSocketResponse
+) -> None:
+    peer, node = ctl.peers[name], ctl.cluster.nodes[name]
+    async for message in socket:
+        if message.type is not WSMsgType.BINARY:
+            break
+        reports = _decode_reports(message.data)
+        async with ctl.ending:
+            if peer.outbox is not outbox:
+                break
+            peer.silent_rounds = 0
+            decisions = [d for report in reports for d in _on_report(ctl, name, outbox, report)]
+            if decisions:
+                ctl.journal.record(decisions, hurry=not node.has_backlog)
+    outbox.closed.set()
+
+
+def _on_report(ctl: Controller, name: str, outbox: Outbox, report: link.Report) -> list[Decision]:
+    match report:
+        case link.Ended():
+            return attempts.on_ended(ctl.cluster, name, report.attempt, _sound(report.outcome))
+        case link.Started():
+            at = report.at if 0 <= report.at < _MAX_TIME else time.time()
+            decisions = attempts.on_started(ctl.cluster, name, report.attempt, at)
+            ctl.watchers.changed(report.attempt.job_id)
+            return decisions
+        case link.Refused():
+            return attempts.on_refused(ctl.cluster, name, report.attempt)
+        case link.Heartbeat():
+            ctl.peers[name].load = report.load
+            outbox.put(link.Pong())
+            if report.problem != ctl.cluster.nodes[name].problem:
+                log.warning("node %s: %s", name, report.problem or "its problem is over")
+                nodes.on_problem(ctl.cluster, name, report.problem)
+                ctl.journal.record()
+            return []
+
+
+def _sound(outcome: link.Outcome) -> link.Outcome:
+    """An outcome that the database could not hold would fail every commit from then on."""
+    if (
+        outcome.state.is_final
+        and 0 <= outcome.ended_at < _MAX_TIME
+        and 0 <= (outcome.started_at or 0) < _MAX_TIME
+        and abs(outcome.exit_code or 0) < 2**31
+        and 0 <= outcome.collected_files < 2**31
+        and 0 <= (outcome.max_memory_bytes or 0) < 2**63
+    ):
+        return outcome
+    reason = "the node reported an impossible outcome"
+    return link.Outcome(state=State.NODE_FAIL, reason=reason, ended_at=time.time())

@@ -1,0 +1,76 @@
+"""The `dsecctld` program."""
+
+import asyncio
+import gc
+import logging
+from pathlib import Path
+
+import click
+
+from dsec import __version__, pidfile
+from dsec.config import load_config
+from dsec.daemon import log_to, run_daemon
+from dsec.dsecctld.controller import Controller
+from dsec.dsecctld.db.database import Database
+from dsec.dsecctld.db.migrations import upgrade
+from dsec.dsecctld.identity import Tokens, load_tokens
+from dsec.dsecctld.recovery import recover
+from dsec.dsecctld.routes import build_app
+from dsec.dsecctld.watchdog import watch_nodes
+from dsec.home import Home, own_home
+from dsec.serving import serving
+
+log = logging.getLogger(__name__)
+
+
+@click.command()
+@click.option(
+    "--home",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="The cluster's folder. By default DSEC_HOME, else the user's own.",
+)
+@click.version_option(__version__)
+def main(home: Path | None) -> None:
+    """Run a cluster's controller in the foreground. `dsec up` starts one in the background."""
+    run_daemon("dsecctld", lambda: _run(Home(home) if home else own_home()))
+
+
+async def _run(home: Home) -> None:
+    home.create()
+    pidfile.claim(home.pid_file)
+    log_to(home.logs / "dsecctld.log")
+    config = load_config(home.config)
+    database = Database(home.database)
+    try:
+        await database.write(upgrade)
+        tokens = await database.write(lambda connection: load_tokens(connection, home.token))
+        # What is loaded here lasts long, so looking for garbage in it would only cost time.
+        gc.disable()
+        ctl = await database.write(lambda connection: recover(connection, database, home, config))
+        gc.freeze()
+        gc.enable()
+        await _serve(ctl, tokens)
+    finally:
+        database.close()
+
+
+async def _serve(ctl: Controller, tokens: Tokens) -> None:
+    """Stopping is no different from a crash: nobody has heard of what is not committed."""
+    async with (
+        serving(build_app(ctl, tokens), ctl.home.socket, ctl.config.controller.listen) as tcp_url,
+        asyncio.TaskGroup() as group,
+    ):
+        log.info(
+            "dsecctld %s serves %s in epoch %d, with %d unfinished tasks",
+            __version__,
+            " and ".join(filter(None, (ctl.home.url, tcp_url))),
+            ctl.epoch,
+            ctl.cluster.unfinished,
+        )
+        group.create_task(ctl.journal.run())
+        group.create_task(watch_nodes(ctl))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,150 @@
+"""Serves what an ended attempt kept: its output and its files. A live one's is on its node."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from datetime import UTC, datetime
+from typing import IO
+
+from aiohttp import web
+from msgspec import msgpack
+from sqlalchemy import Connection, select
+
+from dsec.api import OutputChunk, OutputQuery, TaskRef, Ticket
+from dsec.dsecctld.controller import Controller
+from dsec.dsecctld.db.database import AnyRow
+from dsec.dsecctld.db.tables import attempts, tasks
+from dsec.dsecctld.identity import Caller
+from dsec.dsecctld.peers import ticket_key
+from dsec.dsecctld.selection import find_task
+from dsec.dsecctld.task_info import TASK_ROWS
+from dsec.errors import NotFound
+from dsec.ids import AttemptId, task_id
+from dsec.link import KeptOutput
+from dsec.scheduler.model import NO_TRIES, Attempt
+from dsec.states import State
+from dsec.store.folder import FolderStore
+from dsec.store.keys import collected_key, output_key
+from dsec.tickets import sign_ticket
+from dsec.units import MIB
+
+CHUNK_BYTES = MIB
+_TICKET_S = 3600
+
+
+async def read_output(ctl: Controller, caller: Caller, query: OutputQuery) -> OutputChunk:
+    job = await find_task(ctl, caller.principal, query)
+    await ctl.watchers.wait(job.id, lambda: _has_output(ctl, caller, query), query.wait_s)
+    if running := _running(ctl, query):
+        return OutputChunk(
+            attempt=running.id.number,
+            offset=query.offset,
+            data=b"",
+            end=False,
+            ticket=_ticket(ctl, caller, running),
+        )
+
+    def read(connection: Connection) -> OutputChunk:
+        ended = (
+            select(attempts.c.number, attempts.c[query.stream])
+            .filter_by(job_id=job.id, task_index=query.index)
+            .where(attempts.c.ended_at.is_not(None))
+            .order_by(attempts.c.number.desc())
+            .limit(1)
+        )
+        if query.attempt:
+            ended = ended.where(attempts.c.number == query.attempt)
+        if row := connection.execute(ended).first():
+            kept = msgpack.decode(row[1], type=KeptOutput)
+            return _chunk(FolderStore(ctl.home.store), query, row.number, kept)
+        task = _task_row(connection, query)
+        final = task is not None and task.state != State.PENDING
+        if final and query.attempt:
+            name = task_id(job.id, query.index if job.terms.is_array else None)
+            raise NotFound(f"task {name} has no attempt {query.attempt}")
+        return OutputChunk(attempt=0, offset=query.offset, data=b"", end=final)
+
+    await ctl.journal.settle()
+    return await ctl.database.read(read)
+
+
+async def read_collected(ctl: Controller, caller: Caller, task: TaskRef) -> web.StreamResponse:
+    job = await find_task(ctl, caller.principal, task)
+
+    def open_archive(connection: Connection) -> IO[bytes]:
+        row = _task_row(connection, task)
+        if row is None or not row.collected_files:
+            name = task_id(job.id, task.index if job.terms.is_array else None)
+            raise NotFound(f"task {name} has no collected files")
+        key = collected_key(AttemptId(job.id, task.index, row.attempts))
+        return FolderStore(ctl.home.store).open(key)
+
+    async def pieces(archive: IO[bytes]) -> AsyncIterator[bytes]:
+        with archive:
+            while piece := await asyncio.to_thread(archive.read, CHUNK_BYTES):
+                yield piece
+
+    await ctl.journal.settle()
+    archive = await ctl.database.read(open_archive)
+    return web.Response(body=pieces(archive), content_type="application/x-tar")
+
+
+def _task_row(connection: Connection, task: TaskRef) -> AnyRow | None:
+    query = TASK_ROWS.where(tasks.c.job_id == task.job_id, tasks.c.task_index == task.index)
+    return connection.execute(query).first()
+
+
+def _running(ctl: Controller, query: OutputQuery) -> Attempt | None:
+    job = ctl.cluster.jobs.get(query.job_id)
+    attempt = job.placed.get(query.index) if job else None
+    if attempt and attempt.state is State.RUNNING and query.attempt in (0, attempt.id.number):
+        return attempt
+    return None
+
+
+def _has_output(ctl: Controller, caller: Caller, query: OutputQuery) -> bool:
+    """False while waiting would bring an answer with more in it."""
+    if running := _running(ctl, query):
+        return bool(_node_url(ctl, caller, running))
+    job, index = ctl.cluster.jobs.get(query.job_id), query.index
+    if job is None or not (index in job.placed or index in job.ready or index in job.held):
+        return not ctl.journal.failure or query.job_id not in ctl.jobs
+    return 0 < query.attempt <= job.tries.get(index, NO_TRIES).attempts
+
+
+def _node_url(ctl: Controller, caller: Caller, attempt: Attempt) -> str:
+    """Empty if the caller can't reach the node. Then it gets the output when the attempt ends."""
+    hello = ctl.peers[attempt.node.name].hello
+    if hello is None:
+        return ""
+    return hello.unix_url if caller.by_unix_socket else hello.tcp_url
+
+
+def _ticket(ctl: Controller, caller: Caller, attempt: Attempt) -> Ticket | None:
+    if not (url := _node_url(ctl, caller, attempt)):
+        return None
+    expires_at = int(time.time()) + _TICKET_S
+    token = sign_ticket(ticket_key(ctl.secret, attempt.node.name), attempt.id, expires_at)
+    return Ticket(url=url, token=token, expires_at=datetime.fromtimestamp(expires_at, UTC))
+
+
+def _chunk(store: FolderStore, query: OutputQuery, number: int, kept: KeptOutput) -> OutputChunk:
+    """A chunk never spans the bytes that were dropped."""
+    dropped = kept.total_bytes - kept.kept_bytes
+    if dropped and query.offset < kept.head_bytes:
+        offset, start, stop = query.offset, query.offset, kept.head_bytes
+    else:
+        offset = max(query.offset, kept.head_bytes + dropped) if dropped else query.offset
+        start, stop = offset - dropped, kept.kept_bytes
+    size_bytes = max(min(stop - start, CHUNK_BYTES), 0)
+    if len(kept.inline) >= kept.kept_bytes or not size_bytes:
+        data = kept.inline[start : start + size_bytes]
+    else:
+        key = output_key(AttemptId(query.job_id, query.index, number), query.stream)
+        with store.open(key) as file:
+            file.seek(start)
+            data = file.read(size_bytes)
+        if len(data) < size_bytes:
+            raise NotFound(f"{key} in the store is shorter than what was kept")
+    end = offset + len(data) >= kept.total_bytes
+    return OutputChunk(attempt=number, offset=offset, data=data, end=end)

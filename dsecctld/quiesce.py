@@ -1,0 +1,28 @@
+"""Readies the cluster to stop: nothing more is placed until the controller restarts.
+
+Twice is the same as once, so it needs no receipt, and an idle cluster on a full disk can stop.
+"""
+
+from dsec.api import Nothing, Quiesce
+from dsec.dsecctld.controller import Controller
+from dsec.dsecctld.identity import Caller
+from dsec.dsecctld.steer import wait_until_over
+from dsec.errors import Conflict
+from dsec.scheduler.nodes import on_quiesce
+
+# After the SIGKILL, for a node to put away the output and report.
+_REPORT_S = 10
+
+
+async def quiesce(ctl: Controller, caller: Caller, request: Quiesce) -> Nothing:
+    placed = [attempt for node in ctl.cluster.nodes.values() for attempt in node.attempts.values()]
+    if placed:
+        if not request.force:
+            running = "1 task is" if len(placed) == 1 else f"{len(placed):,} tasks are"
+            raise Conflict(f"{running} running; wait, cancel, or use --force to requeue")
+        ctl.journal.check_writable()
+    ctl.journal.record(on_quiesce(ctl.cluster))
+    if placed:
+        await ctl.journal.commit([])
+    await wait_until_over(ctl, placed, ctl.config.controller.kill_wait_s + _REPORT_S)
+    return Nothing()

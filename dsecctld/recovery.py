@@ -1,0 +1,126 @@
+"""Rebuilds the controller's memory from the database. What nodes have is settled when they dial."""
+
+import secrets
+from collections import defaultdict
+from itertools import groupby
+from operator import itemgetter
+
+from msgspec import msgpack
+from sqlalchemy import ColumnElement, Connection, func, select
+
+from dsec.config import Config
+from dsec.dsecctld.controller import Controller
+from dsec.dsecctld.db import tables
+from dsec.dsecctld.db.database import AnyRow, Database
+from dsec.dsecctld.db.tables import attempts, definitions, jobs, tasks
+from dsec.dsecctld.jobs import Header, LiveJob, RowLimits
+from dsec.dsecctld.journal import Journal
+from dsec.dsecctld.peers import Peer
+from dsec.dsecctld.watchers import Watchers
+from dsec.home import Home
+from dsec.ids import AttemptId
+from dsec.indices import IndexSet
+from dsec.link import Offer
+from dsec.scheduler.cluster import Cluster
+from dsec.scheduler.jobs import on_submitted
+from dsec.scheduler.model import Attempt, Node, Purpose, Tries
+from dsec.states import State
+
+_UNFINISHED = jobs.c.ended_at.is_(None)
+
+
+def recover(connection: Connection, database: Database, home: Home, config: Config) -> Controller:
+    cluster = Cluster(config.controller.max_requeues)
+    peers = {}
+    for row in connection.execute(tables.nodes.select()):
+        offer = msgpack.decode(row.offer, type=Offer)
+        drained = row.drain_reason is not None
+        cluster.nodes[row.name] = Node(name=row.name, offer=offer, drained=drained)
+        peers[row.name] = Peer(drain_reason=row.drain_reason or "")
+    live = load_jobs(connection, _UNFINISHED)
+    _restore_tasks(connection, cluster, live)
+    identity = _next_epoch(connection)
+    watchers = Watchers()
+    return Controller(
+        home=home,
+        config=config,
+        database=database,
+        cluster_id=identity.id,
+        epoch=identity.epoch,
+        secret=identity.secret,
+        cluster=cluster,
+        jobs=live,
+        peers=peers,
+        journal=Journal(database, config.controller, cluster, live, peers, watchers),
+        watchers=watchers,
+    )
+
+
+def load_jobs(connection: Connection, which: ColumnElement[bool]) -> dict[int, LiveJob]:
+    """Jobs with the tally of their ended tasks, and as yet no unfinished one."""
+    loaded = {}
+    query = select(jobs, definitions.c.row_limits).join(definitions).where(which)
+    for row in connection.execute(query.order_by(jobs.c.id)):
+        limits = msgpack.decode(row.row_limits, type=RowLimits) if row.row_limits else None
+        loaded[row.id] = LiveJob.without_tasks(Header.from_row(row), limits)
+    group = tasks.c.job_id, tasks.c.state, tasks.c.exit_code
+    for job_id, state, exit_code, count, sequence in connection.execute(
+        select(*group, func.count(), func.max(tasks.c.sequence))
+        .where(tasks.c.job_id.in_(select(jobs.c.id).where(which)))
+        .group_by(*group)
+    ):
+        job = loaded[job_id]
+        job.sequence = job.committed_sequence = max(job.sequence, sequence)
+        if state != State.PENDING:
+            job.ended[State(state), exit_code] = count
+    return loaded
+
+
+def _next_epoch(connection: Connection) -> AnyRow:
+    table = tables.cluster
+    if not connection.execute(table.update().values(epoch=table.c.epoch + 1)).rowcount:
+        first = {"id": secrets.token_hex(16), "epoch": 1, "secret": secrets.token_bytes(32)}
+        connection.execute(table.insert(), first)
+    return connection.execute(table.select()).one()
+
+
+def _restore_tasks(connection: Connection, cluster: Cluster, live: dict[int, LiveJob]) -> None:
+    """What waits is what has neither ended nor an open attempt."""
+    of_live_jobs = tasks.c.job_id.in_(select(jobs.c.id).where(_UNFINISHED))
+    for row in connection.execute(
+        tasks.select().where(of_live_jobs, tasks.c.state == State.PENDING)
+    ):
+        live[row.job_id].tasks.tries[row.task_index] = Tries(row.attempts, row.failures, row.losses)
+    ended = connection.execute(
+        select(tasks.c.job_id, tasks.c.task_index)
+        .where(of_live_jobs, tasks.c.state != State.PENDING)
+        .order_by(tasks.c.job_id)
+    )
+    taken = {
+        job_id: IndexSet(map(itemgetter(1), rows)) for job_id, rows in groupby(ended, itemgetter(0))
+    }
+    open_rows = defaultdict(list)
+    for row in connection.execute(attempts.select().where(attempts.c.ended_at.is_(None))):
+        open_rows[row.job_id].append(row)
+
+    holds = select(jobs.c.id, jobs.c.held).where(_UNFINISHED).order_by(jobs.c.id)
+    for job_id, held_text in connection.execute(holds):
+        job, held = live[job_id].tasks, IndexSet.parse(held_text)
+        placed = [
+            Attempt(
+                id=AttemptId(job_id, row.task_index, row.number),
+                job=job,
+                node=cluster.nodes[row.node],
+                incarnation=row.incarnation,
+                needs=job.needs_of(row.task_index),
+                held=row.task_index in held,
+                stopping=Purpose(row.stopping) if row.stopping else None,
+            )
+            for row in open_rows.get(job_id, ())
+        ]
+        job.ready = live[job_id].header.indices - taken.pop(job_id, IndexSet())
+        if placed:
+            job.ready -= IndexSet(attempt.id.task_index for attempt in placed)
+        if held:
+            job.ready, job.held = job.ready - held, job.ready & held
+        on_submitted(cluster, job, placed)

@@ -1,0 +1,72 @@
+"""Brings ended tasks back into the queue, for `retry` and `requeue`. Hold `ctl.ending` for both."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from sqlalchemy import Connection, bindparam, select
+
+from dsec.dsecctld.controller import Controller
+from dsec.dsecctld.db.database import chunks
+from dsec.dsecctld.db.tables import jobs, tasks
+from dsec.dsecctld.jobs import LiveJob, Tally
+from dsec.dsecctld.recovery import load_jobs
+from dsec.dsecctld.selection import Selection
+from dsec.dsecctld.submit import check_queue_has_room
+from dsec.scheduler.jobs import on_revive
+from dsec.states import State
+
+_ENDED = select(
+    tasks.c.job_id, tasks.c.task_index, tasks.c.attempts, tasks.c.state, tasks.c.exit_code
+).where(
+    tasks.c.job_id.in_(bindparam("jobs", expanding=True)),
+    tasks.c.state.in_(bindparam("states", expanding=True)),
+)
+
+
+@dataclass(slots=True)
+class Revival:
+    # How many attempts each task has had, by index.
+    attempts: dict[int, int] = field(default_factory=dict)
+    ends: Tally = field(default_factory=Counter)
+
+
+async def find_ended(
+    ctl: Controller, selection: Selection, states: set[State]
+) -> list[tuple[LiveJob, Revival]]:
+    if not states:
+        return []
+    await ctl.journal.settle()
+    ctl.journal.check_writable()
+
+    def read(connection: Connection) -> dict[int, Revival]:
+        found: dict[int, Revival] = {}
+        for chunk in chunks(selection.stored_jobs(connection)):
+            wanted = {job.id: indices for job, indices in chunk}
+            rows = connection.execute(_ENDED, {"jobs": list(wanted), "states": list(states)})
+            for job_id, index, attempts, state, exit_code in rows:
+                if index in wanted[job_id]:
+                    revival = found.get(job_id) or found.setdefault(job_id, Revival())
+                    revival.attempts[index] = attempts
+                    revival.ends[State(state), exit_code] += 1
+        return found
+
+    def load(connection: Connection) -> dict[int, LiveJob]:
+        loaded: dict[int, LiveJob] = {}
+        for ids in chunks(ended_jobs):
+            loaded |= load_jobs(connection, jobs.c.id.in_(ids))
+        return loaded
+
+    found = await ctl.database.read(read)
+    ended_jobs = [job_id for job_id in found if job_id not in ctl.jobs]
+    loaded = await ctl.database.read(load)
+    task_count = sum(len(revival.attempts) for revival in found.values())
+    check_queue_has_room(ctl, jobs=len(ended_jobs), tasks=task_count)
+    return [(loaded.get(job_id) or ctl.jobs[job_id], found[job_id]) for job_id in found]
+
+
+def revive(ctl: Controller, revivals: list[tuple[LiveJob, Revival]]) -> int:
+    for job, revival in revivals:
+        ctl.jobs[job.header.id] = job
+        job.ended -= revival.ends
+        ctl.journal.record(on_revive(ctl.cluster, job.tasks, revival.attempts))
+    return sum(len(revival.attempts) for _, revival in revivals)

@@ -1,0 +1,59 @@
+"""Which function serves each route, and which scope its caller needs."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from aiohttp import web
+
+from dsec import __version__, api, link
+from dsec.dsecctld.controller import Controller
+from dsec.dsecctld.drain import drain
+from dsec.dsecctld.history import list_tasks, show_task
+from dsec.dsecctld.idempotency import once
+from dsec.dsecctld.identity import Caller, Scope, Tokens, identify
+from dsec.dsecctld.links import serve_link
+from dsec.dsecctld.listing import list_queue
+from dsec.dsecctld.nodes import list_nodes
+from dsec.dsecctld.output import read_collected, read_output
+from dsec.dsecctld.progress import list_results, show_job, show_progress
+from dsec.dsecctld.quiesce import quiesce
+from dsec.dsecctld.steer import steer
+from dsec.dsecctld.submit import submit
+from dsec.serving import add_route, new_app
+
+
+def build_app(ctl: Controller, tokens: Tokens) -> web.Application:
+    app = new_app(ctl.config.limits.request_bytes)
+
+    def serve(
+        route: api.Route[api.Request, api.Reply],
+        handle: Callable[
+            [Controller, Caller, api.Request], Awaitable[api.Reply | web.StreamResponse]
+        ],
+        scope: Scope = Scope.JOBS,
+    ) -> None:
+        add_route(app, route, partial(identify, tokens, scope), partial(handle, ctl))
+
+    async def health(caller: None, request: api.Nothing) -> api.Health:
+        return api.Health(version=__version__)
+
+    async def node_link(http: web.Request) -> web.StreamResponse:
+        identify(tokens, Scope.NODE, http)
+        return await serve_link(ctl, http)
+
+    add_route(app, api.HEALTH, lambda http: None, health)
+    serve(api.SUBMIT, once(submit, api.Submitted))
+    serve(api.JOB, show_job)
+    serve(api.PROGRESS, show_progress)
+    serve(api.RESULTS, list_results)
+    serve(api.TASK, show_task)
+    serve(api.OUTPUT, read_output)
+    serve(api.COLLECTED, read_collected)
+    serve(api.QUEUE, list_queue)
+    serve(api.TASKS, list_tasks)
+    serve(api.STEER, once(steer, api.Steered))
+    serve(api.NODES, list_nodes)
+    serve(api.DRAIN, once(drain, api.Nothing), Scope.ADMIN)
+    serve(api.QUIESCE, quiesce, Scope.ADMIN)
+    app.router.add_get(link.PATH, node_link)
+    return app

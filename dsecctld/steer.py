@@ -1,0 +1,112 @@
+"""Cancels, signals, holds, releases, requeues or retries the tasks that match a filter."""
+
+import asyncio
+from collections.abc import Collection
+
+from dsec import link
+from dsec.api import Steered, Steering
+from dsec.dsecctld.controller import Controller
+from dsec.dsecctld.idempotency import Receipt
+from dsec.dsecctld.identity import Caller
+from dsec.dsecctld.revive import find_ended, revive
+from dsec.dsecctld.selection import Selection
+from dsec.errors import InvalidRequest, PermissionDenied
+from dsec.indices import IndexSet
+from dsec.scheduler import jobs as events
+from dsec.scheduler.model import Attempt, Job
+from dsec.states import UNFINISHED, State
+
+# Most scripts end at once on SIGTERM, and then the next `dq` should not show them.
+_STOP_WAIT_S = 2
+
+
+async def steer(ctl: Controller, caller: Caller, request: Steering, receipt: Receipt) -> Steered:
+    _check(caller, request)
+    selection = await Selection.of(ctl, caller.principal, request)
+    stopped: list[Attempt] = []
+    async with ctl.ending:
+        revivals = []
+        if request.action in ("requeue", "retry"):
+            revivals = await find_ended(ctl, selection, _ends_to_revive(request))
+        ctl.journal.check_writable()
+        count = 0
+        for live, indices in selection.live_jobs(ctl) if request.action != "retry" else ():
+            job = live.tasks
+            if chosen := _unfinished(job, indices, selection):
+                count += _act(ctl, request, job, chosen)
+                if request.action in ("cancel", "requeue"):
+                    stopped += [a for a in events.placed_among(job, chosen) if a.stopping]
+        count += revive(ctl, revivals)
+    reply = Steered(task_count=count)
+    await ctl.journal.commit(receipt(reply))
+    await wait_until_over(ctl, stopped, _STOP_WAIT_S)
+    return reply
+
+
+async def wait_until_over(ctl: Controller, attempts: Collection[Attempt], timeout_s: float) -> None:
+    loop = asyncio.get_running_loop()
+    deadline = loop.time() + timeout_s
+
+    async def wait(attempt: Attempt) -> None:
+        await ctl.watchers.wait(
+            attempt.id.job_id,
+            lambda: attempt.node.attempts.get(attempt.id) is not attempt,
+            deadline - loop.time(),
+        )
+
+    for attempt in attempts:
+        if attempt.node.connected:
+            await wait(attempt)
+    await ctl.journal.settle()
+
+
+def _check(caller: Caller, request: Steering) -> None:
+    if not (request.ids or request.users or request.names or request.states or request.labels):
+        raise InvalidRequest(f"say which tasks to {request.action}: by id, user, name or state")
+    if (request.action == "signal") != (request.signal is not None):
+        raise InvalidRequest("the action `signal` needs a signal, and no other takes one")
+    for user in request.users:
+        if not caller.principal.may_touch(user):
+            raise PermissionDenied(f"only the cluster's owner and root may steer {user!r}'s jobs")
+
+
+def _ends_to_revive(request: Steering) -> set[State]:
+    if request.states:
+        return set(request.states) - UNFINISHED
+    ends = set(State) - UNFINISHED
+    return ends - {State.COMPLETED} if request.action == "retry" else ends
+
+
+def _unfinished(job: Job, indices: IndexSet, selection: Selection) -> IndexSet:
+    found = IndexSet(i for i, attempt in job.placed.items() if selection.allows(attempt.state))
+    if selection.allows(State.PENDING):
+        found |= job.ready | job.held
+    return found & indices
+
+
+def _act(ctl: Controller, request: Steering, job: Job, indices: IndexSet) -> int:
+    """Returns how many of these unfinished tasks the action applied to."""
+    match request.action:
+        case "cancel":
+            ctl.journal.record(events.on_cancel(ctl.cluster, job, indices))
+        case "hold":
+            ctl.journal.record(events.on_hold(ctl.cluster, job, indices))
+        case "release":
+            if indices := indices & events.holds(job):
+                ctl.journal.record(events.on_release(ctl.cluster, job, indices))
+        case "requeue":
+            indices = IndexSet(attempt.id.task_index for attempt in _begun(job, indices))
+            ctl.journal.record(events.on_requeue(job, indices))
+        case _:
+            assert request.signal
+            # A signal is not kept for a node that is away, so its tasks don't count.
+            reached = [attempt for attempt in _begun(job, indices) if attempt.node.connected]
+            for attempt in reached:
+                order = link.Signal(attempt=attempt.id, number=request.signal)
+                ctl.journal.send(attempt.node.name, order)
+            return len(reached)
+    return len(indices)
+
+
+def _begun(job: Job, indices: IndexSet) -> list[Attempt]:
+    return [a for a in events.placed_among(job, indices) if a.state is not State.PENDING]

@@ -1,0 +1,114 @@
+"""Describes tasks: how they ended from the database, and what they do now from memory."""
+
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+from msgspec import Raw
+from msgspec.structs import replace
+from sqlalchemy import select
+
+from dsec.api import TaskInfo
+from dsec.dsecctld.controller import Controller
+from dsec.dsecctld.db.database import AnyRow
+from dsec.dsecctld.db.tables import attempts, tasks
+from dsec.dsecctld.jobs import Header
+from dsec.dsecctld.listing import moment
+from dsec.dsecctld.vetting import decode_row
+from dsec.ids import task_id
+from dsec.scheduler.model import NO_TRIES
+from dsec.scheduler.reasons import HELD, RESOURCES, Reasons
+from dsec.states import State
+from dsec.units import MIB
+
+# A page ends at whichever it reaches first.
+PAGE_TASKS = 2000
+PAGE_BYTES = 4 * MIB
+
+# `stored_info` unpacks these, since that is several times as fast as reading them by name.
+TASK_ROWS = select(
+    tasks.c.job_id,
+    tasks.c.task_index,
+    tasks.c.sequence,
+    tasks.c.state,
+    tasks.c.attempts,
+    tasks.c.exit_code,
+    tasks.c.ended_at,
+    attempts.c.reason,
+    attempts.c.node,
+    attempts.c.started_at,
+    attempts.c.cpu_seconds,
+    attempts.c.max_memory_bytes,
+    attempts.c.collected_files,
+    attempts.c.result,
+).outerjoin(
+    attempts,
+    (attempts.c.job_id == tasks.c.job_id)
+    & (attempts.c.task_index == tasks.c.task_index)
+    & (attempts.c.number == tasks.c.final_attempt),
+)
+_NO_ROW = (None, None, None, State.PENDING, 0, *[None] * 9)
+
+
+def stored_info(job: Header, index: int, row: AnyRow | None, columns: dict[str, Any]) -> TaskInfo:
+    """`row` is from `TASK_ROWS`. Every unfinished task comes out as PENDING."""
+    values: Sequence[Any] = row or _NO_ROW
+    state, tries, exit_code, ended_at, reason, node, started_at, cpu_s, memory, files, result = (
+        values[3:14]
+    )
+    shown_index = index if job.terms.is_array else None
+    return TaskInfo(
+        id=task_id(job.id, shown_index),
+        job_id=job.id,
+        index=shown_index,
+        name=job.name,
+        user=job.user,
+        state=State(state),
+        reason=reason or "",
+        node=node,
+        exit_code=exit_code,
+        attempts=tries,
+        result=None if result is None else Raw(result),
+        submitted_at=datetime.fromtimestamp(job.submitted_at, UTC),
+        started_at=moment(started_at),
+        ended_at=moment(ended_at),
+        cpu_seconds=cpu_s,
+        max_memory_bytes=memory,
+        collected_files=files or 0,
+        columns=columns,
+    )
+
+
+def pick_columns(row: bytes | None, names: Sequence[str]) -> dict[str, Any]:
+    """Values stay the JSON that was submitted. A column that the row lacks is null."""
+    fields = decode_row(row) if row else {}
+    return {name: fields[name].copy() if name in fields else None for name in names}
+
+
+def variable_bytes(info: TaskInfo) -> int:
+    size_bytes = len(info.name) + len(info.reason) + len(info.result or b"")
+    return size_bytes + sum(len(name) + len(value or b"") for name, value in info.columns.items())
+
+
+def with_live_states(ctl: Controller, infos: Iterable[TaskInfo]) -> list[TaskInfo]:
+    reasons = Reasons(ctl.cluster)
+    return [info if info.state.is_final else _live(ctl, reasons, info) for info in infos]
+
+
+def _live(ctl: Controller, reasons: Reasons, info: TaskInfo) -> TaskInfo:
+    job, index = ctl.cluster.jobs.get(info.job_id), info.index or 0
+    if job is not None:
+        attempt = job.placed.get(index)
+        if attempt and attempt.state is not State.PENDING:
+            return replace(
+                info,
+                state=attempt.state,
+                node=attempt.node.name,
+                attempts=attempt.id.number,
+                started_at=moment(attempt.started_at),
+            )
+        if attempt or index in job.held or index in job.ready:
+            reason = RESOURCES if attempt else HELD if index in job.held else reasons.of_ready(job)
+            return replace(info, reason=reason, attempts=job.tries.get(index, NO_TRIES).attempts)
+    # It has ended, but that was not committed when its row was read.
+    return replace(info, state=State.RUNNING)

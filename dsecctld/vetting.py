@@ -1,0 +1,182 @@
+"""Checks a submission by itself, and fills in the cluster's defaults. It may run in a thread."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from dsec.api import Submission
+from dsec.config import Config, Limits
+from dsec.dsecctld.identity import Principal
+from dsec.dsecctld.jobs import RowLimits, Terms
+from dsec.errors import InvalidRequest, LimitExceeded, PermissionDenied, Unsupported
+from dsec.indices import IndexSet
+from dsec.spec import HOST_IMAGE, JobSpec, Row, Stack
+from dsec.units import KIB, MIB, format_size
+
+# What execve takes: for one string with its NUL, and for all under the usual 8 MiB stack. Some of
+# the latter is left for the variables that the node adds.
+_MAX_STRING_BYTES = 128 * KIB
+_MAX_STRINGS_BYTES = 2 * MIB - 128 * KIB
+_POINTER_BYTES = 8
+# These stay in memory for each queued job.
+_MAX_LABEL_BYTES = 4 * KIB
+# All of a spec but its script, arguments, environment and array.
+_MAX_SETTINGS_BYTES = MIB
+# Rows that each bring other keys must not make the list of columns as long as the manifest.
+_MAX_COLUMNS = 4096
+
+decode_row = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+
+@dataclass(frozen=True, slots=True)
+class Vetted:
+    spec: JobSpec
+    stack: Stack | None
+    indices: IndexSet
+    terms: Terms
+    manifest_columns: list[str]
+    row_limits: RowLimits | None
+    # Of the task that asks for the most.
+    most_memory_bytes: int
+
+
+def vet(submission: Submission, principal: Principal, config: Config, home: Path) -> Vetted:
+    spec, rows, defaults = submission.spec, submission.rows, config.defaults
+    if spec.nice < 0 and not principal.is_admin:
+        raise PermissionDenied("only the cluster's owner and root may give a negative nice value")
+    if spec.image not in (None, HOST_IMAGE):
+        raise Unsupported(f"there is no image {spec.image!r}; the only image is {HOST_IMAGE!r}")
+    indices = _indices(spec, config.limits)
+    _check_sizes(spec, config.limits)
+    host_uid = _host_uid(spec, principal, home)
+    columns = _check_rows(spec, rows, indices, config.limits)
+
+    cpu_millis = spec.cpu_millis or round(defaults.cpus * 1000)
+    memory_bytes = spec.memory_bytes or defaults.memory_bytes
+    time_limit_s = defaults.time_limit_s if spec.time_limit_s is None else spec.time_limit_s
+    limits = RowLimits(
+        memory_bytes=_per_row([row.memory_bytes for row in rows], memory_bytes),
+        time_limit_s=_per_row([row.time_limit_s for row in rows], time_limit_s),
+    )
+    terms = Terms(
+        is_array=spec.array is not None,
+        cpu_millis=cpu_millis,
+        memory_bytes=memory_bytes,
+        time_limit_s=time_limit_s,
+        backend=spec.backend,
+        nodelist=spec.nodelist,
+        exclude=spec.exclude,
+        host_uid=host_uid,
+        nice=spec.nice,
+        throttle=spec.throttle,
+        retries=spec.retries,
+        requeue=spec.requeue,
+        comment=spec.comment,
+        labels=tuple(f"{key}={value}" for key, value in spec.labels.items()),
+        largest_row_bytes=max((len(row.data) for row in rows), default=0),
+    )
+    return Vetted(
+        replace(spec, cpu_millis=cpu_millis, memory_bytes=memory_bytes, time_limit_s=time_limit_s),
+        Stack() if spec.sealed else None,
+        indices,
+        terms,
+        columns,
+        limits if limits.memory_bytes or limits.time_limit_s else None,
+        max(limits.memory_bytes, default=memory_bytes),
+    )
+
+
+def _per_row(values: list[int | None], default: int) -> list[int]:
+    if values.count(None) == len(values):
+        return []
+    return [default if value is None else value for value in values]
+
+
+def _indices(spec: JobSpec, limits: Limits) -> IndexSet:
+    indices = IndexSet([0]) if spec.array is None else IndexSet.parse(spec.array)
+    if not indices:
+        raise InvalidRequest("the array has no index")
+    if len(indices) > limits.array_tasks:
+        raise LimitExceeded(
+            f"the array has {len(indices):,} tasks, and the limit is {limits.array_tasks:,}"
+            " (limits.array_tasks); split it into several jobs"
+        )
+    return indices
+
+
+def _check_size(what: str, size_bytes: int, limit_bytes: int, source: str) -> None:
+    if size_bytes > limit_bytes:
+        raise LimitExceeded(
+            f"{what}: {size_bytes:,} bytes, and the limit is {format_size(limit_bytes)} ({source})"
+        )
+
+
+def _check_sizes(spec: JobSpec, limits: Limits) -> None:
+    _check_size("the script", len(spec.script), limits.script_bytes, "limits.script_bytes")
+    strings = [(f"argument {number}", arg) for number, arg in enumerate(spec.args, 1)]
+    strings += [
+        (f"the variable {name[:64]!r}", f"{name}={text}") for name, text in spec.env.items()
+    ]
+    total_bytes, kernel = 0, "the kernel's; pass large data in a file or a manifest"
+    for what, text in strings:
+        size_bytes = len(text.encode()) + 1
+        _check_size(what, size_bytes, _MAX_STRING_BYTES, kernel)
+        total_bytes += size_bytes + _POINTER_BYTES
+    _check_size("the arguments and environment", total_bytes, _MAX_STRINGS_BYTES, kernel)
+    _check_size("the labels", len(msgspec.json.encode(spec.labels)), _MAX_LABEL_BYTES, "fixed")
+    settings = msgspec.json.encode(replace(spec, script=b"", args=(), env={}, array=None))
+    _check_size("the job's binds, inputs and lists", len(settings), _MAX_SETTINGS_BYTES, "fixed")
+
+
+def _host_uid(spec: JobSpec, principal: Principal, home: Path) -> int | None:
+    """The user as whom the job touches the host's files, if it does."""
+    paths = [("the bind", bind.source) for bind in spec.binds]
+    paths += [("the output file", path) for path in (spec.output, spec.error) if path]
+    if not spec.sealed:
+        if not (spec.workdir and spec.submit_dir):
+            raise InvalidRequest("a host job needs both workdir and submit_dir")
+        paths += [("the working folder", spec.workdir), ("the submit folder", spec.submit_dir)]
+    for what, path in paths:
+        if Path(os.path.normpath("/" + path.lstrip("/"))).is_relative_to(home):
+            raise InvalidRequest(
+                f"{what} {path!r} is inside the cluster's own folder, which no task may see"
+            )
+    if not paths:
+        return None
+    if principal.account is None:
+        raise PermissionDenied(
+            f"{principal.user} has no Unix account here, so only a sealed job"
+            " without binds or output files is possible"
+        )
+    return principal.account.uid
+
+
+def _check_rows(spec: JobSpec, rows: list[Row], indices: IndexSet, limits: Limits) -> list[str]:
+    """Returns the manifest's columns, in the order that they first appear."""
+    if not rows:
+        if spec.inputs:
+            raise InvalidRequest("an input is a field of a manifest row, and there is no manifest")
+        return []
+    if len(rows) != len(indices):
+        raise InvalidRequest(f"the job has {len(indices):,} tasks, but {len(rows):,} manifest rows")
+    wanted = {file.column for file in spec.inputs}
+    columns: dict[str, None] = {}
+    for index, row in zip(indices, rows, strict=True):
+        if len(row.data) > limits.row_bytes:
+            _check_size(f"row {index}", len(row.data), limits.row_bytes, "limits.row_bytes")
+        try:
+            fields = decode_row(str(row.data, "utf-8")).keys()
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise InvalidRequest(f"row {index} is not a JSON object: {error}") from None
+        if not wanted <= fields:
+            raise InvalidRequest(
+                f"row {index} has no column {min(wanted - fields)!r} for its input"
+            )
+        if not fields <= columns.keys():
+            columns |= dict.fromkeys(fields)
+            if len(columns) > _MAX_COLUMNS:
+                raise LimitExceeded(f"at row {index} the manifest has over {_MAX_COLUMNS} columns")
+    return list(columns)

@@ -1,0 +1,101 @@
+"""What can happen to an attempt: it starts, is refused, is stopped, ends, or is lost."""
+
+from msgspec.structs import replace
+
+from dsec.ids import AttemptId
+from dsec.indices import IndexSet
+from dsec.link import Outcome
+from dsec.scheduler import ahead
+from dsec.scheduler.cluster import Cluster
+from dsec.scheduler.decisions import CancelWaiting, Conclude, Decision, Forget, Stop, Withdraw
+from dsec.scheduler.model import NO_TRIES, Attempt, Purpose, Tries
+from dsec.states import OWN_FAILURES, State
+
+_LOSSES = (State.NODE_FAIL, State.PREEMPTED)
+
+
+def on_started(cluster: Cluster, node: str, attempt_id: AttemptId, at: float) -> list[Decision]:
+    attempt = cluster.current(node, attempt_id)
+    if attempt is None:
+        return [Forget(node, attempt_id)]
+    attempt.started_at = at
+    return []
+
+
+def on_refused(cluster: Cluster, node: str, attempt_id: AttemptId) -> list[Decision]:
+    attempt = cluster.current(node, attempt_id)
+    if attempt is None:
+        return []
+    job, index = attempt.job, attempt_id.task_index
+    cluster.detach(attempt)
+    # It waited, so the tasks before it were not as short as they seemed.
+    job.short_streak = 0
+    if attempt.stopping is not Purpose.CANCEL:
+        cluster.wait_again(attempt)
+        return [Withdraw(attempt_id)]
+    job.tries.pop(index, None)
+    return [
+        Withdraw(attempt_id),
+        CancelWaiting(job.id, IndexSet([index])),
+        *cluster.tasks_ended(job, 1),
+    ]
+
+
+def on_ended(
+    cluster: Cluster, node: str, attempt_id: AttemptId, outcome: Outcome
+) -> list[Decision]:
+    attempt = cluster.current(node, attempt_id)
+    if attempt is None:
+        return [Forget(node, attempt_id)]
+    ahead.observe(attempt.job, outcome)
+    if outcome.state is State.CANCELLED:
+        if attempt.stopping is Purpose.REQUEUE:
+            outcome = replace(outcome, reason="stopped to be requeued")
+        elif attempt.stopping is not Purpose.CANCEL:
+            outcome = replace(outcome, state=State.PREEMPTED, reason="stopped by the cluster")
+    return [*_conclude(cluster, attempt, outcome), Forget(node, attempt_id)]
+
+
+def lose(cluster: Cluster, attempt: Attempt, reason: str, now: float) -> list[Decision]:
+    outcome = Outcome(
+        state=State.NODE_FAIL, reason=reason, started_at=attempt.started_at, ended_at=now
+    )
+    return _conclude(cluster, attempt, outcome)
+
+
+def stop(attempt: Attempt, purpose: Purpose) -> list[Decision]:
+    """A user's latest word on what comes after the stop stands, and the platform's yields to it."""
+    if attempt.stopping is purpose or (attempt.stopping and purpose is Purpose.EVICT):
+        return []
+    attempt.stopping = purpose
+    return [Stop(attempt)]
+
+
+def _conclude(cluster: Cluster, attempt: Attempt, outcome: Outcome) -> list[Decision]:
+    job, index = attempt.job, attempt.id.task_index
+    cluster.detach(attempt)
+    state, tries = _verdict(cluster, attempt, outcome.state)
+    conclusion = Conclude(attempt.id, outcome, state, tries)
+    if state.is_final:
+        job.tries.pop(index, None)
+        return [conclusion, *cluster.tasks_ended(job, 1)]
+    job.tries[index] = tries
+    cluster.wait_again(attempt)
+    return [conclusion]
+
+
+def _verdict(cluster: Cluster, attempt: Attempt, end: State) -> tuple[State, Tries]:
+    """The task's state after an attempt with this end."""
+    job = attempt.job
+    _, failures, losses = job.tries.get(attempt.id.task_index, NO_TRIES)
+    if attempt.stopping is Purpose.REQUEUE:
+        again, failures, losses = True, 0, 0
+    elif attempt.stopping is Purpose.CANCEL:
+        again, end = False, State.CANCELLED if end in _LOSSES else end
+    elif end in _LOSSES:
+        losses += attempt.stopping is not Purpose.EVICT
+        again = job.requeue and losses <= cluster.max_requeues
+    else:
+        failures += end in OWN_FAILURES
+        again = end in OWN_FAILURES and failures <= job.retries
+    return State.PENDING if again else end, Tries(attempt.id.number, failures, losses)

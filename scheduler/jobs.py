@@ -1,0 +1,78 @@
+"""What can happen to a job: it arrives, and its tasks are cancelled, held, released or run again.
+
+Where an event names indices, those that it does not apply to are passed over.
+"""
+
+from collections.abc import Iterable, Mapping
+
+from dsec.indices import IndexSet
+from dsec.scheduler import ahead
+from dsec.scheduler.attempts import stop
+from dsec.scheduler.cluster import Cluster
+from dsec.scheduler.decisions import CancelWaiting, Decision, Revive, SetHolds
+from dsec.scheduler.model import Attempt, Job, Purpose, Tries
+from dsec.states import State
+
+
+def on_submitted(cluster: Cluster, job: Job, attempts: Iterable[Attempt] = ()) -> None:
+    """A job that is read back after a restart comes with the attempts that were under way."""
+    cluster.jobs[job.id] = job
+    for attempt in attempts:
+        cluster.attach(attempt)
+    cluster.unfinished += job.unfinished
+    cluster.lanes.update(job)
+
+
+def on_cancel(cluster: Cluster, job: Job, indices: IndexSet) -> list[Decision]:
+    decisions = [d for attempt in placed_among(job, indices) for d in stop(attempt, Purpose.CANCEL)]
+    if waiting := (job.ready | job.held) & indices:
+        job.ready -= waiting
+        job.held -= waiting
+        job.tries = {index: tries for index, tries in job.tries.items() if index not in waiting}
+        decisions += [CancelWaiting(job.id, waiting), *cluster.tasks_ended(job, len(waiting))]
+    return decisions
+
+
+def on_hold(cluster: Cluster, job: Job, indices: IndexSet) -> list[Decision]:
+    """As in Slurm, a running task goes on, and is held if it is requeued."""
+    job.held |= job.ready & indices
+    job.ready -= indices
+    cluster.lanes.update(job)
+    attempts = placed_among(job, indices)
+    for attempt in attempts:
+        attempt.held = True
+    nodes = dict.fromkeys(attempt.node for attempt in attempts if attempt.state is State.PENDING)
+    return [SetHolds(job.id, holds(job)), *(d for node in nodes for d in ahead.recall(node))]
+
+
+def on_release(cluster: Cluster, job: Job, indices: IndexSet) -> list[Decision]:
+    job.ready |= job.held & indices
+    job.held -= indices
+    cluster.lanes.update(job)
+    for attempt in placed_among(job, indices):
+        attempt.held = False
+    return [SetHolds(job.id, holds(job))]
+
+
+def on_requeue(job: Job, indices: IndexSet) -> list[Decision]:
+    return [d for attempt in placed_among(job, indices) for d in stop(attempt, Purpose.REQUEUE)]
+
+
+def on_revive(cluster: Cluster, job: Job, attempts: Mapping[int, int]) -> list[Decision]:
+    """Run ended tasks again. `attempts` says how many each has had; the job may have ended too."""
+    indices = IndexSet(attempts)
+    cluster.jobs[job.id] = job
+    cluster.unfinished += len(indices)
+    job.ready |= indices
+    fresh = {count: Tries(count) for count in set(attempts.values())}
+    job.tries.update((index, fresh[count]) for index, count in attempts.items() if count)
+    cluster.lanes.update(job)
+    return [Revive(job.id, indices), SetHolds(job.id, holds(job))]
+
+
+def placed_among(job: Job, indices: IndexSet) -> list[Attempt]:
+    return [attempt for index, attempt in job.placed.items() if index in indices]
+
+
+def holds(job: Job) -> IndexSet:
+    return job.held | IndexSet(index for index, attempt in job.placed.items() if attempt.held)

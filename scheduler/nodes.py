@@ -1,0 +1,75 @@
+"""What can happen to a node: it joins, drops its link, is lost, is drained, or has a problem."""
+
+from dsec.link import Hello
+from dsec.scheduler import ahead
+from dsec.scheduler.attempts import lose, on_refused, stop
+from dsec.scheduler.cluster import Cluster
+from dsec.scheduler.decisions import Decision, Forget, Place, Stop
+from dsec.scheduler.model import Node, Purpose
+
+
+def on_joined(cluster: Cluster, hello: Hello, now: float) -> list[Decision]:
+    """Bring what the node has into line with what was placed on it."""
+    node = cluster.nodes.setdefault(hello.name, Node(name=hello.name, offer=hello.offer))
+    node.offer, node.incarnation = hello.offer, hello.incarnation
+    node.connected, node.problem = True, ""
+    cluster.lanes.nodes_changed()
+
+    decisions: list[Decision] = [
+        Forget(node.name, stale) for stale in hello.attempts if stale not in node.attempts
+    ]
+    present = set(hello.attempts)
+    for attempt in list(node.attempts.values()):
+        if attempt.id in present:
+            if attempt.stopping:
+                decisions.append(Stop(attempt))
+        elif attempt.incarnation != node.incarnation or attempt.started_at is not None:
+            decisions += lose(cluster, attempt, f"node {node.name} came back without it", now)
+        elif attempt.stopping or attempt.held or node.drained or not attempt.needs.fits(node.offer):
+            decisions += on_refused(cluster, node.name, attempt.id)
+        else:
+            decisions.append(Place(attempt))
+    return decisions
+
+
+def on_disconnected(cluster: Cluster, name: str) -> None:
+    """Its sandboxes run on, so nothing is lost yet."""
+    cluster.nodes[name].connected = False
+    cluster.lanes.nodes_changed()
+
+
+def on_lost(cluster: Cluster, name: str, now: float) -> list[Decision]:
+    """Requeue what can run again, and fail the rest."""
+    on_disconnected(cluster, name)
+    return [
+        decision
+        for attempt in list(cluster.nodes[name].attempts.values())
+        for decision in lose(cluster, attempt, f"node {name} stopped responding", now)
+    ]
+
+
+def on_drain(cluster: Cluster, name: str, drained: bool) -> list[Decision]:
+    node = cluster.nodes[name]
+    node.drained = drained
+    cluster.lanes.nodes_changed()
+    return ahead.recall(node) if drained else []
+
+
+def on_problem(cluster: Cluster, name: str, problem: str) -> None:
+    """An empty `problem` says that it is over."""
+    node = cluster.nodes[name]
+    if bool(problem) != bool(node.problem):
+        cluster.lanes.nodes_changed()
+    node.problem = problem
+
+
+def on_quiesce(cluster: Cluster) -> list[Decision]:
+    """Place nothing more, and stop all that is placed."""
+    cluster.quiesced = True
+    return [
+        decision
+        for node in cluster.nodes.values()
+        # The last first, so that none starts in the room of one that was just stopped.
+        for attempt in reversed(node.attempts.values())
+        for decision in stop(attempt, Purpose.EVICT)
+    ]

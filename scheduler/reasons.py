@@ -1,0 +1,32 @@
+"""Why a task waits, in Slurm's words. Nothing is kept up to date for this: it is worked out."""
+
+from dsec.scheduler.cluster import Cluster
+from dsec.scheduler.model import Job
+
+HELD = "JobHeldUser"
+THROTTLED = "JobArrayTaskLimit"
+NO_NODE = "ReqNodeNotAvail"
+RESOURCES = "Resources"
+PRIORITY = "Priority"
+
+
+class Reasons:
+    """Holds until the next event."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._quiesced = cluster.quiesced
+        self._next_in_line: set[int] = set()
+        closed: set[str] = set()
+        heads = [(ranks[0], lane) for lane, ranks in cluster.lanes.current().items()]
+        for (_, job_id), lane in sorted(heads):
+            if lane - closed:
+                self._next_in_line.add(job_id)
+            closed |= lane
+
+    def of_ready(self, job: Job) -> str:
+        """Why the job's tasks wait that are neither held nor placed."""
+        if job.throttled:
+            return THROTTLED
+        if self._quiesced or not job.lane:
+            return NO_NODE
+        return RESOURCES if job.id in self._next_in_line else PRIORITY
