@@ -4,12 +4,14 @@ import math
 import os
 import signal
 import sys
+import textwrap
 from datetime import datetime
 
 import click
 from tabulate import tabulate
 
 from dsec.errors import DSecError
+from dsec.states import State
 from examples.humaneval import evaluate
 from examples.humaneval.bad_completions import BAD_COMPLETIONS, TASK_ID
 from libdsec import LocalCluster
@@ -19,6 +21,7 @@ REFERENCE_TIME_LIMIT = "10m"
 # The bad ones' limit follows the slowest of those, so an emulated machine gets more time.
 MIN_TIME_LIMIT_S = 3
 TIME_LIMIT_FACTOR = 4
+MAX_REASON_WIDTH = 64
 
 
 def elapsed_s(task: evaluate.Task) -> float:
@@ -27,10 +30,11 @@ def elapsed_s(task: evaluate.Task) -> float:
 
 
 def explain(task: evaluate.Task) -> str:
-    result = task["result"]
-    reason = result.get("reason") if isinstance(result, dict) else None
-    text = str(reason or task["reason"] or f"exit code {task['exit_code']}")
-    return ascii(text.partition(", at assert ")[0])[1:-1][:72]
+    """The grader's reason for a wrong answer, and the node's for any other end."""
+    from_grader = task["state"] == State.FAILED and task["exit_code"] == evaluate.WRONG_EXIT_CODE
+    result = task["result"] if from_grader and isinstance(task["result"], dict) else {}
+    reason = str(result.get("reason") or task["reason"]).partition(", at assert ")[0]
+    return textwrap.shorten(ascii(reason)[1:-1], MAX_REASON_WIDTH, placeholder=" ...")
 
 
 def run_demo() -> None:
