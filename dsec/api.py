@@ -10,7 +10,7 @@ from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from msgspec import Meta, Struct
 
-from dsec.spec import JobSpec, Record, Row
+from dsec.spec import InteractiveSpec, JobSpec, Name, Record, Row
 from dsec.states import State
 
 IDEMPOTENCY_HEADER = "Idempotency-Key"
@@ -211,7 +211,8 @@ class TaskDetail(Report, frozen=True, kw_only=True):
 class Steering(TaskFilter, frozen=True, kw_only=True):
     """An action on the tasks that match. A filter with no field set is refused."""
 
-    action: Literal["cancel", "signal", "hold", "release", "requeue", "retry"]
+    # "stop" takes only interactive tasks: one that runs ends COMPLETED, one that waits CANCELLED.
+    action: Literal["cancel", "stop", "signal", "hold", "release", "requeue", "retry"]
     signal: Annotated[int, Meta(ge=1, le=64)] | None = None
 
 
@@ -254,6 +255,70 @@ class LiveOutputQuery(Record, frozen=True, kw_only=True):
 
     stream: Stream = "stdout"
     offset: Id = 0
+    wait_s: Wait = 0
+
+
+class WantedSandbox(Record, frozen=True, kw_only=True):
+    # Its place in `Creation.specs`.
+    spec: Id = 0
+    # The caller's sandbox with this key is returned instead, whatever its spec, unless that one
+    # ended without ever starting.
+    key: Name = ""
+
+
+class Creation(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Interactive tasks, queued as one job. It is an array unless a lone task is new."""
+
+    specs: list[InteractiveSpec]
+    sandboxes: list[WantedSandbox]
+    # If set, one that is refused fails the request and the job is always an array. If not, each
+    # stands or falls alone, so that a client can merge unrelated calls.
+    together: bool = False
+
+
+class Created(Record, frozen=True, kw_only=True):
+    """One for each that was wanted, in order: a task's id, or why there is none."""
+
+    id: str = ""
+    # Its key found it, so whoever gives up waiting should leave it alone.
+    existed: bool = False
+    error: ErrorReply | None = None
+
+
+class SandboxInfo(Record, frozen=True, kw_only=True):
+    id: str
+    job_id: int
+    # Zero where the job has no array.
+    index: int
+    name: str
+    labels: dict[str, str]
+    state: State
+    reason: str = ""
+    # It got as far as RUNNING, whatever its state is now.
+    started: bool = False
+    # While it is RUNNING.
+    ticket: Ticket | None = None
+
+
+class SandboxQuery(TaskFilter, frozen=True, kw_only=True):
+    """With `ids`, those tasks, batch or ended ones too. Without, unfinished interactive tasks."""
+
+    cursor: str = ""
+
+
+class SandboxPage(Record, frozen=True, kw_only=True):
+    sandboxes: list[SandboxInfo]
+    # Pass it back for the next page. Empty on the last one.
+    cursor: str = ""
+
+
+class Readiness(Record, frozen=True, kw_only=True):
+    """Asks which of these tasks are RUNNING or have ended. Waits up to `wait_s` while none is.
+
+    The answer may hold only some of them; ask again for the rest. It changes nothing.
+    """
+
+    ids: tuple[str, ...]
     wait_s: Wait = 0
 
 
@@ -311,9 +376,12 @@ COLLECTED = Route("GET", "/v1/jobs/{job_id}/tasks/{index}/collected", TaskRef, b
 QUEUE = Route("GET", "/v1/queue", TaskFilter, list[QueueEntry])
 TASKS = Route("GET", "/v1/tasks", TaskQuery, TaskPage)
 STEER = Route("POST", "/v1/tasks/steer", Steering, Steered)
+CREATE = Route("POST", "/v1/sandboxes", Creation, list[Created])
+SANDBOXES = Route("GET", "/v1/sandboxes", SandboxQuery, SandboxPage)
+READY = Route("POST", "/v1/sandboxes/ready", Readiness, list[SandboxInfo])
 NODES = Route("GET", "/v1/nodes", Nothing, list[NodeInfo])
 DRAIN = Route("POST", "/v1/nodes/drain", Drain, Nothing)
 QUIESCE = Route("POST", "/v1/quiesce", Quiesce, Nothing)
 
-# Served by nodes, to the holder of a ticket.
+# Served by nodes, to the holder of a ticket. `calls.py` has the rest.
 LIVE_OUTPUT = Route("GET", "/v1/sandbox/output", LiveOutputQuery, OutputChunk)

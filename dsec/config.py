@@ -36,12 +36,17 @@ class NodeConfig(Section, frozen=True):
     first_id: Annotated[int, Meta(ge=65536, le=2**31 - 2**17)] = 1_900_000_000
     # With less room than this under its folder, a node takes no task.
     min_free_disk_bytes: Annotated[int, Meta(ge=0)] = 64 * MIB
+    # How many times its size a node lets interactive and oversubscribed tasks' limits add up to.
+    cpu_overcommit: Annotated[float, Meta(ge=1, le=10**6)] = 64
+    memory_overcommit: Annotated[float, Meta(ge=1, le=10**6)] = 8
 
 
 class Defaults(Section, frozen=True):
     cpus: Annotated[float, Meta(ge=0.01)] = 1
     memory_bytes: Annotated[int, Meta(ge=4 * MIB)] = GIB
     time_limit_s: Annotated[int, Meta(ge=0)] = 0
+    # An interactive task that gets no call for this long is stopped. Zero is never.
+    idle_stop_s: Annotated[float, Meta(ge=0)] = 24 * 3600
 
 
 class Limits(Section, frozen=True):
@@ -53,8 +58,8 @@ class Limits(Section, frozen=True):
     # A whole submission, with all its rows.
     request_bytes: Positive = 256 * MIB
     result_bytes: Positive = MIB
-    # Kept of each stream: its first half and its last half.
-    output_bytes: Annotated[int, Meta(ge=KIB, le=64 * MIB)] = 4 * MIB
+    # Kept of each stream of a script or a command: its first half and its last half.
+    output_bytes: Annotated[int, Meta(ge=KIB, le=64 * MIB)] = 8 * MIB
     # A host job's `-o` or `-e` file. A sealed job's stops at `output_bytes`.
     output_file_bytes: Positive = 16 * GIB
     collect_bytes: Positive = 256 * MIB

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 
 class DSecError(Exception):
-    """A failure of the platform or of a request, never of the code in a sandbox."""
+    """A failure of the platform or of a request. A command that fails is a result instead."""
 
     code: ClassVar[str] = "internal"
     http_status: ClassVar[int] = 500
@@ -71,6 +71,20 @@ class StorageFailed(DSecError):
 
     code = "storage_failed"
     http_status = 507
+
+
+class SandboxEnded(DSecError):
+    """The sandbox was stopped, timed out, or was lost. It will take no more calls."""
+
+    code = "sandbox_ended"
+    http_status = 410
+
+
+class Starved(DSecError):
+    """A command timed out while others had the CPUs, so its timeout says nothing about it."""
+
+    code = "starved"
+    http_status = 409
 
 
 def from_code(code: str, message: str) -> DSecError:

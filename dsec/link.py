@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from dsec.config import Limits
 from dsec.ids import AttemptId
-from dsec.spec import Account, JobSpec, Record, Stack
+from dsec.spec import Account, InteractiveSpec, JobSpec, Record, Stack
 from dsec.states import State
 
 PATH = "/v1/link"
@@ -34,6 +34,9 @@ class Offer(Record, frozen=True, kw_only=True):
     lacks: tuple[str, ...] = ()
     # The one user whose host files this node can touch, or None if it runs as root.
     only_uid: int | None = None
+    # How many times its size the limits of tasks that reserve nothing may add up to.
+    cpu_overcommit: float = 1
+    memory_overcommit: float = 1
 
 
 class Hello(Message, frozen=True, kw_only=True):
@@ -83,6 +86,10 @@ class Heartbeat(Message, frozen=True, kw_only=True):
     load: float
     # Why the node takes no task for now, such as a full disk.
     problem: str = ""
+    # Why it takes no task that reserves nothing, such as short memory. A change is sent at once.
+    pressure: str = ""
+    # What such tasks really use. Tasks that reserve memory can't have it.
+    shared_memory_bytes: int = 0
 
 
 class Started(Message, frozen=True, kw_only=True):
@@ -146,16 +153,19 @@ class Start(Message, frozen=True, kw_only=True):
     """Run this attempt, after those sent before it. One that the node has is left as it is."""
 
     attempt: AttemptId
+    cpu_millis: int
     memory_bytes: int
     time_limit_s: int
     # The manifest row, as one JSON object.
     row: bytes | None = None
+    # For an interactive task, with the cluster's defaults filled in.
+    interactive: InteractiveSpec | None = None
 
 
 class Stop(Message, frozen=True, kw_only=True):
     """SIGTERM, then SIGKILL after `grace_s`. The answer is `Ended`, or `Refused` if it waited.
 
-    A script that this ends is reported as CANCELLED; the controller knows what it was for.
+    A task that this ends is reported as CANCELLED; the controller knows what it was for.
     """
 
     attempt: AttemptId

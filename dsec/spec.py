@@ -48,6 +48,38 @@ class WarningSignal(Record, frozen=True, kw_only=True):
     script_only: bool = False
 
 
+class Terminal(Record, frozen=True, kw_only=True):
+    rows: Annotated[int, Meta(ge=0, le=65535)] = 24
+    columns: Annotated[int, Meta(ge=0, le=65535)] = 80
+
+
+class Foreground(Record, frozen=True, kw_only=True):
+    """A client feeds the script's input and reads all its output, as `drun` does.
+
+    The task is cancelled once that client has been away for ten minutes.
+    """
+
+    terminal: Terminal | None = None
+
+
+class InteractiveSpec(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """One interactive task. What is None takes the cluster's default, or the image's."""
+
+    name: Name = ""
+    labels: dict[Name, Name] = {}
+    image: Name = HOST_IMAGE
+    env: dict[VariableName, Text] = {}
+    workdir: AbsolutePath | None = None
+    # NAME or UID, with :GROUP if wanted.
+    user: Name | None = None
+    # Limits, not reservations.
+    cpu_millis: CpuMillis | None = None
+    memory_bytes: MemoryBytes | None = None
+    # For both, zero means no limit.
+    time_limit_s: TimeLimit | None = None
+    idle_stop_s: Annotated[float, Meta(ge=0, le=10**9)] | None = None
+
+
 class JobSpec(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """One submission. An unknown field is refused, since it may ask for isolation."""
 
@@ -55,6 +87,9 @@ class JobSpec(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
     comment: Name = ""
     labels: dict[Name, Name] = {}
 
+    # Its tasks have no script, and each has an `InteractiveSpec`. Only the controller sets it.
+    interactive: bool = False
+    foreground: Foreground | None = None
     # Starts with `#!`, or runs under /bin/sh.
     script: bytes
     args: tuple[Text, ...] = ()
@@ -84,6 +119,8 @@ class JobSpec(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
     # Zero means no limit.
     time_limit_s: TimeLimit | None = None
     warning: WarningSignal | None = None
+    # The CPUs and memory are limits, not reservations, as for every interactive task.
+    oversubscribe: bool = False
 
     # Slurm's file name patterns, on the host. The client resolves symlinks up to the first `%`.
     output: AbsolutePath | None = None

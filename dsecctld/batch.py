@@ -83,6 +83,7 @@ class Batch:
         self._write_attempt(attempt)
         start = link.Start(
             attempt=attempt.id,
+            cpu_millis=attempt.needs.cpu_millis,
             memory_bytes=attempt.needs.memory_bytes,
             time_limit_s=job.time_limit_s(attempt.id.task_index),
         )

@@ -75,10 +75,10 @@ def test_a_task_that_swaps_its_own_output_file_writes_nothing_outside(cluster, n
 
 def test_endless_output_keeps_its_head_and_tail(cluster):
     task = cluster.finish("--image host -o out", stdin="echo first; yes | head -c 50M; echo last")
-    assert len(task["stdout"]) == 4 << 20
+    assert len(task["stdout"]) == 8 << 20
     assert task["stdout"].startswith("first\ny\n")
     assert task["stdout"].endswith("y\nlast\n")
-    assert (cluster.folder / "out").read_text().endswith("stops at its limit of 4194304 bytes]\n")
+    assert (cluster.folder / "out").read_text().endswith("stops at its limit of 8388608 bytes]\n")
 
 
 def test_no_line_is_lost_when_a_script_exits_at_once(cluster):
