@@ -40,6 +40,12 @@ async def _run(home: Home) -> None:
     home.create()
     pidfile.claim(home.pid_file)
     log_to(home.logs / "dsecctld.log")
+    logging.getLogger("alembic.runtime.plugins").setLevel(logging.WARNING)
+    await serve(home)
+
+
+async def serve(home: Home) -> None:
+    """Be the controller of this home until cancelled."""
     config = load_config(home.config)
     database = Database(home.database)
     try:
@@ -50,12 +56,12 @@ async def _run(home: Home) -> None:
         ctl = await database.write(lambda connection: recover(connection, database, home, config))
         gc.freeze()
         gc.enable()
-        await _serve(ctl, tokens)
+        await _listen(ctl, tokens)
     finally:
         database.close()
 
 
-async def _serve(ctl: Controller, tokens: Tokens) -> None:
+async def _listen(ctl: Controller, tokens: Tokens) -> None:
     """Stopping is no different from a crash: nobody has heard of what is not committed."""
     async with (
         serving(build_app(ctl, tokens), ctl.home.socket, ctl.config.controller.listen) as tcp_url,

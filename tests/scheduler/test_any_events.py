@@ -1,0 +1,169 @@
+"""Whatever happens in whatever order, the invariants hold and each task ends exactly once."""
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from dsec.indices import IndexSet
+from dsec.scheduler import attempts, invariants, jobs, nodes
+from dsec.scheduler.decisions import CancelWaiting, Conclude, JobEnded, Place
+from dsec.states import UNFINISHED, State
+from tests.scheduler.world import World
+
+NAMES = st.sampled_from("ab")
+PICK = st.integers(0, 1000)
+INDICES = st.just(IndexSet(range(50))) | st.sets(st.integers(0, 8)).map(IndexSet)
+CPUS = {"a": 2, "b": 3}
+
+
+class Events(RuleBasedStateMachine):
+    """Beside the scheduler it keeps the books that a database would, from the decisions alone."""
+
+    def __init__(self):
+        super().__init__()
+        self.world = World()
+        self.cluster = self.world.cluster
+        self.jobs, self.sizes = [], {}
+        self.ended, self.concluded = set(), {}
+
+    def book(self, decisions):
+        for decision in decisions:
+            match decision:
+                case Place(attempt):
+                    assert attempt.id[:2] not in self.ended
+                    assert attempt.id.number == self.concluded.get(attempt.id[:2], 0) + 1
+                case Conclude(attempt, _, state, _):
+                    assert attempt.number == self.concluded.get(attempt[:2], 0) + 1
+                    self.concluded[attempt[:2]] = attempt.number
+                    if state.is_final:
+                        self.end_task(attempt[:2])
+                case CancelWaiting(job_id, indices):
+                    for index in indices:
+                        self.end_task((job_id, index))
+                case JobEnded(job_id):
+                    assert all((job_id, i) in self.ended for i in range(self.sizes[job_id]))
+
+    def end_task(self, task):
+        assert task not in self.ended
+        self.ended.add(task)
+
+    def placed(self):
+        return [a for node in self.cluster.nodes.values() for a in node.attempts.values()]
+
+    @initialize()
+    def start(self):
+        for name, cpus in CPUS.items():
+            self.world.join(name, cpus)
+
+    @rule(
+        count=st.sampled_from([1, 3, 40]),
+        cpus=st.sampled_from([1, 1, 2, 3]),
+        by_row=st.booleans(),
+        nodelist=st.frozensets(NAMES),
+        fields=st.fixed_dictionaries(
+            {},
+            optional={
+                "nice": st.integers(-1, 1),
+                "throttle": st.integers(1, 4),
+                "retries": st.just(1),
+                "requeue": st.just(False),
+                "hold": st.just(True),
+            },
+        ),
+    )
+    def submit(self, count, cpus, by_row, nodelist, fields):
+        row_gib = [1 + 3 * index % 8 for index in range(count)] if by_row else None
+        job = self.world.submit(count, cpus, 1, row_gib, needs={"nodelist": nodelist}, **fields)
+        self.jobs.append(job)
+        self.sizes[job.id] = count
+        self.schedule()
+
+    @rule()
+    def schedule(self):
+        had_backlog = {node for node in self.cluster.nodes.values() if node.has_backlog}
+        placed = self.world.place()
+        self.book(self.world.decisions)
+        for attempt in placed:
+            assert attempt.node.usable
+            assert attempt.needs.allows(attempt.node.name, attempt.node.offer)
+            assert attempt.needs.fits(attempt.node.offer)
+        had_backlog |= {attempt.node for attempt in placed if attempt.ahead}
+        assert {node for node in self.cluster.nodes.values() if node.has_backlog} <= had_backlog
+
+    @precondition(placed)
+    @rule(pick=PICK, event=st.sampled_from(["start", "refuse", *sorted(set(State) - UNFINISHED)]))
+    def report(self, pick, event):
+        attempt = self.placed()[pick % len(self.placed())]
+        if event == "start":
+            self.book(attempts.on_started(self.cluster, attempt.node.name, attempt.id, 0))
+        elif event == "refuse":
+            self.book(attempts.on_refused(self.cluster, attempt.node.name, attempt.id))
+        else:
+            self.book(self.world.end(attempt, event))
+
+    @precondition(placed)
+    @rule()
+    def run_short_tasks(self):
+        for _ in range(3):
+            for attempt in self.placed()[:3]:
+                self.book(self.world.end(attempt, took_s=0.02))
+            self.schedule()
+
+    @precondition(lambda self: self.cluster.jobs)
+    @rule(
+        pick=PICK, indices=INDICES, verb=st.sampled_from(["cancel", "hold", "release", "requeue"])
+    )
+    def steer(self, pick, indices, verb):
+        job = list(self.cluster.jobs.values())[pick % len(self.cluster.jobs)]
+        arguments = (job, indices) if verb == "requeue" else (self.cluster, job, indices)
+        self.book(getattr(jobs, f"on_{verb}")(*arguments))
+
+    @precondition(lambda self: self.ended)
+    @rule(pick=PICK)
+    def revive(self, pick):
+        task = sorted(self.ended)[pick % len(self.ended)]
+        self.ended.remove(task)
+        had = {task[1]: self.concluded.get(task, 0)}
+        self.book(jobs.on_revive(self.cluster, self.jobs[task[0] - 1], had))
+
+    @rule(name=NAMES, incarnation=st.sampled_from(["first", "second"]), keeps=st.integers(0, 5))
+    def rejoin(self, name, incarnation, keeps):
+        has = list(self.cluster.nodes[name].attempts)[:keeps]
+        self.book(self.world.join(name, CPUS[name], incarnation=incarnation, has=has))
+
+    @rule(name=NAMES, event=st.sampled_from(["drop", "lose", "drain", "undrain", "problem"]))
+    def disturb(self, name, event):
+        if event == "drop":
+            nodes.on_disconnected(self.cluster, name)
+        elif event == "lose":
+            self.book(nodes.on_lost(self.cluster, name, 0))
+        elif event == "problem":
+            nodes.on_problem(self.cluster, name, "the disk is full")
+        else:
+            self.book(nodes.on_drain(self.cluster, name, event == "drain"))
+
+    @invariant()
+    def the_books_agree(self):
+        invariants.check(self.cluster)
+        assert self.cluster.unfinished == sum(self.sizes.values()) - len(self.ended)
+
+    def teardown(self):
+        """Once the nodes are well and nothing is held, all that could ever run does."""
+        for name in CPUS:
+            has = list(self.cluster.nodes[name].attempts) if name in self.cluster.nodes else []
+            self.book(self.world.join(name, 3, has=has))
+            nodes.on_drain(self.cluster, name, False)
+        for job in list(self.cluster.jobs.values()):
+            jobs.on_release(self.cluster, job, IndexSet(range(50)))
+        self.schedule()
+        while self.placed():
+            for attempt in self.placed():
+                self.book(self.world.end(attempt, took_s=0.02))
+            self.schedule()
+        assert len(self.ended) == sum(self.sizes.values())
+
+
+TestEvents = Events.TestCase
+TestEvents.settings = settings(
+    derandomize=True, max_examples=100, stateful_step_count=40, deadline=None
+)
