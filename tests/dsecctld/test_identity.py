@@ -1,11 +1,14 @@
 import logging
 import re
 import stat
+from types import SimpleNamespace
 
 import aiohttp
 import pytest
 
 from dsec import api, link
+from dsec.config import Config
+from dsec.dsecctld.routes import build_app
 from dsec.errors import PermissionDenied, Unauthenticated
 from dsec.states import State
 
@@ -21,8 +24,10 @@ async def tcp(new_rig, caplog):
 
 async def test_over_tcp_nothing_but_health_answers_without_a_token(tcp):
     _, url = tcp
-    targets = [(r.method, r.path) for r in ROUTES if r is not api.LIVE_OUTPUT]
-    for method, path in [*targets, ("GET", link.PATH)]:
+    served = build_app(SimpleNamespace(config=Config()), {}).router.routes()
+    targets = [(route.method, route.resource.canonical) for route in served]
+    assert ("GET", link.PATH) in targets
+    for method, path in targets:
         for headers in ({}, {"Authorization": "Bearer wrong"}):
             target = url + path.format(job_id=1, index=0)
             async with aiohttp.request(method, target, headers=headers) as response:
@@ -82,3 +87,19 @@ async def test_only_admins_run_the_cluster_or_jump_the_queue(rig):
             await request
     with pytest.raises(aiohttp.WSServerHandshakeError, match="403"):
         await rig.dial(token="ada")
+
+
+def test_the_kernel_says_who_calls_on_the_unix_socket(new_cluster, new_terminal, other_user):
+    cluster = new_cluster()
+    stranger = new_terminal(cluster, other_user)
+    cluster.run("dsub --hold --image host --wrap true")
+    stranger.run("USER=root LOGNAME=root dsub --hold --image host --wrap true")
+    assert stranger.run("dq -h -o '%i %u'").stdout.split() == ["2", other_user.name]
+    assert "another user" in stranger.run("dcancel 1 2>&1 || true").stdout
+
+
+def test_an_ordinary_users_cluster_is_closed_to_other_users(new_cluster, new_terminal, other_user):
+    cluster = new_cluster(user=other_user)
+    third = new_terminal(cluster, other_user._replace(uid=other_user.uid - 1))
+    assert f"{other_user.name}'s own" in third.run("dq 2>&1 || true").stdout
+    assert new_terminal(cluster).run("dinfo").stdout

@@ -27,9 +27,10 @@ async def test_a_node_gets_the_job_with_defaults_and_each_task_its_row(new_rig):
     odd = b'{"n": 1e999, "text": "$(touch x)\\u0000"}'
     rows = [Row(data=Raw(odd)), Row(data=Raw(b"{}"), memory_bytes=2 * GIB, time_limit_s=0)]
     await rig.submit(array="3,7", rows=rows)
-    assert [await node.expect(link.Start) for _ in rows] == [
-        link.Start(attempt=(1, 3, 1), memory_bytes=GIB, time_limit_s=60, row=odd),
-        link.Start(attempt=(1, 7, 1), memory_bytes=2 * GIB, time_limit_s=0, row=b"{}"),
+    starts = [await node.expect(link.Start) for _ in rows]
+    assert [(s.attempt, s.memory_bytes, s.time_limit_s, s.row) for s in starts] == [
+        ((1, 3, 1), GIB, 60, odd),
+        ((1, 7, 1), 2 * GIB, 0, b"{}"),
     ]
     job = node.definitions[1]
     assert (job.spec.cpu_millis, job.stack, job.account.uid) == (500, Stack(), os.geteuid())
