@@ -16,6 +16,7 @@ from tests.support.leftovers import is_alive, leftovers, recorded_cgroups
 from tests.support.waiting import wait_until
 
 UNTIL_RELEASED = "--wrap 'echo >>started; until [ -e release ]; do sleep 0.1; done'"
+BREAK_NODE2 = 'mkdir -p "$DSEC_HOME/nodes/node2" && touch "$DSEC_HOME/nodes/node2/sandboxes"'
 
 
 def pids(cluster):
@@ -105,7 +106,7 @@ def test_a_misspelt_setting_is_named_by_up_and_by_doctor(new_cluster):
 
 def test_a_node_that_cannot_start_gives_its_reason_and_leaves_nothing_running(new_cluster):
     cluster = new_cluster(start=False)
-    cluster.run('mkdir -p "$DSEC_HOME/nodes/node2" && touch "$DSEC_HOME/nodes/node2/sandboxes"')
+    cluster.run(BREAK_NODE2)
     assert re.search("node2 did not start: .*sandboxes", cluster.refused("dsec up --nodes 2"))
     assert cluster.leftovers() == []
 
@@ -113,7 +114,7 @@ def test_a_node_that_cannot_start_gives_its_reason_and_leaves_nothing_running(ne
 def test_a_failed_up_spares_what_ran_before(new_cluster):
     cluster = new_cluster()
     job, before = start_task(cluster), pids(cluster)
-    cluster.run('touch "$DSEC_HOME/nodes/node2"')
+    cluster.run(BREAK_NODE2)
     assert "node2 did not start" in cluster.refused("dsec up --nodes 2")
     assert pids(cluster) == before
     cluster.write("release", "")
