@@ -2,6 +2,7 @@
 
 import secrets
 from collections import defaultdict
+from functools import cache
 from itertools import groupby
 from operator import itemgetter
 
@@ -87,10 +88,13 @@ def _next_epoch(connection: Connection) -> AnyRow:
 def _restore_tasks(connection: Connection, cluster: Cluster, live: dict[int, LiveJob]) -> None:
     """What waits is what has neither ended nor an open attempt."""
     of_live_jobs = tasks.c.job_id.in_(select(jobs.c.id).where(_UNFINISHED))
-    for row in connection.execute(
-        tasks.select().where(of_live_jobs, tasks.c.state == State.PENDING)
+    shared = cache(Tries)  # A million tasks that are retried have only a few different counts.
+    for job_id, index, tried, failures, losses in connection.execute(
+        select(tasks.c["job_id", "task_index", "attempts", "failures", "losses"]).where(
+            of_live_jobs, tasks.c.state == State.PENDING, tasks.c.attempts > 0
+        )
     ):
-        live[row.job_id].tasks.tries[row.task_index] = Tries(row.attempts, row.failures, row.losses)
+        live[job_id].tasks.tries[index] = shared(tried, failures, losses)
     ended = connection.execute(
         select(tasks.c.job_id, tasks.c.task_index)
         .where(of_live_jobs, tasks.c.state != State.PENDING)

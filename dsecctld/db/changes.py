@@ -48,10 +48,16 @@ _PLACE = _upsert(
 )
 _WITHDRAW = tables.attempts.delete().where(_ATTEMPT)
 _CONCLUDE = tables.attempts.update().where(_ATTEMPT)
-_END = "state sequence final_attempt exit_code ended_at"
-_TRIES = "attempts failures losses"
-_SET_TASK = _upsert(tables.tasks, f"job_id task_index {_END} {_TRIES}", f"{_END} {_TRIES}")
-_CANCEL = _upsert(tables.tasks, f"job_id task_index {_END} {_TRIES}", updated=_END)
+_TASK = "state sequence final_attempt exit_code ended_at attempts failures losses"
+_SET_TASK = _upsert(tables.tasks, f"job_id task_index {_TASK}", updated=_TASK)
+# The database makes the rows of a whole run, since all other commits wait meanwhile.
+_CANCEL = text(
+    "INSERT INTO tasks (job_id, task_index, state, sequence, ended_at, attempts, failures, losses)"
+    " WITH RECURSIVE run (n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM run WHERE n + 1 < :count)"
+    f" SELECT :job, :start + n, '{State.CANCELLED}', :sequence + n, :at, 0, 0, 0 FROM run"
+    " WHERE true ON CONFLICT (job_id, task_index) DO UPDATE"
+    " SET state = excluded.state, sequence = excluded.sequence, ended_at = excluded.ended_at"
+)
 _REVIVE = text(
     f"UPDATE tasks SET state = '{State.PENDING}', failures = 0, losses = 0,"
     " final_attempt = NULL, exit_code = NULL, ended_at = NULL"
@@ -95,7 +101,7 @@ class Changes:
         execute(_WITHDRAW, (attempt_key(key) for key, row in self.attempts.items() if not row))
         execute(_CONCLUDE, self.outcomes)
         execute(_SET_TASK, self.tasks)
-        execute(_CANCEL, self._cancelled_tasks())
+        execute(_CANCEL, self._cancelled_runs())
         execute(_SET_JOB, ({"job": job, "held": held} for job, held in self.holds.items()))
         execute(_SET_JOB, ({"job": job, "ended_at": at} for job, at in self.job_ends.items()))
         execute(_SET_NODE, self.nodes.values())
@@ -108,21 +114,17 @@ class Changes:
             for run in indices.runs():
                 yield {"job": job_id, "start": run.start, "stop": run.stop}
 
-    def _cancelled_tasks(self) -> Iterator[Values]:
-        for job_id, indices, first_sequence, at in self.cancelled:
-            for sequence, index in enumerate(indices, first_sequence):
+    def _cancelled_runs(self) -> Iterator[Values]:
+        for job_id, indices, sequence, at in self.cancelled:
+            for run in indices.runs():
                 yield {
-                    "job_id": job_id,
-                    "task_index": index,
-                    "state": State.CANCELLED.value,
+                    "job": job_id,
+                    "start": run.start,
+                    "count": len(run),
                     "sequence": sequence,
-                    "final_attempt": None,
-                    "exit_code": None,
-                    "ended_at": at,
-                    "attempts": 0,
-                    "failures": 0,
-                    "losses": 0,
+                    "at": at,
                 }
+                sequence += len(run)
 
 
 def attempt_key(attempt: AttemptId) -> Values:
