@@ -90,7 +90,7 @@ def _restore_tasks(connection: Connection, cluster: Cluster, live: dict[int, Liv
     of_live_jobs = tasks.c.job_id.in_(select(jobs.c.id).where(_UNFINISHED))
     shared = cache(Tries)  # A million tasks that are retried have only a few different counts.
     for job_id, index, tried, failures, losses in connection.execute(
-        select(tasks.c["job_id", "task_index", "attempts", "failures", "losses"]).where(
+        select(*tasks.c["job_id", "task_index", "attempts", "failures", "losses"]).where(
             of_live_jobs, tasks.c.state == State.PENDING, tasks.c.attempts > 0
         )
     ):
