@@ -46,8 +46,11 @@ def _spelt_out(ctx: click.Context, args: list[str]) -> list[str]:
     """Click knows neither abbreviations nor a value that is optional only after `=`."""
     words = deque(args)
     flags: list[str] = []
+    switches = [
+        name for param in ctx.command.params if param.name not in FLAGS for name in param.opts
+    ]
     try:
-        for name, value in take_flags(words):
+        for name, value in take_flags(words, switches):
             word = f"--{name}" if value is None else f"--{name}={value}"
             # Click orders switches by their first use, and the last of two opposites must win.
             flags = [earlier for earlier in flags if earlier != word] + [word]

@@ -12,12 +12,12 @@ from msgspec.structs import replace
 from dsec.api import Submission
 from dsec.errors import InvalidRequest
 from dsec.indices import IndexSet
-from dsec.spec import HOST_IMAGE, JobSpec, Row
+from dsec.spec import HOST_IMAGE, Foreground, JobSpec, Row
 from libdsec.submission import paths, values
 from libdsec.submission.directives import read_directives
 from libdsec.submission.environment import exported
 from libdsec.submission.options import SUBMIT_FLAGS, StrPath, SubmitOptions
-from libdsec.submission.script import Script, open_script, wrap_command
+from libdsec.submission.script import Script, open_script, run_arguments, wrap_command
 from libdsec.submission.settings import Setting, Settings
 
 _Item = TypeVar("_Item")
@@ -59,6 +59,17 @@ def prepare(
     spec = _with_host_files(spec, settings, warn)
     submission = Submission(spec=spec, rows=rows, test_only=_is_on(settings, "test_only"))
     return Prepared(submission, _is_on(settings, "wait"), _is_on(settings, "parsable"))
+
+
+def prepare_foreground(
+    argv: Sequence[str], options: Mapping[str, object], foreground: Foreground, warn: Warn
+) -> Submission:
+    """What drun sends: one task that runs `argv`, once."""
+    settings = Settings((), [Setting(k, v) for k, v in options.items() if v is not None])
+    spec = _base_spec(run_arguments(argv[0]), argv, settings)
+    spec = _with_resources(replace(spec, foreground=foreground, requeue=False), settings)
+    spec, _ = _with_tasks(spec, settings, warn)
+    return Submission(spec=_with_host_files(spec, settings, warn))
 
 
 def _is_on(settings: Settings, key: str) -> bool:
@@ -131,6 +142,7 @@ def _with_resources(spec: JobSpec, settings: Settings) -> JobSpec:
         memory_bytes=memory_bytes,
         time_limit_s=time_limit_s,
         warning=settings.get("signal", values.warning_signal),
+        oversubscribe=_is_on(settings, "oversubscribe"),
     )
 
 
@@ -163,7 +175,7 @@ def _with_host_files(spec: JobSpec, settings: Settings, warn: Warn) -> JobSpec:
         submit_dir = paths.current_folder()
         workdir = base = settings.get("chdir", paths.host_folder) or submit_dir
         default_name = "dsec-%A_%a.out" if spec.array else "dsec-%j.out"
-        default_output = paths.file_pattern(default_name, base, warn)
+        default_output = None if spec.foreground else paths.file_pattern(default_name, base, warn)
         env = environment("ALL") if env is None else env
     pattern = partial(paths.file_pattern, base=base, warn=warn)
     binds = settings.every("bind", partial(paths.binds, sealed=spec.sealed))

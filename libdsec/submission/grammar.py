@@ -1,7 +1,7 @@
 """Splits words into flags and values by sbatch's rules, which are those of getopt_long."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from dsec.errors import InvalidRequest
 from libdsec.submission import sbatch_flags
@@ -21,12 +21,20 @@ class UnknownFlag(InvalidRequest):
         self.flag = flag
 
 
-def take_flags(words: deque[str]) -> Iterator[tuple[str, str | None]]:
-    """Take the leading flags off `words`. Each is its full name, with no dashes, and its value."""
+def take_flags(
+    words: deque[str], switches: Container[str] = ()
+) -> Iterator[tuple[str, str | None]]:
+    """Take the leading flags off `words`. Each is its full name, with no dashes, and its value.
+
+    `switches` are flags of the command's own, such as `--pty`.
+    """
     while words and words[0].startswith("-") and words[0] != "-":
         word = words.popleft()
         if word == "--":
             return
+        if word in switches:
+            yield word.removeprefix("--"), None
+            continue
         if word.startswith("--"):
             typed, equals, value = word[2:].partition("=")
             name = _full_name(typed)

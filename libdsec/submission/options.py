@@ -49,6 +49,9 @@ class SubmitOptions(TypedDict, total=False):
         str | int | None,
         Flag("Signal the task S seconds (60) before its time limit.", "[B:]SIG[@S]"),
     ]
+    oversubscribe: Annotated[
+        bool | None, Flag("Reserve nothing: CPUs and memory are only limits.", letter="s")
+    ]
     nodes: Annotated[str | int | None, Flag("A task runs on one node.", "1", "N")]
     ntasks: Annotated[str | int | None, Flag("A task runs its script once.", "1", "n")]
 
@@ -108,6 +111,13 @@ SUBMIT_FLAGS: dict[str, Flag] = {
 FLAGS = SUBMIT_FLAGS | {
     "parsable": Flag("Print the job's id alone."),
     "wait": Flag("Wait for the job, and exit 0 only if every task completed.", letter="W"),
+}
+# One task that runs once, with no row and no script, has no use for the rest.
+FOREGROUND_FLAGS = {
+    key: flag
+    for key, flag in SUBMIT_FLAGS.items()
+    if key not in {"array", "manifest", "input", "wrap", "test_only"}
+    and key not in {"requeue", "no_requeue", "retries"}
 }
 
 

@@ -7,8 +7,8 @@ As for getopt, a name ends in `=` if it takes a value, and in `?` if that is opt
 # never makes a working script ambiguous.
 SHARED = """
     array= chdir= comment= cpus-per-task= error= exclude= export= hold input= job-name= mem=
-    mem-per-cpu= network= nice? no-requeue nodelist= nodes= ntasks= open-mode= output= parsable
-    requeue signal= test-only time= wait wrap=
+    mem-per-cpu= network= nice? no-requeue nodelist= nodes= ntasks= open-mode= output=
+    oversubscribe parsable requeue signal= test-only time= wait wrap=
 """
 
 # Mail, billing, queue policy and placement hints: the script computes the same without them.
@@ -16,7 +16,7 @@ HARMLESS = """
     account= acctg-freq= cluster= cluster-constraint= clusters= consolidate-segments contiguous
     core-spec= cpu-freq= delay-boot= distribution= extra= get-user-env? gpu-bind= gpu-freq=
     gres-flags= hint= ignore-pbs kill-on-invalid-dep= mail-type= mail-user= mcs-label= mem-bind=
-    no-kill? ntasks-per-core= ntasks-per-socket= oom-kill-step? overcommit oversubscribe partition=
+    no-kill? ntasks-per-core= ntasks-per-socket= oom-kill-step? overcommit partition=
     power= prefer= priority= profile= propagate? qos= quiet reservation= segment= spread-job
     spread-segments stepmgr switches= thread-spec= threads-per-core= time-min= tmp= tres-bind=
     use-min-nodes verbose wait-all-nodes= wckey=
@@ -63,7 +63,6 @@ LETTERS = {
     "Q": "quiet",
     "q": "qos",
     "S": "core-spec",
-    "s": "oversubscribe",
     "V": "version",
     "v": "verbose",
 }

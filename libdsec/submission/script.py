@@ -27,6 +27,14 @@ def wrap_command(command: str) -> Script:
     return Script("--wrap", "wrap", b"#!/bin/sh\n" + os.fsencode(command) + b"\n")
 
 
+def run_arguments(program: str) -> Script:
+    """A script that runs its arguments, which start with `program`. No shell parses them."""
+    if not program:
+        raise InvalidRequest("the command is empty")
+    name = os.fsencode(os.path.basename(program)).decode(errors="replace")
+    return Script(program, name, b'#!/bin/sh\nexec "$@"\n')
+
+
 def open_script(path: str) -> Script:
     """As in sbatch, a bare name that is not in the current folder is looked for on PATH."""
     found = path

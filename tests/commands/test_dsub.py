@@ -27,6 +27,12 @@ def test_flags_are_read_as_sbatch_reads_them(cluster):
     assert (spec.nice, spec.requeue) == (100, False)
 
 
+def test_oversubscribe_is_a_flag_and_a_directive(cluster):
+    assert held(cluster, "-s --wrap true").oversubscribe
+    assert held(cluster, "", stdin="#SBATCH --oversubscribe\ntrue\n").oversubscribe
+    assert not held(cluster, "--wrap true").oversubscribe
+
+
 def test_the_last_of_two_opposite_switches_wins(cluster):
     assert held(cluster, "--requeue --no-requeue --requeue --wrap true").requeue
     assert not held(cluster, "--requeue --no-requeue --wrap true").requeue
@@ -43,6 +49,7 @@ def test_a_flag_that_is_not_given_leaves_its_directive_in_force(cluster):
         ("--partition short --wrap true", "--partition"),
         ("--manifst rows.csv", "--manifest"),
         ("-Z", "-Z"),
+        ("--pty --wrap true", "--pty"),
         ("--wrap", "--wrap needs a value"),
         ("--wrap echo hello", "a script or --wrap, not both"),
         ("--mem $'\\e[2J' --wrap true", "--mem: '\\x1b[2J' is not a size"),

@@ -145,6 +145,7 @@ def test_a_task_has_the_variables_that_the_manual_lists(cluster):
     task = cluster.wait(job)[1]
     env = dict(line.split("=", 1) for line in cluster.log(task).splitlines())
     expected = {
+        "JOB_ID": f"{job}_6",
         "JOB_NAME": "vars",
         "JOB_USER": task["user"],
         "ARRAY_JOB_ID": str(job),
@@ -262,3 +263,9 @@ def test_wait_outlasts_a_restart_of_the_controller(new_cluster):
 def test_the_warning_signal_comes_before_the_time_limit(cluster):
     script = "#DSUB --time 60s --signal B:USR1@59\ntrap 'echo saved; exit' USR1\nsleep 60 & wait\n"
     assert cluster.finish("", stdin=script)["stdout"] == "saved\n"
+
+
+def test_oversubscribed_tasks_share_what_a_reservation_would_keep_to_itself(cluster):
+    job = cluster.submit("-s -a 0-5 -c 4 --mem 4G --wrap 'sleep 600'")
+    cluster.wait_for_state(job, "RUNNING")
+    assert cluster.finish("-c 4 --wrap true")["state"] == "COMPLETED"

@@ -40,6 +40,7 @@ def spec_of(**options):
         ("retries", ["2", 2], "retries", 2),
         ("requeue", [False], "requeue", False),
         ("no_requeue", [True], "requeue", False),
+        ("oversubscribe", [True], "oversubscribe", True),
         ("hold", [True], "hold", True),
         ("network", ["host"], "network", "host"),
         ("open_mode", ["append"], "append_output", True),
