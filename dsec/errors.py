@@ -2,6 +2,8 @@
 
 from typing import ClassVar
 
+from dsec.states import State
+
 
 class DSecError(Exception):
     """A failure of the platform or of a request. A command that fails is a result instead."""
@@ -78,6 +80,12 @@ class SandboxEnded(DSecError):
 
     code = "sandbox_ended"
     http_status = 410
+
+    def __init__(self, message: str, state: State | None = None, reason: str = "") -> None:
+        super().__init__(message)
+        # The client fills these in from the controller. None if that can't say.
+        self.state = state
+        self.reason = reason
 
 
 class Starved(DSecError):

@@ -21,5 +21,10 @@ def verify_ticket(key: bytes, token: str, now: float) -> AttemptId:
     return AttemptId(job_id, index, number)
 
 
+def same_sandbox(token: str, other: str) -> bool:
+    """Whether two tickets are for the same attempt. It checks neither."""
+    return token.split(".")[:3] == other.split(".")[:3]
+
+
 def _signature(key: bytes, claim: str) -> str:
     return hmac.digest(key, claim.encode(), "sha256").hex()

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from dsec.api import Progress, TaskInfo
+    from dsec.calls import HistoryEntry
     from dsec.errors import (
         Conflict,
         DSecError,
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
         LimitExceeded,
         NotFound,
         PermissionDenied,
+        SandboxEnded,
+        Starved,
         StorageFailed,
         Unauthenticated,
         Unavailable,
@@ -22,20 +25,38 @@ if TYPE_CHECKING:
     )
     from dsec.states import State
     from libdsec.client import DSecClient
+    from libdsec.errors import SandboxOSError, StartTimeout
     from libdsec.job import Job
     from libdsec.local import LocalCluster
+    from libdsec.run_args import DSecContainerRunArgs
+    from libdsec.sandbox.command import CommandResult
+    from libdsec.sandbox.process import Process
+    from libdsec.sandbox.sandbox import Sandbox
+    from libdsec.sandbox.shell import Shell
+    from libdsec.sandbox.web import HttpResponse
 
 __all__ = [
+    "CommandResult",
     "Conflict",
     "DSecClient",
+    "DSecContainerRunArgs",
     "DSecError",
+    "HistoryEntry",
+    "HttpResponse",
     "InvalidRequest",
     "Job",
     "LimitExceeded",
     "LocalCluster",
     "NotFound",
     "PermissionDenied",
+    "Process",
     "Progress",
+    "Sandbox",
+    "SandboxEnded",
+    "SandboxOSError",
+    "Shell",
+    "StartTimeout",
+    "Starved",
     "State",
     "StorageFailed",
     "TaskInfo",
@@ -45,10 +66,19 @@ __all__ = [
 ]
 
 _MODULES = dict.fromkeys(__all__, "dsec.errors") | {
+    "CommandResult": "libdsec.sandbox.command",
     "DSecClient": "libdsec.client",
+    "DSecContainerRunArgs": "libdsec.run_args",
+    "HistoryEntry": "dsec.calls",
+    "HttpResponse": "libdsec.sandbox.web",
     "Job": "libdsec.job",
     "LocalCluster": "libdsec.local",
+    "Process": "libdsec.sandbox.process",
     "Progress": "dsec.api",
+    "Sandbox": "libdsec.sandbox.sandbox",
+    "SandboxOSError": "libdsec.errors",
+    "Shell": "libdsec.sandbox.shell",
+    "StartTimeout": "libdsec.errors",
     "State": "dsec.states",
     "TaskInfo": "dsec.api",
 }

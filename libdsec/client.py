@@ -2,26 +2,40 @@
 
 import asyncio
 import os
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from contextlib import aclosing
 from typing import Self, Unpack
 
 from dsec import api
-from dsec.errors import InvalidRequest
+from dsec.errors import InvalidRequest, NotFound
+from dsec.ids import parse_selectors
+from dsec.indices import MAX_INDEX
+from libdsec import caller, checks
+from libdsec.connections import Connections
+from libdsec.errors import ended, start_timeout
 from libdsec.job import Job
-from libdsec.submission import SubmitOptions, build_submission
+from libdsec.run_args import DSecContainerRunArgs, encode_spec
+from libdsec.sandbox.channel import Channel
+from libdsec.sandbox.sandbox import Sandbox
+from libdsec.submission import SubmitOptions
+from libdsec.submission.build import prepare
+from libdsec.submission.options import SUBMIT_FLAGS
 from libdsec.transport.asynchronous import AsyncConnection
 from libdsec.transport.endpoint import find_endpoint
+
+# Connections from before a fork. They are the parent's, so the child must not close them.
+_inherited: list[Connections] = []
 
 
 class DSecClient:
     """A client of the cluster at `url`; by default, of the one that the commands would use.
 
-    Use it with `async with`, or between `open()` and `close()`, on one event loop.
+    Use it as a context manager, or between `open()` and `close()`.
     """
 
     def __init__(self, url: str | None = None, token: str | None = None) -> None:
         self._endpoint = find_endpoint(url, token)
-        self._connection: AsyncConnection | None = None
+        self._open: Connections | None = None
 
     @property
     def url(self) -> str:
@@ -29,19 +43,19 @@ class DSecClient:
 
     async def open(self) -> None:
         """Connect, or raise `Unavailable` if no cluster is there."""
-        if self._connection is None:
-            self._connection = AsyncConnection(self._endpoint)
+        if self._open is None:
+            self._open = Connections(self._endpoint)
         try:
-            await self._connection.call(api.HEALTH, api.Nothing())
+            await self._controller().call(api.HEALTH, api.Nothing())
         except BaseException:
             await self.close()
             raise
 
     async def close(self) -> None:
-        """Disconnect. Jobs go on."""
-        connection, self._connection = self._connection, None
-        if connection:
-            await connection.aclose()
+        """Disconnect. Jobs and sandboxes go on; those still being created are withdrawn."""
+        if self._open:
+            connections, self._open = self._connections(), None
+            await connections.aclose()
 
     async def __aenter__(self) -> Self:
         await self.open()
@@ -49,6 +63,98 @@ class DSecClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    async def run_container(
+        self,
+        args: DSecContainerRunArgs | None = None,
+        timeout: float | None = None,
+        *,
+        key: str | None = None,
+    ) -> Sandbox:
+        """Wait in the queue for a sandbox. The same `key` again returns the same one.
+
+        After `timeout` seconds this raises `StartTimeout`. That, or a cancel, withdraws the task.
+        """
+        spec = encode_spec(DSecContainerRunArgs() if args is None else args)
+        key = "" if key is None else checks.key(key)
+        info = await self._connections().creator.create(spec, key, checks.timeout_s(timeout))
+        return Sandbox(Channel(self._connections, info), info, 0)
+
+    async def run_containers(
+        self,
+        args: DSecContainerRunArgs | Iterable[DSecContainerRunArgs] | None = None,
+        count: int | None = None,
+        *,
+        timeout: float | None = None,
+        key: str | None = None,
+    ) -> AsyncGenerator[Sandbox]:
+        """One array job, of `count` like sandboxes or of one for each of `args`.
+
+        Yields each as it becomes ready. If one fails to start, that is raised after the rest have
+        come. Those not yet yielded are withdrawn when the loop is left or `timeout` runs out.
+        Each sandbox has the key `KEY/INDEX`.
+        """
+        if isinstance(args, Iterable):
+            if count is not None:
+                raise InvalidRequest("give one args and a count, or a list of args, not both")
+            specs = [encode_spec(each) for each in args]
+        else:
+            spec = encode_spec(DSecContainerRunArgs() if args is None else args)
+            specs = [spec] * checks.integer("count", count, 0, MAX_INDEX)
+        prefix = None if key is None else checks.key(key)
+        wanted = [(spec, f"{prefix}/{at}" if prefix else "") for at, spec in enumerate(specs)]
+        creator = self._connections().creator
+        async with aclosing(creator.create_array(wanted, checks.timeout_s(timeout))) as started:
+            async for place, info in started:
+                yield Sandbox(Channel(self._connections, info), info, place)
+
+    async def attach(self, id: str | int, timeout: float | None = None) -> Sandbox:  # noqa: A002
+        """The sandbox of an interactive or a batch task, waiting for it if it is still queued.
+
+        Raises `SandboxEnded` if it has ended. After `timeout` seconds this raises `StartTimeout`,
+        and the task stays queued.
+        """
+        timeout_s = checks.timeout_s(timeout)
+        info = await self._find_task(str(id))
+        if not (info.ticket or info.state.is_final):
+            connections, task = self._connections(), (info.job_id, info.index)
+            try:
+                info = await asyncio.wait_for(connections.readiness.wait(task), timeout_s)
+            except TimeoutError:
+                raise start_timeout(info, 1, timeout_s) from None
+        if info.state.is_final:
+            raise ended(info)
+        return Sandbox(Channel(self._connections, info), info, info.index, may_be_batch=True)
+
+    async def list_sandboxes(
+        self, name: str | None = None, labels: Mapping[str, str] | None = None
+    ) -> list[Sandbox]:
+        """The interactive tasks that run or wait, with this name and all of these labels.
+
+        A call to one that still waits in the queue waits with it.
+        """
+        query = api.SandboxQuery(names=_names(name), labels=_labels(labels))
+        found = await self._connections().tasks.find(query)
+        return [Sandbox(Channel(self._connections, info), info, info.index) for info in found]
+
+    async def stop(
+        self,
+        *sandboxes: Sandbox | str | Iterable[Sandbox | str],
+        name: str | None = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> int:
+        """Stop the interactive tasks that match all that is given, and return how many.
+
+        Takes sandboxes and ids, alone or in lists. With nothing to match by, it refuses.
+        """
+        steering = api.Steering(
+            action="stop", ids=_ids(sandboxes), names=_names(name), labels=_labels(labels)
+        )
+        if sandboxes and not steering.ids:
+            return 0
+        if not (steering.ids or steering.names or steering.labels):
+            raise InvalidRequest("say which sandboxes to stop: give them, a name or labels")
+        return (await self._controller().call(api.STEER, steering)).task_count
 
     async def submit(
         self,
@@ -58,7 +164,7 @@ class DSecClient:
     ) -> Job:
         """Queue a job as `dsub` does. On return it is on the controller's disk."""
         controller = self._controller()
-        submission = await asyncio.to_thread(build_submission, script, args, **options)
+        submission = await _build_submission(script, args, options)
         if submission.test_only:
             raise InvalidRequest("test_only makes no job to return; call check() for that")
         submitted = await controller.call(api.SUBMIT, submission)
@@ -74,16 +180,66 @@ class DSecClient:
         """`dsub --test-only`: raise what `submit` would, or return the number of tasks."""
         controller = self._controller()
         options["test_only"] = True
-        submission = await asyncio.to_thread(build_submission, script, args, **options)
+        submission = await _build_submission(script, args, options)
         return (await controller.call(api.SUBMIT, submission)).task_count
 
     def job(self, id: int | str) -> Job:  # noqa: A002
-        """The job with this id, whoever submitted it. Await it to check that it exists."""
+        """The job with this id, whoever submitted it. Its first call checks that it exists."""
         if not (str(id).isascii() and str(id).isdecimal()):
             raise InvalidRequest(f"{id!r} is not a job's id; write it like 12")
         return Job(int(id), self._controller)
 
+    async def _find_task(self, task_id: str) -> api.SandboxInfo:
+        (job_id, indices), *more = parse_selectors(task_id)
+        if more or (indices is not None and len(indices) != 1):
+            raise InvalidRequest(f"{task_id!r} is not one task's id; write it like 12 or 12_3")
+        query = api.SandboxQuery(ids=(f"{job_id}_{indices.first if indices else 0}",))
+        found = await self._connections().tasks.find(query)
+        if indices is None and not (found and found[0].id == str(job_id)):
+            raise InvalidRequest(f"job {job_id} is an array; name one task, as in {job_id}_3")
+        if not found:
+            raise NotFound(f"there is no task {task_id}")
+        return found[0]
+
     def _controller(self) -> AsyncConnection:
-        if self._connection is None:
-            raise InvalidRequest("the client is not open; use `async with`, or await its open()")
-        return self._connection
+        return self._connections().controller
+
+    def _connections(self) -> Connections:
+        if self._open is None:
+            raise InvalidRequest("the client is not open; call its open(), or use it in a `with`")
+        if self._open.loop is not asyncio.get_running_loop():
+            if self._open.pid == os.getpid() and not self._open.loop.is_closed():
+                raise InvalidRequest("the client belongs to the event loop that opened it")
+            _inherited.append(self._open)
+            self._open = Connections(self._endpoint)
+        return self._open
+
+
+async def _build_submission(
+    script: str | os.PathLike[str] | None, args: Sequence[str], options: SubmitOptions
+) -> api.Submission:
+    if unknown := sorted(options.keys() - SUBMIT_FLAGS.keys()):
+        raise TypeError(f"unknown option {unknown[0]!r}; the options are {', '.join(SUBMIT_FLAGS)}")
+    notes: list[str] = []
+    prepared = await asyncio.to_thread(prepare, script, args, options, notes.append)
+    for note in notes:
+        caller.warn(note, stacklevel=3)
+    return prepared.submission
+
+
+def _names(name: str | None) -> tuple[str, ...]:
+    return () if name is None else (checks.word("name", name),)
+
+
+def _labels(labels: Mapping[str, str] | None) -> tuple[str, ...]:
+    return tuple(f"{name}={value}" for name, value in checks.pairs("labels", labels or {}).items())
+
+
+def _ids(sandboxes: Iterable[object]) -> tuple[str, ...]:
+    ids: list[str] = []
+    for each in sandboxes:
+        if isinstance(each, Iterable) and not isinstance(each, str | bytes | Mapping):
+            ids += _ids(each)
+        else:  # By its `id`, so that the blocking twin's sandboxes serve too.
+            ids.append(checks.word("a sandbox's id", getattr(each, "id", each)))
+    return tuple(ids)

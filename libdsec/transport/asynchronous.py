@@ -32,8 +32,7 @@ class AsyncConnection:
         self._prompt_calls = asyncio.Semaphore(_MAX_PROMPT_CALLS)
         self._session: aiohttp.ClientSession | None = None
         self._address = ExitStack()
-        scheme = "https" if endpoint.tls else "http"
-        self._origin = str(URL.build(scheme=scheme, host=endpoint.host, port=endpoint.port))
+        self._origin = origin(endpoint)
 
     async def aclose(self) -> None:
         self._closed = True
@@ -83,11 +82,18 @@ class AsyncConnection:
         if self._closed:
             raise DSecError("the client is closed")
         if self._session is None:
-            connector: aiohttp.BaseConnector
-            if path := self._endpoint.socket_path:
-                address = self._address.enter_context(socket_address(path))
-                connector = aiohttp.UnixConnector(address, limit=0)
-            else:
-                connector = aiohttp.TCPConnector(limit=0)
+            connector = new_connector(self._endpoint, self._address)
             self._session = aiohttp.ClientSession(connector=connector)
         return self._session
+
+
+def origin(endpoint: Endpoint) -> str:
+    scheme = "https" if endpoint.tls else "http"
+    return str(URL.build(scheme=scheme, host=endpoint.host, port=endpoint.port))
+
+
+def new_connector(endpoint: Endpoint, lifetime: ExitStack) -> aiohttp.BaseConnector:
+    """It can connect until `lifetime` is closed."""
+    if path := endpoint.socket_path:
+        return aiohttp.UnixConnector(lifetime.enter_context(socket_address(path)), limit=0)
+    return aiohttp.TCPConnector(limit=0)

@@ -41,7 +41,7 @@ class Retry:
             patience_s = 0
         return self._pause(
             patience_s,
-            f"no cluster answers at {self._endpoint.url} ({_cause(error)});"
+            f"no cluster answers at {self._endpoint.url} ({cause_of(error)});"
             " start one with `dsec up`, or set DSEC_HOME or DSEC_URL",
         )
 
@@ -54,7 +54,7 @@ class Retry:
         elif first:
             return 0  # Most likely a kept connection that the daemon had closed.
         return self._pause(
-            self._retry_s, f"{self._endpoint.url} stopped answering ({_cause(error)})"
+            self._retry_s, f"{self._endpoint.url} stopped answering ({cause_of(error)})"
         )
 
     def after_refusal(self, error: DSecError) -> float:
@@ -75,7 +75,7 @@ class Retry:
         return min(max(failing_s / 4, _MIN_PAUSE_S), _MAX_PAUSE_S)
 
 
-def _cause(error: Exception) -> str:
+def cause_of(error: Exception) -> str:
     if isinstance(error, TimeoutError):
         return "timed out"
     if isinstance(error, ConnectionError | FileNotFoundError) and error.errno:

@@ -1,0 +1,104 @@
+"""What a caller asks of a sandbox, and the spec that this becomes."""
+
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import cache
+
+import msgspec
+
+from dsec.errors import InvalidRequest
+from dsec.spec import HOST_IMAGE, InteractiveSpec
+from dsec.units import MIB, parse_time_limit
+from libdsec import checks
+
+_MAX_SECONDS = 10 * 365 * 86400
+
+
+@dataclass(kw_only=True, slots=True)
+class DSecContainerRunArgs:
+    """A container sandbox. What is None takes the cluster's default, or the image's."""
+
+    container_image: str = HOST_IMAGE
+    # Limits, not reservations. A megabyte is 2**20 bytes.
+    memory_limit_mb: float | None = None
+    cpu_cores_limit: float | None = None
+    # Seconds without a call, after which the sandbox is stopped. Zero is never.
+    ttl_running_stop: float | None = None
+    network_rules: Mapping[str, bool] = field(default_factory=dict)
+    # NAME or UID, with :GROUP if wanted.
+    init_user: str | int | None = None
+    env: Mapping[str, str] = field(default_factory=dict)
+    workdir: checks.StrPath | None = None
+    name: str = ""
+    labels: Mapping[str, str] = field(default_factory=dict)
+    # Of its whole life: seconds, or text as `dsub --time` takes it. Zero is no limit.
+    time_limit: float | timedelta | str | None = None
+
+
+def encode_spec(args: DSecContainerRunArgs) -> bytes:
+    """The `InteractiveSpec` as JSON, by which equal ones are told."""
+    if not isinstance(args, DSecContainerRunArgs):
+        raise InvalidRequest(f"args must be a DSecContainerRunArgs, not {type(args).__name__}")
+    _check_network_rules(args.network_rules or {})
+    spec = InteractiveSpec(
+        name=checks.text("name", args.name or ""),
+        labels=checks.pairs("labels", args.labels or {}),
+        image=checks.word("container_image", args.container_image),
+        env=checks.pairs("env", args.env or {}),
+        workdir=None if args.workdir is None else _workdir(args.workdir),
+        user=None if args.init_user is None else checks.user("init_user", args.init_user),
+        cpu_millis=_scaled("cpu_cores_limit", args.cpu_cores_limit, 0.01, 10**6, 1000),
+        memory_bytes=_scaled("memory_limit_mb", args.memory_limit_mb, 4, 2**30, MIB),
+        time_limit_s=_time_limit_s(args.time_limit),
+        idle_stop_s=_seconds("ttl_running_stop", args.ttl_running_stop),
+    )
+    encoded = msgspec.json.encode(spec)
+    try:
+        # The controller would refuse the whole request, and with it other callers' sandboxes.
+        msgspec.json.decode(encoded, type=InteractiveSpec)
+    except msgspec.ValidationError as error:
+        raise InvalidRequest(f"bad DSecContainerRunArgs: {error}") from None
+    return encoded
+
+
+def _workdir(value: object) -> str:
+    if not (workdir := checks.word("workdir", value)).startswith("/"):
+        raise InvalidRequest(f"workdir must be an absolute path, not {workdir!r}")
+    return workdir
+
+
+def _scaled(what: str, value: object, low: float, high: float, unit: int) -> int | None:
+    return None if value is None else round(checks.number(what, value, low, high) * unit)
+
+
+def _seconds(what: str, value: object) -> float | None:
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    if value is None or value == math.inf:
+        return None if value is None else 0
+    return checks.number(what, value, 0, _MAX_SECONDS)
+
+
+def _time_limit_s(value: object) -> int | None:
+    seconds = _seconds("time_limit", parse_time_limit(value) if isinstance(value, str) else value)
+    return None if seconds is None else math.ceil(seconds)
+
+
+def _check_network_rules(rules: object) -> None:
+    if not isinstance(rules, Mapping) or not all(
+        isinstance(name, str) and isinstance(allowed, bool) for name, allowed in rules.items()
+    ):
+        raise InvalidRequest(f"network_rules must map names to True or False, not {rules!r}")
+    if any(rules.values()):
+        _warn_once_of_no_network()
+
+
+@cache
+def _warn_once_of_no_network() -> None:
+    logging.getLogger("libdsec").warning(
+        "network_rules allows something, but this cluster has no allow-lists:"
+        " sandboxes get no network beyond their own loopback"
+    )

@@ -1,0 +1,239 @@
+"""What can be done with a sandbox."""
+
+from collections.abc import Mapping, Sequence
+from types import NoneType
+from typing import Self
+
+from dsec import api, calls
+from dsec.errors import Conflict, InvalidRequest
+from dsec.states import State
+from dsec.units import GIB
+from libdsec import checks
+from libdsec.sandbox import download, files, upload, web
+from libdsec.sandbox.channel import Channel
+from libdsec.sandbox.command import CommandResult, checked_argv, launch, new_command, result_from
+from libdsec.sandbox.process import Process, new_terminal
+from libdsec.sandbox.shell import Shell
+from libdsec.sandbox.web import HttpResponse
+
+_MAX_LIMIT = 2**62
+
+
+class Sandbox:
+    """Comes from a `DSecClient`. As a context manager it is stopped on exit."""
+
+    def __init__(
+        self, channel: Channel, info: api.SandboxInfo, index: int, *, may_be_batch: bool = False
+    ) -> None:
+        self._channel = channel
+        self._index = index
+        self._name = info.name
+        self._labels = info.labels
+        self._may_be_batch = may_be_batch
+
+    def __repr__(self) -> str:
+        return f"<Sandbox {self.id}>"
+
+    @property
+    def id(self) -> str:
+        """Its task's id, as `dq` shows it and `DSecClient.attach` takes it."""
+        return self._channel.id
+
+    @property
+    def index(self) -> int:
+        """Its place in the request. For one that was attached or listed, its index in its job."""
+        return self._index
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return dict(self._labels)
+
+    async def run_shell(
+        self,
+        cmd: str,
+        timeout: float | None = None,
+        *,
+        cwd: checks.StrPath | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | int | None = None,
+        stdin: checks.Data | None = None,
+        key: str | None = None,
+    ) -> CommandResult:
+        """Run `cmd` in a fresh shell: bash where the image has it, else /bin/sh.
+
+        A second call with the same `key` returns the first one's result. Cancelling the call
+        kills the command, unless it has a key.
+        """
+        command = new_command(checks.text("cmd", cmd), (), timeout, cwd, env, user)
+        return await self._run(command, stdin, key)
+
+    async def exec(
+        self,
+        argv: Sequence[checks.StrPath],
+        timeout: float | None = None,
+        *,
+        cwd: checks.StrPath | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | int | None = None,
+        stdin: checks.Data | None = None,
+        key: str | None = None,
+    ) -> CommandResult:
+        """Like `run_shell`, but with no shell: each argument arrives as it is."""
+        command = new_command(None, checked_argv(argv), timeout, cwd, env, user)
+        return await self._run(command, stdin, key)
+
+    async def open_shell(
+        self,
+        *,
+        cwd: checks.StrPath | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | int | None = None,
+        key: str | None = None,
+    ) -> Shell:
+        """Start a shell that keeps its state. The same `key` again returns the same one."""
+        command = new_command(None, (), None, cwd, env, user)
+        call = calls.OpenShell(key=checks.key_or_random(key), command=command)
+        await launch(self._channel, call, NoneType, keyed=key is not None)
+        return Shell(self._channel, call.key)
+
+    async def start(
+        self,
+        cmd: str | Sequence[checks.StrPath],
+        timeout: float | None = None,
+        *,
+        cwd: checks.StrPath | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | int | None = None,
+        terminal: tuple[int, int] | None = None,
+        key: str | None = None,
+    ) -> Process:
+        """Start a shell command, or a list of arguments, in the background.
+
+        `terminal` is the rows and columns of a pty to run it on. The same `key` again returns the
+        same process.
+        """
+        if isinstance(cmd, str):
+            command = new_command(checks.text("cmd", cmd), (), timeout, cwd, env, user)
+        else:
+            command = new_command(None, checked_argv(cmd), timeout, cwd, env, user)
+        if terminal is not None and not (isinstance(terminal, Sequence) and len(terminal) == 2):
+            raise InvalidRequest(f"terminal must be (rows, columns), not {terminal!r}")
+        size = None if terminal is None else new_terminal(*terminal)
+        call = calls.Start(key=checks.key_or_random(key), command=command, terminal=size)
+        await launch(self._channel, call, NoneType, keyed=key is not None)
+        return Process(self._channel, call.key)
+
+    def process(self, key: str) -> Process:
+        """The command that was started with `key`. The empty key is a batch task's script."""
+        return Process(self._channel, key if key == calls.SCRIPT_KEY else checks.key(key))
+
+    async def read_file(self, path: checks.StrPath, *, max_bytes: int = GIB) -> bytes:
+        """A regular file's bytes. One larger than `max_bytes` raises `LimitExceeded`."""
+        limit = checks.integer("max_bytes", max_bytes, 0, _MAX_LIMIT)
+        return await files.read_file(self._channel, checks.path("path", path), limit)
+
+    async def write_file(
+        self, path: checks.StrPath, data: checks.Data, *, mode: int | None = None
+    ) -> None:
+        """Write a file, making its folders. Text is written as UTF-8."""
+        mode = None if mode is None else checks.integer("mode", mode, 0, 0o7777)
+        content = checks.data("data", data)
+        await files.write_file(self._channel, checks.path("path", path), content, mode)
+
+    async def upload(self, src: checks.StrPath, dst: checks.StrPath) -> None:
+        """Copy a local file or folder in, as `cp -r` does, with modes, times, owners and links.
+
+        If `dst` is a folder or ends in `/` the copy goes into it, and else it becomes `dst`.
+        A `src` that ends in `/.` means what that folder holds.
+        """
+        await upload.upload(self._channel, checks.path("src", src), checks.path("dst", dst))
+
+    async def download(
+        self,
+        src: checks.StrPath,
+        dst: checks.StrPath,
+        *,
+        max_bytes: int = 4 * GIB,
+        max_entries: int = 100_000,
+    ) -> None:
+        """Copy a file or folder out, to a `dst` as for `upload`. Nothing is written outside it.
+
+        Past either limit it raises `LimitExceeded`. Files that were whole by then stay.
+        """
+        await download.download(
+            self._channel,
+            checks.path("src", src),
+            checks.path("dst", dst),
+            checks.integer("max_bytes", max_bytes, 0, _MAX_LIMIT),
+            checks.integer("max_entries", max_entries, 0, _MAX_LIMIT),
+        )
+
+    async def http(
+        self,
+        port: int,
+        method: str = "GET",
+        path: str = "/",
+        *,
+        params: Mapping[str, object] | None = None,
+        headers: Mapping[str, str] | None = None,
+        body: checks.Data | None = None,
+        json: object = None,
+        timeout: float | None = None,
+        key: str | None = None,
+    ) -> HttpResponse:
+        """Send one request to a server on the sandbox's own loopback."""
+        header_pairs, content = web.request_content(headers, body, json)
+        call = calls.Http(
+            key=checks.key_or_random(key),
+            port=checks.integer("port", port, 1, 65535),
+            method=web.request_method(method),
+            target=web.request_target(path, params),
+            headers=header_pairs,
+            body=content,
+            timeout_s=checks.timeout_s(timeout),
+        )
+        return web.response_from(await self._channel.call(call, calls.HttpResponse))
+
+    async def history(self) -> list[calls.HistoryEntry]:
+        """The commands that it was sent by any client, oldest first."""
+        entries: list[calls.HistoryEntry] = []
+        while True:
+            call = calls.History(after=entries[-1].number if entries else 0)
+            if not (page := await self._channel.call(call, list[calls.HistoryEntry])):
+                return entries
+            entries += page
+
+    async def state(self) -> State:
+        """Its task's state now."""
+        return (await self._channel.refresh()).state
+
+    async def stop(self) -> None:
+        """End it, and all that runs in it. Stopping one that has ended is harmless."""
+        if await self._is_batch():
+            raise Conflict(f"{self.id} is a batch task; cancel its job, or use dcancel")
+        await self._channel.connections().tasks.stop(self._channel.task)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        if not await self._is_batch():
+            await self.stop()
+
+    async def _is_batch(self) -> bool:
+        if self._may_be_batch:
+            job = api.JobRef(job_id=self._channel.task[0])
+            info = await self._channel.connections().controller.call(api.JOB, job)
+            self._may_be_batch = not info.spec.interactive
+        return self._may_be_batch
+
+    async def _run(
+        self, command: calls.Command, stdin: checks.Data | None, key: str | None
+    ) -> CommandResult:
+        content = b"" if stdin is None else checks.data("stdin", stdin)
+        call = calls.Run(key=checks.key_or_random(key), command=command, stdin=content)
+        return result_from(await launch(self._channel, call, calls.Result, keyed=key is not None))
