@@ -1,79 +1,126 @@
-"""`dcp`: fetches the files that `--collect` kept."""
+"""`dcp`: copies files into and out of live sandboxes, and fetches collected files."""
 
 import os
 import re
-from pathlib import Path, PurePosixPath
+from itertools import chain
+from typing import NamedTuple
 
 import click
 
-from dsec import api
-from dsec.commands.archive import Archive
-from dsec.commands.entry import command, complain
-from dsec.commands.selection import named_tasks, task_ref
-from dsec.errors import InvalidRequest, NotFound
+from dsec.commands.collected import fetch_collected, is_stream, write_stream
+from dsec.commands.entry import command
+from dsec.commands.selection import live_task, named_tasks
+from dsec.errors import NotFound
+from dsec.states import State
+from dsec.units import parse_size
 from libdsec.transport.blocking import Connection
 
 # The brackets may hold a colon of their own, as in 12_[0-98:2].
-_SOURCE = r"(\d+(?:_(?:(\d+)|\[[^\]]*\]|\*))?):(.*)"
+_IN_TASK = r"(\d+(?:_(?:(\d+)|\[[^\]]*\]|\*))?):(.*)"
 
 
-@command("dcp")
-@click.argument("source", metavar="ID:[PATH]")
-@click.argument("destination", metavar="DST")
-def main(source: str, destination: str) -> int:
-    """Fetch the files that dsub --collect kept: all of them, or the file or folder PATH.
+class _Place(NamedTuple):
+    # Empty on this machine.
+    ids: str
+    path: str
+    has_one_index: bool = False
 
-    Where ID is an array or a range of it, each task's files go into DST/INDEX/.
+
+class _Bounds(NamedTuple):
+    """Of what comes out of a live sandbox, which may offer files without end."""
+
+    max_bytes: int
+    max_entries: int
+
+
+@command("dcp", context_settings={"show_default": True})
+@click.option("--max-bytes", default="4G", metavar="SIZE", help="The most to take from a sandbox.")
+@click.option(
+    "--max-entries",
+    type=click.IntRange(1),
+    default=100_000,
+    metavar="N",
+    help="The same, in files.",
+)
+@click.argument("source_text", metavar="[ID:]SRC")
+@click.argument("destination_text", metavar="[ID:]DST")
+def main(source_text: str, destination_text: str, max_bytes: str, max_entries: int) -> int:
+    """Copy a file or a folder into a live sandbox, out of one, or between two, as cp -r does.
+
+    Of a task that has ended, of an array, or with no SRC, it fetches what dsub --collect kept.
+    Each task of an array then gets the folder DST/INDEX/.
 
     \b
     Examples:
-      dcp 12: results/
-      dcp 12_3: results/
+      dcp fix.patch 12_3:/tmp/
       dcp 12_3:report.xml .
+      dcp 12: results/
     """
-    match = re.fullmatch(_SOURCE, source, re.DOTALL)
-    if not match:
-        raise click.UsageError(f"{source!r} names no task; write it like 12:, 12_3: or 12_3:PATH")
-    if not destination:
-        raise click.UsageError("DST is empty")
-    ids, one_index, path = match.groups()
-    wanted = PurePosixPath(path.lstrip("/"))
-    copied = unfinished = failed = 0
+    source, destination = _place(source_text), _place(destination_text)
+    if not (source_text and destination_text):
+        raise click.UsageError(f"{'DST' if source_text else 'SRC'} is empty")
+    if not (source.ids or destination.ids):
+        raise click.UsageError("neither SRC nor DST names a task; write one like 12: or 12_3:PATH")
+    bounds = _Bounds(parse_size(max_bytes), max_entries)
     with Connection() as connection:
-        for task in named_tasks(connection, ids):
-            unfinished += not task.state.is_final
-            if not task.collected_files:
-                continue
-            folder = None if one_index or task.index is None else str(task.index)
-            try:
-                archive = Archive(connection.call(api.COLLECTED, task_ref(task)))
-                copied += _copy(archive, wanted, destination, folder)
-            except (InvalidRequest, NotFound) as error:
-                # One task's files must not keep the others' from their owner.
-                complain("dcp", f"task {task.id}: {error}")
-                failed += 1
-    if unfinished:
-        complain("dcp", f"files are collected when a task ends; still unfinished: {unfinished}")
+        if not destination.ids:
+            return _fetch(connection, source, destination.path, bounds)
+        target = _Place(live_task(connection, destination.ids).id, destination.path or ".")
+        if source.ids:
+            return _pass_between(connection, source, target, bounds)
+        _upload(source.path, target)
+        return 0
+
+
+def _place(text: str) -> _Place:
+    if match := re.fullmatch(_IN_TASK, text, re.DOTALL | re.ASCII):
+        return _Place(match[1], match[3], has_one_index=match[2] is not None)
+    return _Place("", text)
+
+
+def _upload(path: str, target: _Place) -> None:
+    from dsec.commands import copying  # Slow to load, and collected files need none of it.
+
+    copying.upload(path, target.ids, target.path)
+
+
+def _download(task_id: str, path: str, destination: str, bounds: _Bounds) -> None:
+    from dsec.commands import copying
+
+    if is_stream(destination):
+        write_stream(destination, copying.read_file(task_id, path, bounds.max_bytes))
+    else:
+        copying.download(task_id, path, destination, *bounds)
+
+
+def _fetch(connection: Connection, source: _Place, destination: str, bounds: _Bounds) -> int:
+    tasks = named_tasks(connection, source.ids)
+    first = next(tasks)
+    by_index = first.index is not None and not source.has_one_index
+    if source.path and not by_index and first.state in (State.CONFIGURING, State.RUNNING):
+        _download(first.id, source.path, destination, bounds)
+        return 0
+    copied, failed = fetch_collected(
+        connection, chain([first], tasks), source.path, destination, by_index=by_index
+    )
     if not (copied or failed):
-        what = f"no collected file {path!r}" if path else "no collected files"
-        raise NotFound(f"{ids} has {what}; dsub --collect says which files are kept")
+        what = f"no collected file {source.path!r}" if source.path else "no collected files"
+        raise NotFound(f"{source.ids} has {what}; dsub --collect says which files are kept")
     return 1 if failed else 0
 
 
-def _copy(archive: Archive, wanted: PurePosixPath, destination: str, folder: str | None) -> int:
-    """As with `cp -r`, `wanted` goes inside a folder that exists, and else takes DST's name."""
-    names = [name for name in archive.names if name.is_relative_to(wanted)]
-    root, base = Path(destination), PurePosixPath(folder or "", wanted.name)
-    if folder is None and not destination.endswith("/") and not root.is_dir():
-        if names == [wanted]:
-            if root.exists() and not root.is_file():
-                # Such as /dev/stdout, which must be written to and never replaced.
-                root.write_bytes(archive.open(wanted).read())
-                return 1
-            root = Path(os.path.realpath(root))
-            root, base = root.parent, PurePosixPath(root.name)
-        else:
-            base = PurePosixPath()
-    for name in names:
-        archive.extract(name, root, base / name.relative_to(wanted))
-    return len(names)
+def _pass_between(connection: Connection, source: _Place, target: _Place, bounds: _Bounds) -> int:
+    from tempfile import TemporaryDirectory
+
+    with TemporaryDirectory(prefix="dcp-") as private:
+        os.umask(
+            0o022
+        )  # A stricter one of the user's would hide the copy from the sandbox's users.
+        stage = f"{private}/stage/"
+        os.mkdir(stage)
+        status = _fetch(connection, source, stage, bounds)
+        name = os.path.basename(source.path.rstrip("/"))
+        # Otherwise the stage is what a folder holds, or a folder for each index.
+        is_named = os.listdir(stage) == [name]
+        _upload(stage + (name if is_named else "."), target)
+        return status

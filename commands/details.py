@@ -34,7 +34,7 @@ def print_job(job: api.JobInfo) -> None:
             "Labels": " ".join(f"{key}={value}" for key, value in spec.labels.items()),
             "User": job.user,
             "Project": job.project,
-            "Kind": f"sealed job, image {spec.image}" if spec.sealed else "host job",
+            "Kind": _kind(spec),
             "Array": f"{spec.array}%{spec.throttle}"
             if spec.throttle and spec.array
             else spec.array,
@@ -47,11 +47,19 @@ def print_job(job: api.JobInfo) -> None:
     )
 
 
+def _kind(spec: JobSpec) -> str:
+    kind = f"sealed job, image {spec.image}" if spec.sealed else "host job"
+    if spec.interactive:
+        return f"interactive, {kind}"
+    return f"foreground, {kind}" if spec.foreground else kind
+
+
 def _request(spec: JobSpec) -> dict[str, object]:
     binds = [f"{bind.source}:{bind.target}{':ro' * bind.read_only}" for bind in spec.binds]
     return {
         "CPUs": spec.cpu_millis and f"{spec.cpu_millis / 1000:g}",
         "Memory": spec.memory_bytes and format_size(spec.memory_bytes),
+        "Oversubscribe": "yes" if spec.oversubscribe or spec.interactive else None,
         "Time limit": format_duration(spec.time_limit_s) if spec.time_limit_s else "UNLIMITED",
         "Backend": spec.backend,
         "Network": spec.network,

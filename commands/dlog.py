@@ -5,7 +5,7 @@ import re
 import sys
 import time
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import chain, groupby, islice
 
 import click
 
@@ -39,7 +39,7 @@ def main(ids: str, stderr: bool, follow: bool) -> None:
     with Connection(retry_s=WAIT_RETRY_S if follow else DEFAULT_RETRY_S) as connection:
         tasks = named_tasks(connection, ids)
         first = list(islice(tasks, 2))
-        for task in chain(first, tasks):
+        for task in _with_output(connection, chain(first, tasks)):
             if len(first) > 1:
                 complain("dlog", f"task {task.id}")
             if not (task.attempts or follow):
@@ -50,6 +50,16 @@ def main(ids: str, stderr: bool, follow: bool) -> None:
             for piece in _for_terminal(pieces) if sys.stdout.isatty() else pieces:
                 sys.stdout.buffer.write(piece)
                 sys.stdout.buffer.flush()
+
+
+def _with_output(connection: Connection, tasks: Iterator[api.TaskInfo]) -> Iterator[api.TaskInfo]:
+    for job_id, of_job in groupby(tasks, lambda task: task.job_id):
+        if connection.call(api.JOB, api.JobRef(job_id=job_id)).spec.interactive:
+            complain(
+                "dlog", f"job {job_id} is interactive: each command's output goes to its caller"
+            )
+        else:
+            yield from of_job
 
 
 def _pieces(controller: Connection, reading: Reading) -> Iterator[bytes]:

@@ -7,7 +7,7 @@ import click
 from msgspec.structs import replace
 
 from dsec import api
-from dsec.errors import InvalidRequest, NotFound
+from dsec.errors import Conflict, InvalidRequest, NotFound
 from dsec.ids import parse_selectors
 from dsec.states import State
 from libdsec.transport.blocking import Connection
@@ -116,6 +116,20 @@ def named_tasks(connection: Connection, text: str) -> Iterator[api.TaskInfo]:
         yield task
     if not found:
         raise NotFound(f"there is no task {text}")
+
+
+def live_task(connection: Connection, text: str) -> api.SandboxInfo:
+    """The one task that `text` names, which has a sandbox or is about to."""
+    found = connection.call(api.SANDBOXES, api.SandboxQuery(ids=parse_ids([text]))).sandboxes
+    if not found:
+        raise NotFound(f"there is no task {text}")
+    task, *others = found
+    if others:
+        raise InvalidRequest(f"{text} is several tasks; name one, such as {task.id}")
+    if task.state is State.PENDING or task.state.is_final:
+        why = f" ({task.reason})" if task.reason else ""
+        raise Conflict(f"task {task.id} has no sandbox: it is {task.state}{why}")
+    return task
 
 
 def task_ref(task: api.TaskInfo) -> api.TaskRef:

@@ -63,13 +63,13 @@ def prepare(
 
 def prepare_foreground(
     argv: Sequence[str], options: Mapping[str, object], foreground: Foreground, warn: Warn
-) -> Submission:
-    """What drun sends: one task that runs `argv`, once."""
+) -> JobSpec:
+    """The job of drun: one task that runs `argv`, once."""
     settings = Settings((), [Setting(k, v) for k, v in options.items() if v is not None])
     spec = _base_spec(run_arguments(argv[0]), argv, settings)
     spec = _with_resources(replace(spec, foreground=foreground, requeue=False), settings)
     spec, _ = _with_tasks(spec, settings, warn)
-    return Submission(spec=_with_host_files(spec, settings, warn))
+    return _with_host_files(spec, settings, warn)
 
 
 def _is_on(settings: Settings, key: str) -> bool:

@@ -213,7 +213,7 @@ def test_dcp_fetches_a_job_a_task_a_folder_or_a_file(cluster):
         ("dacct -S soon", "'soon' is not a time"),
         ("dlog 999999", "999999"),
         ("dcp 999999: out", "999999"),
-        ("dcp here there", "'here' names no task"),
+        ("dcp here there", "names a task"),
         ("dctl show 999999", "999999"),
         ("dctl show node n9", "no node 'n9'"),
     ],
