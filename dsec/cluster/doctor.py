@@ -14,9 +14,8 @@ from dsec.home import Home
 def examine(home: Home) -> list[Finding]:
     """Changes nothing, and works whether or not the cluster runs."""
     config = _config(home)
-    # A home that can't be used would stop the probe, and hide what it has to say of the host.
-    usable = config.verdict == "ok" and home.logs.exists()
-    return [config, *_host(home if usable else None), *_logout()]
+    # The probe reads the config too, and could only say the same again.
+    return [config, *(_host(home) if config.verdict == "ok" else []), *_logout()]
 
 
 def _config(home: Home) -> Finding:
@@ -29,7 +28,7 @@ def _config(home: Home) -> Finding:
     return Finding(topic="config", verdict="ok", detail=f"{home.config} {state}")
 
 
-def _host(home: Home | None) -> list[Finding]:
+def _host(home: Home) -> list[Finding]:
     if sys.platform != "linux":
         fix = "set DSEC_URL and DSEC_TOKEN to use a cluster on another machine"
         return [Finding(topic="node", verdict="missing", detail="nodes need Linux", fix=fix)]

@@ -74,9 +74,9 @@ def wipe_node(home: Home, name: str) -> None:
     _run_once(command, f"removing the sandboxes of {name}")
 
 
-def probe_node(home: Home | None) -> bytes:
+def probe_node(home: Home) -> bytes:
     """What a node finds when it is started as `start_node` starts it, in JSON."""
-    command = _command("dsecslurmd", "--probe", *(["--home", str(home.path)] if home else []))
+    command = _command("dsecslurmd", "--probe", "--home", str(home.path))
     return _run_once(in_own_scope(command, "DSec probe"), "probing this host")
 
 
