@@ -5,9 +5,10 @@ from typing import Literal, Protocol
 
 from msgspec import Struct
 
-from dsec.backends.agent.protocol import Agent, Confinement
+from dsec.backends.agent.messages import Confinement
+from dsec.backends.agent.protocol import Agent
 from dsec.plan import Owner
-from dsec.qos.limits import Allowance, Usage
+from dsec.qos.limits import Allowance, OomKills, Usage
 from dsec.spec import Account, Bind, Stack
 
 # In every sandbox, for the platform's files. It is in memory, and no part of the stack.
@@ -43,6 +44,19 @@ class SandboxSpec(Struct, frozen=True, kw_only=True):
     output_files: OutputFiles = OutputFiles()
 
 
+class User(Struct, frozen=True):
+    """Who a command runs as, by the ids inside."""
+
+    uid: int
+    gid: int
+    # None keeps those that the sandbox was started with.
+    groups: tuple[int, ...] | None = None
+
+    @property
+    def owner(self) -> Owner:
+        return self.uid, self.gid
+
+
 class Sandbox(Protocol):
     agent: Agent
 
@@ -51,16 +65,22 @@ class Sandbox(Protocol):
         """All that `Backend.recover` needs, in a form that later releases read."""
 
     @property
-    def owner(self) -> Owner:
-        """The ids, as seen inside, that commands run as."""
+    def user(self) -> User:
+        """Root, or in a host job the submitter."""
+
+    @property
+    def id_count(self) -> int:
+        """Commands and files can have the ids below this, beside those of `user`."""
 
     @property
     def sink_slots(self) -> tuple[int, int]:
         """Where the agent holds the output files."""
 
-    def confinement(self, workdir: str) -> Confinement: ...
+    def confinement(self, user: User, workdir: str) -> Confinement: ...
 
     def usage(self) -> Usage: ...
+
+    def oom_kills(self) -> OomKills: ...
 
     async def stop(self) -> None:
         """Kill all that runs in it. `Backend.remove` then takes what is left."""

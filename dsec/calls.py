@@ -172,7 +172,7 @@ class Entry(Record, frozen=True, kw_only=True):
     offset: Count = 0
     # Send these with a file's last part, and with a folder after what it holds.
     mode: Annotated[int, Meta(ge=0, le=0o7777)] | None = None
-    mtime_ns: Annotated[int, Meta(ge=-(2**63) + 1, lt=2**63)] | None = None
+    mtime_ns: Annotated[int, Meta(ge=-(2**63) + 1, le=2**63 - 1)] | None = None
     # What is new belongs to the sandbox's user, as does what names an id that the sandbox lacks.
     uid: Count | None = None
     gid: Count | None = None

@@ -14,6 +14,7 @@ class Admission:
     """Attempts start in the order that they came, as room frees."""
 
     def __init__(self, capacity: Demand) -> None:
+        self._capacity = capacity
         self._free_cpu_millis, self._free_memory_bytes = capacity
         self._holding: dict[AttemptId, Demand] = {}
         self._waiting: dict[AttemptId, tuple[Demand, float]] = {}
@@ -21,6 +22,10 @@ class Admission:
     @property
     def holding_count(self) -> int:
         return len(self._holding)
+
+    @property
+    def held_memory_bytes(self) -> int:
+        return self._capacity.memory_bytes - self._free_memory_bytes
 
     @property
     def next_deadline(self) -> float | None:
@@ -40,11 +45,12 @@ class Admission:
             late.append(attempt)
         return late
 
-    def admit_next(self) -> AttemptId | None:
+    def admit_next(self, taken_memory_bytes: int = 0) -> AttemptId | None:
+        """`taken_memory_bytes` is in use by sandboxes that are not counted here."""
         for attempt, (demand, _) in self._waiting.items():
             if (
                 demand.cpu_millis > self._free_cpu_millis
-                or demand.memory_bytes > self._free_memory_bytes
+                or demand.memory_bytes > self._free_memory_bytes - taken_memory_bytes
             ):
                 break
             self.withdraw(attempt)

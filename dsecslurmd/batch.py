@@ -1,36 +1,165 @@
-"""A batch task's script: what is put in its sandbox, how it is started, and what comes out."""
+"""An attempt that runs a script, and ends with it. The agent keeps its outcome."""
 
 import posixpath
 from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
-from dsec.backends.agent.protocol import Command, Exit
+from dsec.api import Stream
+from dsec.backends.agent.messages import Audience, Bounds, Chunk, Exit, Kind, ScriptSettings, Spawn
 from dsec.backends.interface import PLATFORM_FOLDER, Sandbox
+from dsec.calls import SCRIPT_KEY
 from dsec.dsecslurmd import harvest
+from dsec.dsecslurmd.attempt import Attempt
+from dsec.dsecslurmd.desk.setting import Defaults
 from dsec.dsecslurmd.job import Job
+from dsec.dsecslurmd.logins import Login
+from dsec.dsecslurmd.record import Record, save_record
 from dsec.dsecslurmd.variables import INPUT_PATH, TOOLS_FOLDER, task_variables
 from dsec.dsecslurmd.verdict import Verdict, judge_exit
 from dsec.errors import InvalidRequest
-from dsec.link import Outcome, Start
-from dsec.states import State
-from dsec.store.folder import FolderStore
+from dsec.link import INLINE_OUTPUT_BYTES, KeptOutput, Outcome
+from dsec.states import OWN_FAILURES, State
 
-SCRIPT_KEY = "script"
 SCRIPT_PATH = f"{PLATFORM_FOLDER}/script"
 # Between the SIGTERM at a time limit and the SIGKILL, so that limits hold to the second.
-TIMEOUT_GRACE_S = 0.5
+_TIMEOUT_GRACE_MS = 500
+# A warning that is due at once waits this long, for the script to set its trap.
+_EARLIEST_WARNING_MS = 500
+# How long the client of a task in the foreground may be away.
+_FOREGROUND_PATIENCE_S = 600
 
 _SRUN = Path(__file__).with_name("srun.sh").read_bytes()
+_NO_OUTPUT = KeptOutput()
 
 
-async def stage(sandbox: Sandbox, job: Job, row: bytes | None) -> None:
-    for path, data, mode in _files(job, row):
+class BatchAttempt(Attempt):
+    _stop_grace_s: float | None = None
+
+    def stop(self, grace_s: float, verdict: Verdict | None = None) -> None:
+        """The script's end decides the verdict."""
+        self._stop_grace_s = grace_s
+        if self.sandbox and self.started_at and self._deadline:
+            self.sandbox.agent.stop(SCRIPT_KEY, grace_s)
+            self._expect_within(grace_s)
+
+    def signal(self, number: int) -> None:
+        if self.sandbox and self.started_at:
+            self.sandbox.agent.signal(SCRIPT_KEY, number, Audience.SANDBOX)
+
+    def _defaults(self, sandbox: Sandbox) -> Defaults:
+        variables = self.job.variables | task_variables(self.job.definition, self.start)
+        return Defaults(Login(sandbox.user), self.job.workdir, variables)
+
+    async def _launch(self, sandbox: Sandbox) -> Outcome:
+        await self._stage(sandbox)
+        if self._stop_grace_s is not None:
+            return self._outcome(Verdict(State.CANCELLED))
+        if self.start.row:
+            self.start = replace(self.start, row=b"")
+        spec = self.job.spec
+        argv = (*(() if spec.script.startswith(b"#!") else ("/bin/sh",)), SCRIPT_PATH, *spec.args)
+        job = self.job.without_script
+        record = Record(job=job, start=self.start, handle=sandbox.handle, argv=argv)
+        save_record(self._folder, record)
+        return await self._resume(sandbox, record)
+
+    async def _stage(self, sandbox: Sandbox) -> None:
+        job, owner = self.job, sandbox.user.owner
+        purpose = f"make the folder {job.workdir}"
         try:
-            await sandbox.agent.write_file(path, data, mode, sandbox.owner)
+            if job.spec.sealed and job.workdir != "/":
+                await sandbox.agent.make_entry(job.workdir, "folder", "", owner)
+            for path, data, mode in _files(job, self.start.row):
+                purpose = f"write {path}"
+                await sandbox.agent.write_file(path, data, mode, owner)
         except OSError as error:
-            raise OSError(error.errno, error.strerror, f"write {path}") from None
+            raise OSError(error.errno, error.strerror, purpose) from None
+
+    async def _resume(self, sandbox: Sandbox, record: Record) -> Outcome:
+        self._started(await sandbox.agent.spawn(SCRIPT_KEY, self._spawn(sandbox, record.argv)))
+        self._expect_within(self.start.time_limit_s or None)
+        if self.job.spec.foreground:
+            self.idleness.arm(_FOREGROUND_PATIENCE_S, lambda: self.stop(0))
+        if self._stop_grace_s is not None:
+            self.stop(self._stop_grace_s)
+        ended = await sandbox.agent.wait(SCRIPT_KEY, INLINE_OUTPUT_BYTES)
+        self._node.release(self.id)
+        if self.forgotten.is_set():
+            return self._outcome(Verdict(State.CANCELLED))
+        self._expect_within(0)
+        return await self._harvest(sandbox, ended)
+
+    def _spawn(self, sandbox: Sandbox, argv: tuple[str, ...]) -> Spawn:
+        spec, limits, limit_s = self.job.spec, self.job.limits, self.start.time_limit_s
+        warning, foreground = spec.warning if limit_s else None, spec.foreground
+        warn_after_ms = (
+            max(1000 * (limit_s - warning.before_s), _EARLIEST_WARNING_MS) if warning else 0
+        )
+        return Spawn(
+            kind=Kind.SCRIPT,
+            programs=argv[:1],
+            arguments=argv[1:],
+            env=self._defaults(sandbox).variables,
+            confinement=sandbox.confinement(sandbox.user, self.job.workdir),
+            bounds=Bounds(
+                timeout_s=limit_s,
+                head_bytes=limits.output_bytes // 2,
+                tail_bytes=limits.output_bytes // 2,
+                patience_s=_FOREGROUND_PATIENCE_S if foreground else 0,
+            ),
+            keeps_stdin_open=foreground is not None,
+            terminal=foreground.terminal if foreground else None,
+            script=ScriptSettings(
+                grace_ms=_TIMEOUT_GRACE_MS,
+                warn_after_ms=warn_after_ms,
+                warning_signal=warning.number if warning else 0,
+                warn_all=not (warning and warning.script_only),
+                sink_slots=sandbox.sink_slots,
+                sink_bytes=limits.output_bytes if spec.sealed else limits.output_file_bytes,
+            ),
+        )
+
+    async def _harvest(self, sandbox: Sandbox, ended: Exit) -> Outcome:
+        """It can be done again, by the next daemon, with the same answer."""
+        job, agent, usage = self.job, sandbox.agent, sandbox.usage()
+        cpu_seconds = ended.cpu_seconds if usage.cpu_seconds is None else usage.cpu_seconds
+        verdict = judge_exit(ended, cpu_seconds, sandbox.oom_kills(), self.allowance)
+        result, collected, complaint = None, 0, ""
+        try:
+            result = await harvest.read_result(agent, job.limits.result_bytes)
+        except InvalidRequest as error:
+            complaint = str(error)
+        if job.spec.collect:
+            keeping = harvest.keep_collected(agent, job, self._folder, self._node.store, self.id)
+            collected, excess = await keeping
+            complaint = complaint or excess
+        if complaint and verdict.state is State.COMPLETED:
+            verdict = Verdict(State.FAILED, complaint)
+        if verdict.state in OWN_FAILURES and (problem := self._node.disk_problem()):
+            verdict = Verdict(State.NODE_FAIL, problem)
+        return Outcome(
+            state=verdict.state,
+            reason=verdict.reason,
+            exit_code=None if ended.setup_error else ended.code,
+            result=result,
+            started_at=ended.started_at,
+            ended_at=ended.started_at + ended.duration_s,
+            cpu_seconds=cpu_seconds,
+            max_memory_bytes=usage.max_memory_bytes or ended.max_rss_bytes,
+            stdout=await self._keep(sandbox, "stdout", ended.stdout),
+            stderr=await self._keep(sandbox, "stderr", ended.stderr),
+            collected_files=collected,
+        )
+
+    async def _keep(self, sandbox: Sandbox, stream: Stream, first: Chunk) -> KeptOutput:
+        if first.end and not first.data:
+            return _NO_OUTPUT
+        limit_bytes = self.job.limits.output_bytes
+        output = await sandbox.agent.whole_output(SCRIPT_KEY, stream, first, limit_bytes)
+        return await harvest.keep_output(output, stream, self._node.store, self.id)
 
 
 def _files(job: Job, row: bytes | None) -> Iterator[tuple[str, bytes, int]]:
@@ -49,59 +178,3 @@ def _files(job: Job, row: bytes | None) -> Iterator[tuple[str, bytes, int]]:
             except (msgspec.DecodeError, UnicodeError) as error:
                 raise InvalidRequest(f"the field {wanted.column!r} is not text: {error}") from None
         yield posixpath.join(job.workdir, wanted.path), data, 0o644
-
-
-def script_argv(job: Job) -> list[str]:
-    shell = [] if job.spec.script.startswith(b"#!") else ["/bin/sh"]
-    return [*shell, SCRIPT_PATH, *job.spec.args]
-
-
-def script_command(sandbox: Sandbox, job: Job, start: Start, argv: list[str]) -> Command:
-    limits, warning = job.limits, job.spec.warning if start.time_limit_s else None
-    return Command(
-        argv=argv,
-        env=job.variables | task_variables(job.definition, start),
-        confinement=sandbox.confinement(job.workdir),
-        timeout_ms=1000 * start.time_limit_s,
-        grace_ms=int(1000 * TIMEOUT_GRACE_S),
-        # Not at once, when the script has yet to set its trap.
-        warn_after_ms=max(1000 * (start.time_limit_s - warning.before_s), 500) if warning else 0,
-        warning_signal=warning.number if warning else 0,
-        warn_all=not (warning and warning.script_only),
-        head_bytes=limits.output_bytes // 2,
-        tail_bytes=limits.output_bytes // 2,
-        sink_slots=sandbox.sink_slots,
-        sink_bytes=limits.output_bytes if job.spec.sealed else limits.output_file_bytes,
-    )
-
-
-async def outcome_of(
-    sandbox: Sandbox, job: Job, start: Start, ended: Exit, folder: str, store: FolderStore
-) -> Outcome:
-    """It can be called again, by this daemon or the next, with the same answer."""
-    agent, usage = sandbox.agent, sandbox.usage()
-    verdict = judge_exit(ended, usage, job.cpu_millis, start.memory_bytes)
-    result, collected, complaint = None, 0, ""
-    try:
-        result = await harvest.read_result(agent, job.limits.result_bytes)
-    except InvalidRequest as error:
-        complaint = str(error)
-    if job.spec.collect:
-        collected, excess = await harvest.keep_collected(agent, job, folder, store, start.attempt)
-        complaint = complaint or excess
-    if complaint and verdict.state is State.COMPLETED:
-        verdict = Verdict(State.FAILED, complaint)
-    keeping = (job.limits.output_bytes, store, start.attempt)
-    return Outcome(
-        state=verdict.state,
-        reason=verdict.reason,
-        exit_code=None if ended.setup_error else ended.code,
-        result=result,
-        started_at=ended.started_at,
-        ended_at=ended.started_at + ended.duration_s,
-        cpu_seconds=ended.cpu_seconds if usage.cpu_seconds is None else usage.cpu_seconds,
-        max_memory_bytes=usage.max_memory_bytes or ended.max_rss_bytes,
-        stdout=await harvest.keep_output(agent, SCRIPT_KEY, "stdout", ended.stdout, *keeping),
-        stderr=await harvest.keep_output(agent, SCRIPT_KEY, "stderr", ended.stderr, *keeping),
-        collected_files=collected,
-    )

@@ -9,7 +9,8 @@ from collections.abc import AsyncIterator
 from fnmatch import fnmatchcase
 from typing import IO
 
-from dsec.backends.agent.protocol import Agent, FileStatus
+from dsec.backends.agent.messages import FileStatus
+from dsec.backends.agent.protocol import Agent
 from dsec.config import Limits
 from dsec.errors import LimitExceeded
 from dsec.units import format_size
@@ -77,13 +78,15 @@ class Collector:
                     todo.append((child, rest[1:]))
 
     async def _entries(self, path: str) -> list[tuple[str, FileStatus]]:
-        entries = []
+        entries: list[tuple[str, FileStatus]] = []
         try:
-            async for entry in self._agent.list_folder(path):
-                entries.append(entry)
-                self._entries_searched += 1
+            page, position = await self._agent.list_folder(path, 0)
+            while page:
+                entries += page
+                self._entries_searched += len(page)
                 if self._entries_searched > _MAX_ENTRIES_SEARCHED:
                     raise LimitExceeded(f"--collect searched over {_MAX_ENTRIES_SEARCHED} entries")
+                page, position = await self._agent.list_folder(path, position)
         except OSError as error:
             if error.errno not in _NOT_COLLECTABLE:
                 raise
@@ -109,7 +112,7 @@ class Collector:
         member.size, member.mode, member.mtime = (
             status.size_bytes,
             status.mode & 0o777,
-            status.mtime,
+            status.mtime_ns // 10**9,
         )
         self._archive.write(member.tobuf())
         copied = 0

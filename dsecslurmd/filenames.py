@@ -18,8 +18,15 @@ def output_files(job: Job, index: int) -> OutputFiles:
     job_id = job.definition.job_id
     own_id = job_id if spec.array is None else task_id(job_id, index)
     values: dict[str, int | str] = {
-        "A": job_id, "a": index, "J": own_id, "j": own_id, "n": 0, "t": 0,
-        "%": "%", "s": "batch", "N": job.node_name,
+        "A": job_id,
+        "a": index,
+        "J": own_id,
+        "j": own_id,
+        "n": 0,
+        "t": 0,
+        "%": "%",
+        "s": "batch",
+        "N": job.node_name,
         # A name is text: it can't lead the file into another folder.
         "u": _one_component(job.definition.user),
         "x": _one_component(spec.name),

@@ -8,8 +8,8 @@ import tempfile
 import msgspec
 
 from dsec.api import Stream
-from dsec.backends.agent.channel import AgentLost
-from dsec.backends.agent.protocol import Agent, Chunk
+from dsec.backends.agent.protocol import Agent
+from dsec.calls import Output
 from dsec.dsecslurmd.collect import Collector
 from dsec.dsecslurmd.job import Job
 from dsec.dsecslurmd.variables import RESULT_PATH
@@ -22,7 +22,6 @@ from dsec.units import format_size
 
 # Deeper JSON than this would overflow the stack of some client that reads it.
 _MAX_RESULT_DEPTH = 100
-_NO_OUTPUT = KeptOutput()
 
 
 async def read_result(agent: Agent, limit_bytes: int) -> bytes | None:
@@ -66,34 +65,16 @@ def _is_too_deep(value: object) -> bool:
 
 
 async def keep_output(
-    agent: Agent,
-    key: str,
-    stream: Stream,
-    first: Chunk,
-    limit_bytes: int,
-    store: FolderStore,
-    attempt: AttemptId,
+    output: Output, stream: Stream, store: FolderStore, attempt: AttemptId
 ) -> KeptOutput:
-    if first.end and not first.data:
-        return _NO_OUTPUT
-    kept, chunk = bytearray(first.data), first
-    head_bytes = total_bytes = len(kept)
-    while not chunk.end:
-        chunk = await agent.read_output(key, stream, total_bytes, wait_s=1)
-        kept += chunk.data
-        if len(kept) > limit_bytes or chunk.offset < total_bytes or not (chunk.data or chunk.end):
-            raise AgentLost("the sandbox's agent sent output that makes no sense")
-        total_bytes = chunk.offset + len(chunk.data)
-        if total_bytes == len(kept):
-            head_bytes = total_bytes
-    fits = len(kept) <= INLINE_OUTPUT_BYTES
+    fits = len(output.data) <= INLINE_OUTPUT_BYTES
     if not fits:
-        await asyncio.to_thread(store.put, output_key(attempt, stream), io.BytesIO(kept))
+        await asyncio.to_thread(store.put, output_key(attempt, stream), io.BytesIO(output.data))
     return KeptOutput(
-        total_bytes=total_bytes,
-        kept_bytes=len(kept),
-        head_bytes=head_bytes,
-        inline=bytes(kept) if fits else b"",
+        total_bytes=output.total_bytes,
+        kept_bytes=len(output.data),
+        head_bytes=output.head_bytes,
+        inline=output.data if fits else b"",
     )
 
 

@@ -17,7 +17,7 @@ class Job:
         self.spec = spec = definition.spec
         self.limits = definition.limits
         self.node_name = node_name
-        self.cpu_millis = spec.cpu_millis or 1000
+        self.reserves_nothing = spec.interactive or spec.oversubscribe
         self.workdir = spec.workdir or (definition.stack.workdir if definition.stack else "/")
         writable = (
             () if spec.sealed else dict.fromkeys(filter(None, (spec.submit_dir, spec.workdir)))

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import socket
-from contextlib import suppress
+from contextlib import AsyncExitStack, closing, suppress
 
 import click
 import msgspec
@@ -14,14 +14,16 @@ from dsec import link, pidfile
 from dsec.backends.agent.channel import AgentLost
 from dsec.backends.container.driver import open_containers
 from dsec.backends.interface import Backend
-from dsec.config import load_config
+from dsec.config import NodeConfig, load_config
 from dsec.daemon import log_to, run_daemon
 from dsec.dsecslurmd import probe
 from dsec.dsecslurmd.admission import Demand
+from dsec.dsecslurmd.desk.ledger import Ledger
+from dsec.dsecslurmd.desk.server import Desk
 from dsec.dsecslurmd.identity import load_identity
 from dsec.dsecslurmd.node import Node
+from dsec.dsecslurmd.pressure import Pressure
 from dsec.dsecslurmd.record import load_record
-from dsec.dsecslurmd.sandbox_api import sandbox_app
 from dsec.dsecslurmd.uplink import Uplink
 from dsec.errors import InvalidRequest, Unsupported
 from dsec.home import UNIX_SCHEME, Home, NodeHome, own_home
@@ -82,39 +84,53 @@ def _capacity(cpus: float | None, mem: str | None) -> Demand:
 async def _serve(home: Home, node_home: NodeHome, capacity: Demand) -> None:
     config = load_config(home.config).node
     identity = load_identity(node_home.identity)
-    async with open_containers(home.path, node_home, config) as backend:
+    async with AsyncExitStack() as stack:
+        backend = await stack.enter_async_context(open_containers(home.path, node_home, config))
         try:
             await backend.probe()
         except Unsupported as error:
             raise Unsupported(f"no sandbox can start: {error}. {probe.fix(error)}") from None
-        offer = link.Offer(
-            cpu_millis=capacity.cpu_millis,
-            memory_bytes=capacity.memory_bytes,
-            backends=(backend.name,),
-            features=tuple(backend.features),
-            lacks=tuple(backend.lacks),
-            only_uid=os.geteuid() or None,
+        ledger = stack.enter_context(closing(Ledger(node_home.path, identity.incarnation)))
+        tasks = await stack.enter_async_context(asyncio.TaskGroup())
+        node = Node(
+            node_home,
+            config,
+            capacity,
+            Pressure(backend.pool, capacity),
+            backend=backend,
+            store=FolderStore(home.store),
+            ledger=ledger,
+            tasks=tasks,
         )
-        async with asyncio.TaskGroup() as tasks:
-            node = Node(node_home, config, capacity, backend, FolderStore(home.store), tasks)
-            await node.recover()
-            async with serving(sandbox_app(node, identity), node_home.socket, config.listen) as url:
+        await node.recover()
+        tasks.create_task(node.watch_pressure())
+        app = Desk(node.attempts, identity).app()
+        tcp_url = await stack.enter_async_context(serving(app, node_home.socket, config.listen))
+        hello = link.Hello(
+            version=link.VERSION,
+            release=dsec.__version__,
+            name=node.name,
+            pid=os.getpid(),
+            cluster_id=identity.cluster_id,
+            incarnation=identity.incarnation,
+            offer=_offer(capacity, config, backend),
+            unix_url=f"{UNIX_SCHEME}{node_home.socket}",
+            tcp_url=tcp_url,
+        )
+        await Uplink(node, identity, node_home.identity, home.socket, hello).run()
 
-                def hello() -> link.Hello:
-                    return link.Hello(
-                        version=link.VERSION,
-                        release=dsec.__version__,
-                        name=node.name,
-                        pid=os.getpid(),
-                        cluster_id=identity.cluster_id,
-                        incarnation=identity.incarnation,
-                        offer=offer,
-                        unix_url=f"{UNIX_SCHEME}{node_home.socket}",
-                        tcp_url=url,
-                        attempts=node.held(),
-                    )
 
-                await Uplink(node, identity, node_home.identity, home.socket, hello).run()
+def _offer(capacity: Demand, config: NodeConfig, backend: Backend) -> link.Offer:
+    return link.Offer(
+        cpu_millis=capacity.cpu_millis,
+        memory_bytes=capacity.memory_bytes,
+        backends=(backend.name,),
+        features=tuple(backend.features),
+        lacks=tuple(backend.lacks),
+        only_uid=os.geteuid() or None,
+        cpu_overcommit=config.cpu_overcommit,
+        memory_overcommit=config.memory_overcommit,
+    )
 
 
 async def _wipe(home: Home, node_home: NodeHome) -> None:

@@ -11,7 +11,11 @@ from dsec.backends.interface import Backend
 from dsec.config import NodeConfig
 from dsec.dsecslurmd.admission import Admission, Demand
 from dsec.dsecslurmd.attempt import Attempt, Facilities, remove_sandbox
+from dsec.dsecslurmd.batch import BatchAttempt
+from dsec.dsecslurmd.desk.ledger import Ledger
+from dsec.dsecslurmd.interactive import InteractiveAttempt
 from dsec.dsecslurmd.job import Job
+from dsec.dsecslurmd.pressure import Pressure
 from dsec.dsecslurmd.record import Record, load_record
 from dsec.home import NodeHome
 from dsec.ids import AttemptId
@@ -30,8 +34,11 @@ class Node:
         home: NodeHome,
         config: NodeConfig,
         capacity: Demand,
+        pressure: Pressure,
+        *,
         backend: Backend,
         store: FolderStore,
+        ledger: Ledger,
         tasks: asyncio.TaskGroup,
     ) -> None:
         self.name = home.path.name
@@ -39,13 +46,27 @@ class Node:
         self.attempts: dict[AttemptId, Attempt] = {}
         self._waiting: dict[AttemptId, Attempt] = {}
         self._jobs: dict[int, Job] = {}
-        self._admission = Admission(capacity)
+        self._reserved = Admission(capacity)
+        self._shared = Admission(
+            Demand(
+                int(capacity.cpu_millis * config.cpu_overcommit),
+                int(capacity.memory_bytes * config.memory_overcommit),
+            )
+        )
+        self._pressure = pressure
+        self._told: link.Heartbeat | None = None
         self._min_free_disk_bytes = config.min_free_disk_bytes
-        self._tasks = tasks
         self._send: Callable[[link.Report], None] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._facilities = Facilities(
-            backend, store, str(home.sandboxes), self._report, self._release, self.disk_problem
+            backend=backend,
+            store=store,
+            ledger=ledger,
+            tasks=tasks,
+            sandboxes_folder=str(home.sandboxes),
+            report=self._report,
+            release=self._release,
+            disk_problem=self.disk_problem,
         )
 
     async def recover(self) -> None:
@@ -54,13 +75,35 @@ class Node:
         async with asyncio.TaskGroup() as removals:
             for name in os.listdir(folder):
                 if record := load_record(f"{folder}/{name}"):
-                    attempt = Attempt(self._facilities, Job(record.job, self.name), record.start)
-                    self._admission.hold(attempt.id, _demand(attempt))
+                    attempt = self._new_attempt(Job(record.job, self.name), record.start)
+                    self._admission(attempt).hold(attempt.id, _demand(attempt))
                     self._begin(attempt, record)
                 else:
                     removals.create_task(remove_sandbox(backend, name))
+        self._facilities.ledger.keep_only(set(map(str, self.attempts)))
         if self.attempts:
             log.info("recovered %d sandboxes", len(self.attempts))
+
+    async def watch_pressure(self) -> None:
+        def on_round() -> None:
+            if self._told and self._told.pressure != self._pressure_reason():
+                self.beat()
+
+        def on_shortage() -> None:
+            log.warning("the sandboxes together ran out of memory")
+            for attempt in self.attempts.values():
+                attempt.check_memory()
+
+        await self._pressure.watch(lambda: len(self.attempts), on_round, on_shortage)
+
+    def beat(self) -> None:
+        self._told = link.Heartbeat(
+            load=os.getloadavg()[0],
+            problem=self.disk_problem(),
+            pressure=self._pressure_reason(),
+            shared_memory_bytes=self._pressure.shared_memory_bytes(self._shared.holding_count),
+        )
+        self._report(self._told)
 
     @property
     def has_work_ahead(self) -> bool:
@@ -73,6 +116,7 @@ class Node:
 
     def connected(self, send: Callable[[link.Report], None]) -> None:
         self._send = send
+        self.beat()
         for attempt in self.attempts.values():
             attempt.report()
 
@@ -111,11 +155,23 @@ class Node:
             return f"the node's disk is full ({format_size(free_bytes)} free)"
         return ""
 
+    def _pressure_reason(self) -> str:
+        return self._pressure.reason(self._shared.holding_count, self._reserved.held_memory_bytes)
+
+    def _new_attempt(self, job: Job, start: link.Start) -> Attempt:
+        if start.interactive:
+            return InteractiveAttempt(self._facilities, job, start, start.interactive)
+        return BatchAttempt(self._facilities, job, start)
+
+    def _admission(self, attempt: Attempt) -> Admission:
+        return self._shared if attempt.job.reserves_nothing else self._reserved
+
     def _start(self, order: link.Start) -> None:
         if order.attempt not in self.attempts and order.attempt not in self._waiting:
-            attempt = Attempt(self._facilities, self._jobs[order.attempt.job_id], order)
+            attempt = self._new_attempt(self._jobs[order.attempt.job_id], order)
             self._waiting[attempt.id] = attempt
-            self._admission.enqueue(attempt.id, _demand(attempt), time.monotonic() + link.HOLD_S)
+            deadline = time.monotonic() + link.HOLD_S
+            self._admission(attempt).enqueue(attempt.id, _demand(attempt), deadline)
 
     def _stop(self, order: link.Stop) -> None:
         if attempt := self.attempts.get(order.attempt):
@@ -126,26 +182,38 @@ class Node:
     def _forget(self, key: AttemptId) -> None:
         if attempt := self.attempts.get(key):
             attempt.forget()
-        elif self._waiting.pop(key, None):
-            self._admission.withdraw(key)
+        elif attempt := self._waiting.pop(key, None):
+            self._admission(attempt).withdraw(key)
 
     def _refuse(self, key: AttemptId) -> None:
-        del self._waiting[key]
-        self._admission.withdraw(key)
+        self._admission(self._waiting.pop(key)).withdraw(key)
         self._report(link.Refused(attempt=key))
 
     def _admit(self) -> None:
         if not self._waiting:
             return
         now = time.monotonic()
-        for late in self._admission.overdue(now):
+        for late in (*self._reserved.overdue(now), *self._shared.overdue(now)):
             self._refuse(late)
-        ended_count = len(self.attempts) - self._admission.holding_count
+        shared_count = self._shared.holding_count
+        ended_count = len(self.attempts) - self._reserved.holding_count - shared_count
         if ended_count < _MAX_ENDED_SANDBOXES and not self.disk_problem():
-            while key := self._admission.admit_next():
+            taken_bytes = self._pressure.shared_memory_bytes(shared_count)
+            while key := self._reserved.admit_next(taken_bytes):
                 self._begin(self._waiting.pop(key), None)
-        if self._timer is None and (deadline := self._admission.next_deadline):
-            self._timer = asyncio.get_running_loop().call_later(deadline - now, self._on_timer)
+            if self._shared.next_deadline:
+                self._admit_shared()
+        deadlines = [*filter(None, (self._reserved.next_deadline, self._shared.next_deadline))]
+        if self._timer is None and deadlines:
+            loop = asyncio.get_running_loop()
+            self._timer = loop.call_later(min(deadlines) - now, self._on_timer)
+
+    def _admit_shared(self) -> None:
+        if not (reason := self._pressure_reason()):
+            while key := self._shared.admit_next():
+                self._begin(self._waiting.pop(key), None)
+        elif self._told and self._told.pressure != reason:
+            self.beat()
 
     def _on_timer(self) -> None:
         self._timer = None
@@ -153,14 +221,14 @@ class Node:
 
     def _begin(self, attempt: Attempt, record: Record | None) -> None:
         self.attempts[attempt.id] = attempt
-        self._tasks.create_task(self._see_through(attempt, record))
+        self._facilities.tasks.create_task(self._see_through(attempt, record))
 
     async def _see_through(self, attempt: Attempt, record: Record | None) -> None:
         await attempt.live(record)
         del self.attempts[attempt.id]
 
     def _release(self, key: AttemptId) -> None:
-        self._admission.release(key)
+        self._admission(self.attempts[key]).release(key)
         self._admit()
 
     def _report(self, report: link.Report) -> None:
@@ -169,4 +237,4 @@ class Node:
 
 
 def _demand(attempt: Attempt) -> Demand:
-    return Demand(attempt.job.cpu_millis, attempt.start.memory_bytes)
+    return Demand(attempt.start.cpu_millis, attempt.start.memory_bytes)

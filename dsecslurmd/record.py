@@ -1,13 +1,14 @@
 """The file in a sandbox's folder from which a later daemon carries on.
 
-It is written once the sandbox is ready and before its script starts. So a folder without one is
+It is written once the sandbox is ready and before anything runs in it. So a folder without one is
 an attempt that never ran, and may be started again under the same number.
 """
 
 import msgspec
 
 from dsec.dsecslurmd.identity import replace_file
-from dsec.link import DefineJob, Start
+from dsec.dsecslurmd.logins import Login
+from dsec.link import DefineJob, Outcome, Start
 
 FORMAT = 1
 
@@ -17,8 +18,14 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     # The script and the row are left empty, since they are in the sandbox by now.
     job: DefineJob
     start: Start
-    argv: list[str]
     handle: bytes
+    # For a batch task.
+    argv: tuple[str, ...] = ()
+    # For an interactive one.
+    login: Login | None = None
+    started_at: float | None = None
+    # Its end, which has no script and no agent to keep it.
+    outcome: Outcome | None = None
 
 
 def save_record(folder: str, record: Record) -> None:

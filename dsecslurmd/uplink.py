@@ -2,9 +2,7 @@
 
 import asyncio
 import logging
-import os
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import aiohttp
@@ -35,7 +33,7 @@ class Uplink:
         identity: Identity,
         identity_file: Path,
         controller_socket: Path,
-        hello: Callable[[], link.Hello],
+        hello: link.Hello,
     ) -> None:
         self._node = node
         self._identity = identity
@@ -70,7 +68,9 @@ class Uplink:
                     timeout=aiohttp.ClientWSTimeout(ws_close=0.1),
                 ) as socket,
             ):
-                await socket.send_bytes(msgspec.msgpack.encode(self._hello()))
+                cluster_id, held = self._identity.cluster_id, self._node.held()
+                hello = msgspec.structs.replace(self._hello, cluster_id=cluster_id, attempts=held)
+                await socket.send_bytes(msgspec.msgpack.encode(hello))
                 first, *rest = (await self._receive(socket, _WELCOME_PATIENCE_S)).orders
                 welcome = self._accept(first)
                 self._failures = 0
@@ -135,5 +135,5 @@ class Uplink:
 
     async def _beat(self, interval_s: float) -> None:
         while True:
-            self._send(link.Heartbeat(load=os.getloadavg()[0], problem=self._node.disk_problem()))
             await asyncio.sleep(interval_s)
+            self._node.beat()

@@ -4,6 +4,7 @@ import math
 from itertools import islice
 
 from dsec.backends.interface import PLATFORM_FOLDER
+from dsec.ids import task_id
 from dsec.indices import IndexSet
 from dsec.link import DefineJob, Start
 from dsec.units import MIB
@@ -19,6 +20,7 @@ _THREAD_COUNTS = ("OMP_NUM_THREADS", "PYTHON_CPU_COUNT", "GOMAXPROCS", "RAYON_NU
 
 
 def job_variables(job: DefineJob, node_name: str) -> dict[str, str]:
+    """What all the tasks of a batch job have."""
     spec = job.spec
     cpus = math.ceil((spec.cpu_millis or 1000) / 1000)
     variables = dict.fromkeys(_THREAD_COUNTS, str(cpus))
@@ -32,7 +34,6 @@ def job_variables(job: DefineJob, node_name: str) -> dict[str, str]:
         variables["PWD"] = spec.workdir or "/"
 
     facts: dict[str, object] = {
-        **dict.fromkeys(("JOB_ID", "JOBID"), job.job_id),
         **dict.fromkeys(("NODELIST", "JOB_NODELIST"), node_name),
         **dict.fromkeys(("CPUS_PER_TASK", "CPUS_ON_NODE", "JOB_CPUS_PER_NODE"), cpus),
         **dict.fromkeys(("NNODES", "JOB_NUM_NODES", "NTASKS", "NPROCS", "TASKS_PER_NODE"), 1),
@@ -55,12 +56,25 @@ def job_variables(job: DefineJob, node_name: str) -> dict[str, str]:
 def task_variables(job: DefineJob, start: Start) -> dict[str, str]:
     _, index, number = start.attempt
     facts: dict[str, object] = {"MEM_PER_NODE": start.memory_bytes // MIB}
+    # Slurm gives each task of an array a job id of its own, and scripts name folders by it.
+    facts["JOB_ID"] = facts["JOBID"] = _own_id(job, start)
     if job.spec.array is not None:
         facts["ARRAY_TASK_ID"] = index
     if number > 1:
         facts["RESTART_COUNT"] = number - 1
     variables = _under_both_names(facts) | {"DSEC_ATTEMPT": str(number), "DSEC_RESULT": RESULT_PATH}
     return variables | {"DSEC_INPUT": INPUT_PATH} if start.row is not None else variables
+
+
+def interactive_variables(job: DefineJob, start: Start) -> dict[str, str]:
+    """None of Slurm's, by which some frameworks would take the sandbox for a cluster."""
+    variables = dict.fromkeys(_THREAD_COUNTS, str(math.ceil(start.cpu_millis / 1000)))
+    variables |= _SEALED_DEFAULTS | (job.stack.env if job.stack else {})
+    return variables | {"DSEC_JOB_ID": _own_id(job, start)}
+
+
+def _own_id(job: DefineJob, start: Start) -> str:
+    return task_id(job.job_id, None if job.spec.array is None else start.attempt.task_index)
 
 
 def _array_facts(job_id: int, indices: IndexSet) -> dict[str, object]:

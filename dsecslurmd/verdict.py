@@ -5,9 +5,9 @@ import os
 import signal
 from typing import NamedTuple
 
-from dsec.backends.agent.protocol import Cause, Exit
+from dsec.backends.agent.messages import Cause, Exit
 from dsec.errors import DSecError, InvalidRequest, LimitExceeded, Unsupported
-from dsec.qos.limits import Usage
+from dsec.qos.limits import Allowance, OomKills
 from dsec.states import State
 from dsec.units import format_duration, format_size
 
@@ -20,19 +20,23 @@ class Verdict(NamedTuple):
     reason: str = ""
 
 
-def judge_exit(ended: Exit, usage: Usage, cpu_millis: int, memory_bytes: int) -> Verdict:
+NODE_RAN_OUT = Verdict(State.PREEMPTED, "killed because the node ran out of memory")
+
+
+def judge_exit(ended: Exit, cpu_seconds: float, kills: OomKills, allowance: Allowance) -> Verdict:
     if ended.setup_error:
         return judge_failure(ended.setup_error, started=False)
+    if kills.node:
+        return NODE_RAN_OUT
     if ended.cause is Cause.STOP:
         return Verdict(State.CANCELLED)
-    if usage.oom_kills and not usage.reached_own_limit:
-        return Verdict(State.PREEMPTED, "killed because the node ran out of memory")
     if ended.sink_errno:
         return Verdict(State.NODE_FAIL, f"can't write the output: {os.strerror(ended.sink_errno)}")
-    if usage.oom_kills:
-        return Verdict(State.OUT_OF_MEMORY, f"passed its limit of {format_size(memory_bytes)}")
+    if kills.own:
+        limit = format_size(allowance.memory_bytes)
+        return Verdict(State.OUT_OF_MEMORY, f"passed its limit of {limit}")
     if ended.cause is Cause.TIMEOUT:
-        if _was_starved(ended, usage, cpu_millis):
+        if was_starved(ended, cpu_seconds, allowance.cpu_millis):
             return Verdict(State.PREEMPTED, "spent most of its time limit waiting for a busy CPU")
         return Verdict(State.TIMEOUT, f"stopped after {format_duration(ended.duration_s)}")
     if ended.signal:
@@ -40,14 +44,13 @@ def judge_exit(ended: Exit, usage: Usage, cpu_millis: int, memory_bytes: int) ->
     return Verdict(State.FAILED, "NonZeroExitCode") if ended.code else Verdict(State.COMPLETED)
 
 
-def _was_starved(ended: Exit, usage: Usage, cpu_millis: int) -> bool:
+def was_starved(ended: Exit, cpu_seconds: float, cpu_millis: int) -> bool:
     """It stood ready for over half its time, and got under half of what one thread was due.
 
     Waiting on its own quota or its own threads can't meet both, since that takes CPU time.
     """
-    used_s = ended.cpu_seconds if usage.cpu_seconds is None else usage.cpu_seconds
     due_s = ended.duration_s * min(cpu_millis / 1000, 1)
-    return ended.run_delay_s > ended.duration_s / 2 and used_s < due_s / 2
+    return ended.run_delay_s > ended.duration_s / 2 and cpu_seconds < due_s / 2
 
 
 def judge_failure(error: OSError | DSecError, started: bool) -> Verdict:
@@ -64,7 +67,7 @@ def judge_failure(error: OSError | DSecError, started: bool) -> Verdict:
         cause = "the path has a symlink that was not there at submission"
     elif error.errno == errno.ENXIO:
         cause = "it is not a regular file"
-    purpose = str(error.filename or "make the sandbox")
+    purpose = str(error.filename or "make the sandbox").encode(errors="replace").decode()
     reason = f"can't {'use ' if purpose.startswith('/') else ''}{purpose}: {cause}"
     return Verdict(
         State.NODE_FAIL if started or error.errno in _SHORTAGES else State.BOOT_FAIL, reason

@@ -9,6 +9,8 @@ from msgspec import Struct
 
 V2_CONTROLLERS = ("cpu", "memory", "pids")
 V1_CONTROLLERS = ("cpu", "cpuacct", "memory", "pids")
+# Below the folder of sandboxes, the parent of those that reserve nothing.
+SHARED = "shared"
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +50,7 @@ def claim_tree(name: str, ledger: Path) -> CgroupTree:
     tops = {c: own[c] / name for c in V1_CONTROLLERS if c in own and os.access(own[c], os.W_OK)}
     _note(ledger, list(tops.values()))
     for top in tops.values():
-        (top / "sandboxes").mkdir(parents=True, exist_ok=True)
+        (top / "sandboxes" / SHARED).mkdir(parents=True, exist_ok=True)
     if "cpu" in tops and not (tops["cpu"] / "cpu.cfs_quota_us").exists():
         del tops["cpu"]
     if "cpu" in tops:
@@ -68,10 +70,10 @@ def _usable_v2_controllers(own: Path) -> list[str]:
 
 def _claim_v2(top: Path, controllers: list[str]) -> CgroupTree:
     top.mkdir(mode=0o700, exist_ok=True)
-    for child in ("daemon", "sandboxes"):
+    for child in ("daemon", "sandboxes", f"sandboxes/{SHARED}"):
         (top / child).mkdir(exist_ok=True)
     (top / "daemon" / "cgroup.procs").write_text("0")
-    for folder in (top.parent, top, top / "sandboxes"):
+    for folder in (top.parent, top, top / "sandboxes", top / "sandboxes" / SHARED):
         (folder / "cgroup.subtree_control").write_text(" ".join(f"+{c}" for c in controllers))
     # An agent needs this to start commands in their cgroup. The mode of `top` keeps others out.
     (top / "cgroup.procs").chmod(0o666)
@@ -117,6 +119,31 @@ def release_trees(ledger: Path) -> None:
 def _leave_v2(top: Path) -> None:
     is_below_root = not (top.parent / "cgroup.type").exists()
     with suppress(OSError):  # Then it goes with the systemd scope around it.
-        for folder in () if is_below_root else (top / "sandboxes", top, top.parent):
+        upwards = (top / "sandboxes" / SHARED, top / "sandboxes", top, top.parent)
+        for folder in () if is_below_root else upwards:
             (folder / "cgroup.subtree_control").write_text("-cpu -memory -pids")
         (top.parent / "cgroup.procs").write_text("0")
+
+
+def _read(folder: str | None, file: str) -> list[bytes]:
+    """Empty where there is no such cgroup, or the kernel is too old for the file."""
+    if folder is None:
+        return []
+    try:
+        descriptor = os.open(f"{folder}/{file}", os.O_RDONLY)
+    except FileNotFoundError:
+        return []
+    try:
+        return os.read(descriptor, 16384).split()
+    finally:
+        os.close(descriptor)
+
+
+def read_number(folder: str | None, file: str) -> int | None:
+    words = _read(folder, file)
+    return int(words[0]) if words else None
+
+
+def read_counters(folder: str | None, file: str) -> dict[str, int]:
+    words = _read(folder, file)
+    return {key.decode(): int(value) for key, value in zip(words[::2], words[1::2], strict=True)}

@@ -9,11 +9,13 @@ import os
 import resource
 from collections import Counter
 from functools import cache
+from typing import NamedTuple
 
 from msgspec import Struct
 
-from dsec.plan import NO_SLOT, Plan
-from dsec.qos.cgroups import CgroupTree
+from dsec.plan import ABSENT, NO_SLOT, Plan
+from dsec.qos.cgroups import SHARED, CgroupTree, read_counters, read_number
+from dsec.qos.pool import Pool
 
 # The agent's descriptors for joining cgroups start at this slot.
 FIRST_SLOT = 0
@@ -27,6 +29,8 @@ class Allowance(Struct, frozen=True, kw_only=True):
     cpu_millis: int
     memory_bytes: int
     processes: int
+    # Nothing is reserved for it, so it is the first to go when the node runs short.
+    shared: bool = False
 
 
 class Usage(Struct, frozen=True, kw_only=True):
@@ -34,9 +38,13 @@ class Usage(Struct, frozen=True, kw_only=True):
 
     cpu_seconds: float | None = None
     max_memory_bytes: int | None = None
-    oom_kills: int = 0
-    # Whether memory ran out at the sandbox's own limit, rather than on the node.
-    reached_own_limit: bool = False
+
+
+class OomKills(NamedTuple):
+    """How many processes the kernel has killed for want of memory, by whose limit it was."""
+
+    own: int = 0
+    node: int = 0
 
 
 class Limits(Struct, frozen=True):
@@ -50,6 +58,10 @@ class Limits(Struct, frozen=True):
 
     def create(self, plan: Plan) -> None:
         """Steps that make the cgroups, and leave the agent the means to put commands there."""
+        # When memory runs out the kernel then takes shared sandboxes first, and the daemons last.
+        plan.write(
+            "/proc/self/oom_score_adj", "1000" if self.allowance.shared else "100", NO_SLOT, ABSENT
+        )
         for index, folder in enumerate(self._folders()):
             plan.make_folder(folder)
             if self.version == 2:
@@ -107,26 +119,52 @@ class Limits(Struct, frozen=True):
         if self.cpus:
             plan.affinity(self.cpus)
 
-    def usage(self) -> Usage:
-        cpu, memory = self.cgroups.get("cpuacct"), self.cgroups.get("memory")
+    def cpu_seconds(self) -> float | None:
+        folder = self.cgroups.get("cpuacct")
         if self.version == 2:
-            events = _counters(memory, "memory.events")
-            cpu_us = _counters(cpu, "cpu.stat").get("usage_usec")
-            return Usage(
-                cpu_seconds=None if cpu_us is None else cpu_us / 1e6,
-                max_memory_bytes=_number(memory, "memory.peak"),
-                oom_kills=events.get("oom_kill", 0),
-                reached_own_limit=events.get("oom", 0) > 0,
-            )
-        cpu_ns = _number(cpu, "cpuacct.usage")
-        oom_kills = _counters(memory, "memory.oom_control").get("oom_kill", 0)
-        failures = ("memory.failcnt", "memory.memsw.failcnt")
-        return Usage(
-            cpu_seconds=None if cpu_ns is None else cpu_ns / 1e9,
-            max_memory_bytes=_number(memory, "memory.max_usage_in_bytes"),
-            oom_kills=oom_kills,
-            reached_own_limit=oom_kills > 0 and any(_number(memory, file) for file in failures),
-        )
+            used_us = read_counters(folder, "cpu.stat").get("usage_usec")
+            return None if used_us is None else used_us / 1e6
+        used_ns = read_number(folder, "cpuacct.usage")
+        return None if used_ns is None else used_ns / 1e9
+
+    def usage(self) -> Usage:
+        peak = "memory.peak" if self.version == 2 else "memory.max_usage_in_bytes"
+        peak_bytes = read_number(self.cgroups.get("memory"), peak)
+        return Usage(cpu_seconds=self.cpu_seconds(), max_memory_bytes=peak_bytes)
+
+    def oom_kill_count(self) -> int:
+        events = "memory.events" if self.version == 2 else "memory.oom_control"
+        return read_counters(self.cgroups.get("memory"), events).get("oom_kill", 0)
+
+    def limit_hits(self) -> int:
+        """On v1 this also counts the times that dropping cached files was enough."""
+        folder = self.cgroups.get("memory")
+        if self.version == 2:
+            return read_counters(folder, "memory.events").get("oom", 0)
+        return sum(read_number(folder, f"memory.{kind}failcnt") or 0 for kind in ("", "memsw."))
+
+
+class OomWatch:
+    """Tells whose limit each kill in a sandbox was for. The kernel counts them all alike."""
+
+    def __init__(self, limits: Limits, pool: Pool) -> None:
+        self._limits = limits
+        self._pool = pool
+        self._kills = OomKills()
+        self._hits = 0
+        self._shortages = pool.last_shortages
+
+    def kills(self) -> OomKills:
+        """Ask after each shortage on the node too, so that it is not held against later kills."""
+        new = self._limits.oom_kill_count() - sum(self._kills)
+        if new > 0 or self._pool.last_shortages != self._shortages:
+            hits, shortages = self._limits.limit_hits(), self._pool.shortages()
+            # Where both ran out, the task has the benefit of the doubt.
+            is_own = hits > self._hits and shortages == self._shortages
+            own, node = self._kills
+            self._kills = OomKills(own + new, node) if is_own else OomKills(own, node + new)
+            self._hits, self._shortages = hits, shortages
+        return self._kills
 
 
 @cache
@@ -142,6 +180,7 @@ class Limiter:
 
     def __init__(self, tree: CgroupTree) -> None:
         self._tree = tree
+        self.pool = Pool(tree)
         self._cpus = sorted(os.sched_getaffinity(0))
         self._pinned: Counter[int] = Counter()
 
@@ -153,13 +192,15 @@ class Limiter:
     def lacks(self) -> list[str]:
         sentences = {
             "memory": "No memory cgroup: the limit is an rlimit on each process, not on a task's "
-            "total. A task past it sees allocations fail, and is never OUT_OF_MEMORY.",
+            "total or the node's. A task past it sees allocations fail, and is never "
+            "OUT_OF_MEMORY.",
             "cpu": "No CPU cgroup: a task is pinned to whole CPUs, and can undo that.",
             "pids": "No pids cgroup: the limit on processes is an rlimit on each user in a task.",
         }
         return [text for name, text in sentences.items() if name not in self._tree.parents]
 
     def grant(self, name: str, allowance: Allowance) -> Limits:
+        name = f"{SHARED}/{name}" if allowance.shared else name
         cgroups = {key: f"{parent}/{name}" for key, parent in self._tree.parents.items()}
         cpus: tuple[int, ...] = ()
         if "cpu" not in cgroups:
@@ -176,27 +217,3 @@ class Limiter:
     def release(self, limits: Limits) -> None:
         if limits.cpus:
             self._pinned.subtract(limits.cpus)
-
-
-def _read(folder: str | None, file: str) -> list[bytes]:
-    """Empty where there is no such cgroup, or the kernel is too old for the file."""
-    if folder is None:
-        return []
-    try:
-        descriptor = os.open(f"{folder}/{file}", os.O_RDONLY)
-    except FileNotFoundError:
-        return []
-    try:
-        return os.read(descriptor, 4096).split()
-    finally:
-        os.close(descriptor)
-
-
-def _number(folder: str | None, file: str) -> int | None:
-    words = _read(folder, file)
-    return int(words[0]) if words else None
-
-
-def _counters(folder: str | None, file: str) -> dict[str, int]:
-    words = _read(folder, file)
-    return {key.decode(): int(value) for key, value in zip(words[::2], words[1::2], strict=True)}

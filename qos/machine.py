@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dsec.qos.cgroups import own_cgroups
+from dsec.units import KIB
 
 
 def usable_cpu_millis() -> int:
@@ -25,6 +26,16 @@ def usable_memory_bytes() -> int:
         words = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
         bounds += [int(word) for word in words if word.isdecimal()]
     return min(bounds)
+
+
+def available_memory_bytes() -> int:
+    words = _words(Path("/proc/meminfo"))
+    return int(words[words.index("MemAvailable:") + 1]) * KIB
+
+
+def ready_threads() -> int:
+    """On the whole host, those that run or wait for a CPU."""
+    return int(_words(Path("/proc/loadavg"))[3].partition("/")[0])
 
 
 def _enclosing_cgroups(controller: str) -> Iterator[Path]:

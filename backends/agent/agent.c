@@ -22,7 +22,7 @@ struct waiting {
     char fields[];
 };
 
-static int events;
+static int poller;
 static pid_t own_host_pid;
 static int64_t next_wake_ms;
 static struct watch node = {.fd = -1};
@@ -43,13 +43,12 @@ void wake_at(int64_t when_ms) {
 }
 
 static int control(int operation, struct watch *watch) {
-    uint32_t wanted = EPOLLIN | EPOLLET | (watch == &node && unsent.length ? EPOLLOUT : 0);
-    struct epoll_event event = {wanted, {.ptr = watch}};
-    return epoll_ctl(events, operation, watch->fd, &event);
+    struct epoll_event event = {watch->events | EPOLLET, {.ptr = watch}};
+    return epoll_ctl(poller, operation, watch->fd, &event);
 }
 
-bool watch_start(struct watch *watch, int fd, void (*ready)(struct watch *watch)) {
-    *watch = (struct watch){fd, ready};
+bool watch_start(struct watch *watch, int fd, uint32_t events, void (*ready)(struct watch *watch)) {
+    *watch = (struct watch){fd, events, ready};
     return fcntl(fd, F_SETFL, O_NONBLOCK) == 0 && control(EPOLL_CTL_ADD, watch) == 0;
 }
 
@@ -83,8 +82,11 @@ static int handle_exit(struct reader *request, struct buffer *reply) {
 
 // In the order of protocol.py's `Verb`. New verbs go last.
 static handler *const HANDLERS[] = {
-    handle_hello,       handle_exit,       handle_spawn,     handle_wait,        handle_signal,
-    handle_read_output, handle_write_file, handle_read_file, handle_list_folder,
+    handle_hello,       handle_exit,        handle_spawn,          handle_wait,
+    handle_signal,      handle_read_output, handle_write_file,     handle_read_file,
+    handle_list_folder, handle_write_input, handle_resize,         handle_release,
+    handle_stat,        handle_make_entry,  handle_set_attributes, handle_run_in_shell,
+    handle_connect,
 };
 
 // Returns false if the request must wait.
@@ -119,7 +121,9 @@ static void postpone(const struct header *header, const char *fields) {
     *link = request;
 }
 
-static void answer_waiting(void) {
+// Returns whether any was answered.
+static bool answer_waiting(void) {
+    size_t unsent_before = unsent.length;
     int64_t now_ms = monotonic_ms();
     for (struct waiting **link = &waiting; *link && unsent.length < MAX_UNSENT_BYTES;) {
         if (answer(&(*link)->header, (*link)->fields, now_ms >= (*link)->deadline_ms)) {
@@ -129,6 +133,7 @@ static void answer_waiting(void) {
             link = &(*link)->next;
         }
     }
+    return unsent.length > unsent_before;
 }
 
 static void disconnect(void) {
@@ -183,8 +188,11 @@ static void send_replies(void) {
     buffer_consume(&unsent, count < 0 ? 0 : count);
     if (was_full && unsent.length < MAX_UNSENT_BYTES)
         wake_at(0); // Requests may have been left for want of room.
-    if (unsent.length)
+    uint32_t events = EPOLLIN | (unsent.length ? EPOLLOUT : 0);
+    if (unsent.length || events != node.events) {
+        node.events = events;
         watch_again(&node);
+    }
 }
 
 static void on_node(struct watch *watch) {
@@ -194,7 +202,7 @@ static void on_node(struct watch *watch) {
 
 static void adopt(int connection) {
     disconnect();
-    if (!watch_start(&node, connection, on_node))
+    if (!watch_start(&node, connection, EPOLLIN, on_node))
         disconnect();
 }
 
@@ -217,9 +225,9 @@ void run_agent(int listener, int connection, pid_t host_pid) {
     sigaddset(&child_signal, SIGCHLD);
     sigprocmask(SIG_SETMASK, &child_signal, NULL);
     static struct watch accepting, children;
-    events = epoll_create1(EPOLL_CLOEXEC);
-    if (!watch_start(&accepting, listener, on_listener) ||
-        !watch_start(&children, signalfd(-1, &child_signal, SFD_CLOEXEC), on_child))
+    poller = epoll_create1(EPOLL_CLOEXEC);
+    if (!watch_start(&accepting, listener, EPOLLIN, on_listener) ||
+        !watch_start(&children, signalfd(-1, &child_signal, SFD_CLOEXEC), EPOLLIN, on_child))
         _exit(EXIT_FAILURE);
     adopt(connection);
 
@@ -228,7 +236,7 @@ void run_agent(int listener, int connection, pid_t host_pid) {
         struct epoll_event ready[BATCH];
         int64_t sleep_ms = next_wake_ms - monotonic_ms();
         sleep_ms = sleep_ms < 0 ? 0 : sleep_ms > LONGEST_SLEEP_MS ? LONGEST_SLEEP_MS : sleep_ms;
-        int count = epoll_wait(events, ready, BATCH, sleep_ms);
+        int count = epoll_wait(poller, ready, BATCH, sleep_ms);
         next_wake_ms = INT64_MAX;
         for (int i = 0; i < count; i++) {
             struct watch *watch = ready[i].data.ptr;
@@ -237,7 +245,9 @@ void run_agent(int listener, int connection, pid_t host_pid) {
         }
         answer_received();
         advance_processes();
-        answer_waiting();
+        // An answer may have started a command, which has deadlines of its own.
+        if (answer_waiting())
+            wake_at(0);
         send_replies();
     }
 }

@@ -12,8 +12,11 @@ void put_hello(struct buffer *reply, pid_t host_pid);
 // A handler returns 0 with the reply's fields, an errno, or NOT_YET to be called again later.
 enum { NOT_YET = -1 };
 typedef int handler(struct reader *request, struct buffer *reply);
-handler handle_spawn, handle_wait, handle_signal, handle_read_output;
-handler handle_write_file, handle_read_file, handle_list_folder;
+handler handle_spawn, handle_run_in_shell, handle_connect;
+handler handle_wait, handle_signal, handle_read_output, handle_write_input, handle_resize,
+    handle_release;
+handler handle_write_file, handle_read_file, handle_list_folder, handle_stat, handle_make_entry,
+    handle_set_attributes;
 
 // The most that one reply carries of a file or a stream.
 enum { MAX_CHUNK_BYTES = 1 << 20 };
@@ -21,10 +24,11 @@ enum { MAX_CHUNK_BYTES = 1 << 20 };
 // A descriptor that the event loop watches, edge-triggered.
 struct watch {
     int fd;
+    uint32_t events;
     void (*ready)(struct watch *watch);
 };
 
-bool watch_start(struct watch *watch, int fd, void (*ready)(struct watch *watch));
+bool watch_start(struct watch *watch, int fd, uint32_t events, void (*ready)(struct watch *watch));
 // Reports the descriptor again if it is still ready, after the others have had their turn.
 void watch_again(struct watch *watch);
 void watch_close(struct watch *watch);

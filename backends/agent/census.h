@@ -2,6 +2,29 @@
 #pragma once
 
 #include <stdint.h>
+#include <sys/types.h>
 
-// The longest that any live thread has stood ready to run without a CPU.
-int64_t longest_run_delay_ns(void);
+// Orders processes by birth: the clock tick, and within one tick the pid.
+struct birth {
+    int64_t tick;
+    pid_t pid;
+};
+
+// All that a command has started. Each command gets a cgroup namespace of its own, which its
+// descendants inherit and can't leave, whatever becomes of their session or their parent.
+struct family {
+    // Held open, so that its number is not used again.
+    int namespace;
+    // If set, only what this shell has started since `since`, with the descendants of that.
+    pid_t shell;
+    struct birth since;
+};
+
+struct birth latest_birth(void);
+// -1 if the process has not yet made its namespace, or has exited.
+int open_family_namespace(pid_t pid);
+
+// Returns how many threads it has. A null family is the whole sandbox, but for the agent.
+int signal_family(const struct family *family, int number);
+// The longest that any of its threads has stood ready to run without a CPU.
+int64_t longest_run_delay_ns(const struct family *family);

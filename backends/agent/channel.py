@@ -3,6 +3,7 @@
 import asyncio
 import os
 import socket
+from collections.abc import Callable
 from typing import cast
 
 from dsec.errors import DSecError
@@ -26,6 +27,7 @@ class Channel(asyncio.Protocol):
         self._last_id = 0
         self._why_lost = "the sandbox's agent has died"
         self.closed = asyncio.Event()
+        self.on_closed: Callable[[str], None] | None = None
 
     @classmethod
     async def over(cls, connection: socket.socket) -> "Channel":
@@ -57,6 +59,8 @@ class Channel(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.closed.set()
+        if self.on_closed:
+            self.on_closed(self._why_lost)
         for reply in self._asked.values():
             if not reply.done():
                 reply.set_exception(AgentLost(self._why_lost))

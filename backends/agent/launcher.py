@@ -7,7 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from dsec.backends.agent.channel import AgentLost, Channel
-from dsec.backends.agent.protocol import Agent, read_hello
+from dsec.backends.agent.messages import read_hello
+from dsec.backends.agent.protocol import Agent
 from dsec.errors import Unsupported
 from dsec.home import socket_address
 from dsec.plan import Plan

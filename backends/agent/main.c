@@ -94,6 +94,9 @@ static _Noreturn void run_launcher(void) {
         die("can't start the launcher");
     prctl(PR_SET_NAME, "dsec-launcher");
     umask(0);
+    // Whatever the daemon's parent ignored, as nohup does, must not reach the commands.
+    for (int number = 1; number < 32; number++)
+        signal(number, SIG_DFL);
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);
     signal(SIGCHLD, SIG_IGN);

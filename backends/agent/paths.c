@@ -48,14 +48,18 @@ int make_parents(const char *path, int resolve, uid_t uid, gid_t gid) {
     return slash && slash != path ? make_prefix(path, slash - path, resolve, uid, gid) : 0;
 }
 
+int refuse_proc(int fd) {
+    struct statfs filesystem;
+    if (fstatfs(fd, &filesystem) < 0)
+        return -1;
+    return filesystem.f_type == PROC_SUPER_MAGIC ? (errno = EACCES, -1) : 0;
+}
+
 int open_regular(const char *path, int flags, int mode, int resolve) {
     scoped_fd fd = open_resolving(AT_FDCWD, path, flags | O_NONBLOCK | O_NOCTTY, mode, resolve);
     struct stat status;
-    struct statfs filesystem;
-    if (fd < 0 || fstat(fd, &status) < 0 || fstatfs(fd, &filesystem) < 0)
+    if (fd < 0 || fstat(fd, &status) < 0 || refuse_proc(fd) < 0)
         return -1;
-    if (filesystem.f_type == PROC_SUPER_MAGIC)
-        return errno = EACCES, -1;
     if (!S_ISREG(status.st_mode))
         return errno = S_ISDIR(status.st_mode) ? EISDIR : ENXIO, -1;
     return take_fd(&fd);

@@ -8,8 +8,10 @@
 int make_folders(const char *path, int resolve, uid_t uid, gid_t gid);
 int make_parents(const char *path, int resolve, uid_t uid, gid_t gid);
 
-// Opens a regular file, and nothing else: no pipe can block the caller, and no file of /proc
-// can show the caller's own memory.
+// Fails for a file of /proc, which could show or change the caller itself.
+int refuse_proc(int fd);
+
+// Opens a regular file outside /proc, and nothing else. No pipe can block the caller.
 int open_regular(const char *path, int flags, int mode, int resolve);
 
 // Follows no symlink, and takes any depth. A missing path is no error.

@@ -1,30 +1,92 @@
 #include "process.h"
 
 #include <signal.h>
+#include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
+#include <time.h>
 
-#include "census.h"
 #include "kernel.h"
 
 // How soon to kill again, for processes that were being forked during the last round.
-enum { KILL_INTERVAL_MS = 20 };
+enum { KILL_INTERVAL_MS = 10 };
+// Input beyond this waits in the node, and so holds up its writer.
+enum { MAX_UNSENT_INPUT_BYTES = 1 << 20 };
 
 static struct process *processes;
 static bool has_children;
 
 struct process *find_process(const char *key) {
     struct process *process = processes;
-    while (process && strcmp(process->key, key))
+    while (process && (!process->key || strcmp(process->key, key)))
         process = process->next;
     return process;
 }
 
-void add_process(struct process *process) {
+bool script_has_ended(void) {
+    const struct process *script = find_process("");
+    return script && script->exited;
+}
+
+struct process *new_process(enum kind kind, struct reader *request) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    struct process *process = allocate(sizeof *process);
+    process->kind = kind;
+    process->started_realtime_ns = now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
+    process->started_ms = monotonic_ms();
+    process->statuses.fd = process->input.watch.fd = -1;
+    process->family.namespace = process->failure_pipe = -1;
+
+    int64_t timeout_ms = read_number(request) & (INT64_MAX / 2);
+    process->timeout_at_ms = timeout_ms ? process->started_ms + timeout_ms : 0;
+    uint32_t head_limit = read_number(request);
+    uint32_t tail_limit = read_number(request);
+    int64_t patience_ms = read_number(request) & (INT64_MAX / 2);
+    for (int i = 0; i < 2; i++) {
+        process->sinks[i].fd = -1;
+        process->outputs[i] = (struct output){.watch.fd = -1,
+                                              .head_limit = head_limit,
+                                              .tail_limit = tail_limit,
+                                              .patience_ms = patience_ms,
+                                              .sink = &process->sinks[i]};
+    }
+    return process;
+}
+
+static void free_process(struct process *process) {
+    watch_close(&process->statuses);
+    input_free(&process->input);
+    output_free(&process->outputs[0]);
+    output_free(&process->outputs[1]);
+    buffer_clear(&process->failure);
+    buffer_clear(&process->shell_text);
+    free(process);
+}
+
+int answer_started(const struct process *process, struct buffer *reply) {
+    put_number(reply, process->started_realtime_ns);
+    return 0;
+}
+
+int settle_process(struct process *process, struct text key, int error, struct buffer *reply) {
+    if (error) {
+        free_process(process);
+        return error;
+    }
+    process->key = memcpy(allocate(key.length + 1), key.data, key.length);
     process->next = processes;
     processes = process;
-    has_children = true;
+    has_children |= process->pid > 0;
+    return answer_started(process, reply);
+}
+
+void mark_exited(struct process *process, int status) {
+    process->exited = true;
+    process->status = status;
+    process->duration_ms = monotonic_ms() - process->started_ms;
 }
 
 void reap_children(void) {
@@ -33,29 +95,67 @@ void reap_children(void) {
     while ((pid = waitpid(-1, &status, WNOHANG | __WALL)) > 0)
         for (struct process *process = processes; process; process = process->next)
             if (process->pid == pid && !process->exited) {
-                process->exited = true;
-                process->status = status;
-                process->duration_ms = monotonic_ms() - process->started_ms;
+                mark_exited(process, status);
+                if (process->partner)
+                    leave_shell(process->partner, status);
             }
     has_children = pid == 0;
 }
 
-static void send_signal(struct process *process, int number, bool to_all) {
-    if (to_all)
+static void finish(struct process *process);
+
+enum audience { PROCESS, SANDBOX, GROUP };
+
+static void send_signal(struct process *process, int number, enum audience audience) {
+    if (audience == SANDBOX)
         kill(-1, number);
-    else if (!process->exited)
-        kill(process->pid, number);
+    else if (process->pid > 0 && !process->exited)
+        // A child that has not yet made its session has no group.
+        if (audience != GROUP || kill(-process->pid, number) < 0)
+            kill(process->pid, number);
 }
 
 static void stop(struct process *process, enum cause cause, int64_t grace_ms) {
     if (process->exited || process->cause != BY_ITSELF)
         return;
     process->cause = cause;
-    process->kill_at_ms = monotonic_ms() + grace_ms;
-    if (grace_ms) {
-        send_signal(process, SIGTERM, true);
-        send_signal(process, SIGCONT, true);
+    if (process->kind == CONNECTION) {
+        mark_exited(process, 0);
+        finish(process);
+        return;
     }
+    process->stopped_at_ms = monotonic_ms();
+    process->kill_at_ms = process->stopped_at_ms + grace_ms;
+    const struct family *family = process->kind == SCRIPT ? NULL : &process->family;
+    if (family) {
+        // Were it to exit now, it would take the name of its family with it.
+        send_signal(process, SIGSTOP, GROUP);
+        pid_t member = process->kind == IN_SHELL ? process->partner->pid : process->pid;
+        process->family.namespace = open_family_namespace(member);
+    }
+    if (cause == BY_TIMEOUT)
+        process->run_delay_ns = longest_run_delay_ns(family);
+    if (process->kind == SCRIPT && grace_ms) {
+        kill(-1, SIGTERM);
+        kill(-1, SIGCONT);
+    }
+}
+
+// One round of killing. Returns whether anything was left to kill.
+static bool kill_round(struct process *process, int64_t now_ms) {
+    if (process->kind == SCRIPT) {
+        if (has_children)
+            kill(-1, SIGKILL);
+        return has_children;
+    }
+    // Stopped first, or the last of a fork bomb would fill the places of the first.
+    int count = signal_family(&process->family, SIGSTOP);
+    if (process->kind == IN_SHELL && !process->exited)
+        interrupt_shell_command(process, now_ms);
+    if (count)
+        signal_family(&process->family, SIGKILL);
+    send_signal(process, SIGKILL, GROUP);
+    return count || !process->exited;
 }
 
 static bool is_due(int64_t *deadline_ms, int64_t now_ms) {
@@ -72,8 +172,13 @@ static void finish(struct process *process) {
     ssize_t length = read(process->failure_pipe, failure, sizeof failure);
     buffer_append(&process->failure, failure, length > 0 ? length : 0);
     close_keeping_errno(&process->failure_pipe);
+    close_keeping_errno(&process->family.namespace);
+    watch_close(&process->statuses);
+    input_free(&process->input);
     output_end(&process->outputs[0]);
     output_end(&process->outputs[1]);
+    if (process->kind == CONNECTION)
+        watch_close(&process->outputs[0].watch);
     // Network filesystems report a full disk only now.
     for (int i = 0; i < 2; i++)
         if (process->sinks[i].fd >= 0 && close(take_fd(&process->sinks[i].fd)) < 0)
@@ -82,40 +187,70 @@ static void finish(struct process *process) {
 }
 
 static void advance(struct process *process, int64_t now_ms) {
+    output_advance(&process->outputs[0], now_ms);
+    output_advance(&process->outputs[1], now_ms);
+    if (process->kind == CONNECTION && process->outputs[0].watch.fd < 0)
+        mark_exited(process, 0);
     if (!process->exited && is_due(&process->warn_at_ms, now_ms))
-        send_signal(process, process->warning_signal, process->warn_all);
-    if (!process->exited && is_due(&process->timeout_at_ms, now_ms)) {
-        process->run_delay_ns = longest_run_delay_ns();
+        send_signal(process, process->warning_signal, process->warn_all ? SANDBOX : PROCESS);
+    if (!process->exited && is_due(&process->timeout_at_ms, now_ms))
         stop(process, BY_TIMEOUT, process->grace_ms);
+    if (process->finished)
+        return;
+
+    // Once a script has ended nothing may run, or it could change the result.
+    bool takes_all_along = process->kind == SCRIPT || process->cause != BY_ITSELF;
+    if (process->exited ? takes_all_along : is_due(&process->kill_at_ms, now_ms)) {
+        if (kill_round(process, now_ms)) {
+            wake_at(process->kill_at_ms = monotonic_ms() + KILL_INTERVAL_MS);
+            return;
+        }
     }
-    // Once the script has ended nothing may run, or it could change the result.
-    if (process->exited && !has_children) {
+    if (process->exited)
         finish(process);
-    } else if (process->exited || is_due(&process->kill_at_ms, now_ms)) {
-        send_signal(process, SIGKILL, true);
-        wake_at(process->kill_at_ms = now_ms + KILL_INTERVAL_MS);
-    }
 }
 
 void advance_processes(void) {
     int64_t now_ms = monotonic_ms();
-    for (struct process *process = processes; process; process = process->next)
+    for (struct process **link = &processes, *process; (process = *link);) {
         if (!process->finished)
             advance(process, now_ms);
+        // One that was released stays while background processes hold its pipes.
+        if (process->key || process->outputs[0].watch.fd >= 0 || process->outputs[1].watch.fd >= 0) {
+            link = &process->next;
+        } else {
+            *link = process->next;
+            free_process(process);
+        }
+    }
 }
 
+// Each handler below starts with a key, and answers ESRCH if there is no such command.
+static struct process *read_key(struct reader *request) {
+    return find_process(read_text(request).data);
+}
+
+// Signal 0 stops the command and all that it started.
 int handle_signal(struct reader *request, struct buffer *reply) {
     (void)reply;
-    struct process *process = find_process(read_text(request).data);
+    struct process *process = read_key(request);
     int number = read_number(request);
-    bool to_all = read_number(request);
+    enum audience audience = read_number(request);
     uint32_t grace_ms = read_number(request);
-    if (request->bad || !process)
-        return request->bad ? EPROTO : ESRCH;
-    if (number)
-        send_signal(process, number, to_all);
-    else
-        stop(process, BY_STOP, grace_ms);
+    int64_t serial = read_number(request);
+    if (request->bad)
+        return EPROTO;
+    if (number && audience == SANDBOX) {
+        kill(-1, number);
+        return 0;
+    }
+    if (!process)
+        return ESRCH;
+    if (!number)
+        stop(process, BY_STOP, process->kind == SCRIPT ? grace_ms : 0);
+    else if (!serial || serial != process->last_signal_serial)
+        send_signal(process, number, audience);
+    process->last_signal_serial = serial;
     return 0;
 }
 
@@ -125,7 +260,7 @@ static int64_t microseconds(struct timeval time) {
 
 // Answers with the status, and with the start of each stream, which is all of most.
 int handle_wait(struct reader *request, struct buffer *reply) {
-    struct process *process = find_process(read_text(request).data);
+    struct process *process = read_key(request);
     uint64_t most = read_number(request);
     if (request->bad || most > MAX_CHUNK_BYTES || !process)
         return process ? EPROTO : ESRCH;
@@ -148,10 +283,66 @@ int handle_wait(struct reader *request, struct buffer *reply) {
 }
 
 int handle_read_output(struct reader *request, struct buffer *reply) {
-    struct process *process = find_process(read_text(request).data);
+    enum { WATCHING, CONSUMING, GIVING_UP };
+    struct process *process = read_key(request);
     bool is_stderr = read_number(request);
-    uint64_t offset = read_number(request);
+    int64_t offset = read_number(request) & INT64_MAX;
+    int64_t reader = read_number(request);
     if (request->bad || !process)
         return request->bad ? EPROTO : ESRCH;
-    return output_read(&process->outputs[is_stderr], offset, MAX_CHUNK_BYTES, reply) ? 0 : NOT_YET;
+    struct output *output = &process->outputs[is_stderr];
+    if (reader != WATCHING)
+        output_acknowledge(output, reader == CONSUMING ? offset : -1);
+    if (reader == GIVING_UP)
+        return 0;
+    return output_read(output, offset, MAX_CHUNK_BYTES, reply) ? 0 : NOT_YET;
+}
+
+int handle_write_input(struct reader *request, struct buffer *reply) {
+    (void)reply;
+    struct process *process = read_key(request);
+    int64_t offset = read_number(request);
+    struct text data = read_text(request);
+    bool is_last = read_number(request);
+    if (request->bad || !process)
+        return request->bad ? EPROTO : ESRCH;
+    struct input *input = &process->input;
+    if (input->unsent.length > MAX_UNSENT_INPUT_BYTES)
+        return NOT_YET;
+    if (offset < 0 || (uint64_t)offset > input->total)
+        return ERANGE;
+    uint64_t repeated = input->total - offset;
+    if (repeated < data.length) {
+        input_write(input, data.data + repeated, data.length - repeated);
+        input->total += data.length - repeated;
+    }
+    if (is_last)
+        input_close(input);
+    return 0;
+}
+
+int handle_resize(struct reader *request, struct buffer *reply) {
+    (void)reply;
+    struct process *process = read_key(request);
+    struct winsize size = {0};
+    size.ws_row = read_number(request);
+    size.ws_col = read_number(request);
+    if (request->bad || !process)
+        return request->bad ? EPROTO : ESRCH;
+    ioctl(process->outputs[0].watch.fd, TIOCSWINSZ, &size);
+    return 0;
+}
+
+int handle_release(struct reader *request, struct buffer *reply) {
+    (void)reply;
+    struct process *process = read_key(request);
+    if (!process || !process->finished)
+        return process ? EBUSY : ESRCH;
+    free(process->key);
+    process->key = NULL;
+    for (int i = 0; i < 2; i++) {
+        buffer_clear(&process->outputs[i].head);
+        buffer_clear(&process->outputs[i].tail);
+    }
+    return 0;
 }

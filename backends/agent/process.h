@@ -1,23 +1,44 @@
-// The commands of a sandbox. The node names each with a key, so starting one twice starts it once.
+// The commands of a sandbox. The node names each with a key, so starting one twice starts it once,
+// and the agent keeps each until the node releases it.
 #pragma once
 
+#include "census.h"
+#include "input.h"
 #include "output.h"
 
+enum kind {
+    COMMAND,    // what it leaves in the background lives on
+    SCRIPT,     // of a batch task: when it ends, everything does
+    SHELL,      // reads commands from a socket, and reports their statuses there
+    IN_SHELL,   // one of those commands, which has no process of its own
+    CONNECTION, // to a port on loopback: its input is sent, and what comes back is its output
+};
 enum cause { BY_ITSELF, BY_TIMEOUT, BY_STOP };
 
 struct process {
+    struct watch statuses; // a shell's; first, so that the watch is also the shell
     struct process *next;
-    char *key;
+    char *key; // null once released
+    enum kind kind;
     pid_t pid;
+    struct family family;
+    struct input input;
     struct output outputs[2];
     struct sink sinks[2];
     // The child says here which step failed before the command could be executed.
     int failure_pipe;
     struct buffer failure;
 
+    // A shell and the command that it is running point to each other.
+    struct process *partner;
+    // For a shell, what it has reported. For its command, the text that asks again for a status.
+    struct buffer shell_text;
+    // The status that ends a command is marked with this number, or once it is stopped the next.
+    int64_t status_mark;
+
     // Each is on the monotonic clock, or 0 for never.
-    int64_t timeout_at_ms, warn_at_ms, kill_at_ms;
-    int64_t grace_ms;
+    int64_t timeout_at_ms, warn_at_ms, kill_at_ms, stopped_at_ms;
+    int64_t grace_ms, last_signal_serial;
     int warning_signal;
     bool warn_all;
 
@@ -28,7 +49,20 @@ struct process {
 };
 
 struct process *find_process(const char *key);
-void add_process(struct process *process);
+
+// The steps of every request that starts something. `new_process` reads the fields that they
+// share, and `settle_process` keeps the process or frees it, and answers.
+struct process *new_process(enum kind kind, struct reader *request);
+int settle_process(struct process *process, struct text key, int error, struct buffer *reply);
+int answer_started(const struct process *process, struct buffer *reply);
+bool script_has_ended(void);
+
+void mark_exited(struct process *process, int status);
 void reap_children(void);
 // Acts on deadlines, and finishes the commands that have exited.
 void advance_processes(void);
+
+// In shell.c.
+bool watch_statuses(struct process *shell, int fd);
+void interrupt_shell_command(struct process *command, int64_t now_ms);
+void leave_shell(struct process *command, int status);

@@ -1,22 +1,28 @@
-"""What the node can ask of an agent. Every request is safe to repeat after a reconnection."""
+"""What the node can ask of an agent. Every request is safe to repeat after a reconnection.
+
+A command has a key, and one that the agent does not have raises `ProcessLookupError`.
+"""
 
 import asyncio
 import errno
-import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from enum import IntEnum, auto
-from typing import NamedTuple, TypeVar
-
-from msgspec import Struct
+from typing import Literal, TypeVar
 
 from dsec.api import Stream
+from dsec.backends.agent import messages
 from dsec.backends.agent.channel import AgentLost, Channel
-from dsec.frames import BadFrame, Fields, pack, string_list
-from dsec.plan import NO_SLOT, Owner
+from dsec.backends.agent.messages import Audience, Bounds, Chunk, Exit, FileStatus, Spawn
+from dsec.calls import CHUNK_BYTES, Output
+from dsec.frames import Fields, pack
+from dsec.plan import Owner
+from dsec.spec import Terminal
 from dsec.units import MIB
 
-VERSION = 1
-CHUNK_BYTES = MIB
+# A command that waits for its reader also keeps what was in its pipe when it ended.
+_LARGEST_PIPE_BYTES = MIB
+_WATCHING, _CONSUMING, _GIVING_UP = range(3)
+_ENTRY_KINDS = {"folder": 0, "symlink": 1, "hardlink": 2}
 
 T = TypeVar("T")
 
@@ -31,75 +37,14 @@ class Verb(IntEnum):
     WRITE_FILE = auto()
     READ_FILE = auto()
     LIST_FOLDER = auto()
-
-
-class Cause(IntEnum):
-    """Why a command ended."""
-
-    ITSELF = 0
-    TIMEOUT = 1
-    STOP = 2
-
-
-class Confinement(Struct, frozen=True):
-    """How a command gets from the agent's rights to its own. The backend writes it."""
-
-    plan: bytes
-    uid: int
-    # The command is born in this cgroup if it can be, and else runs `join_plan`.
-    cgroup_slot: int = NO_SLOT
-    join_plan: bytes = b""
-
-
-class Command(Struct, frozen=True, kw_only=True):
-    argv: list[str]
-    env: dict[str, str]
-    confinement: Confinement
-    # SIGTERM comes at the timeout and SIGKILL after the grace. Zero is no timeout.
-    timeout_ms: int = 0
-    grace_ms: int = 0
-    warn_after_ms: int = 0
-    warning_signal: int = 0
-    warn_all: bool = False
-    # How much of each stream is kept.
-    head_bytes: int
-    tail_bytes: int
-    # Files that get a copy of stdout and stderr, up to a limit each.
-    sink_slots: tuple[int, int] = (NO_SLOT, NO_SLOT)
-    sink_bytes: int = 0
-
-
-class Chunk(NamedTuple):
-    """Output from `offset` on, which is past the offset asked for if bytes were dropped."""
-
-    offset: int
-    data: bytes
-    end: bool
-
-
-class Exit(Struct, frozen=True, kw_only=True):
-    # 128 plus the number of the signal, if one ended the command.
-    code: int
-    signal: int
-    cause: Cause
-    started_at: float
-    duration_s: float
-    # At a timeout, the longest that one of its threads had waited for a CPU.
-    run_delay_s: float
-    # For the whole sandbox, as far as pid 1 can tell without a cgroup.
-    cpu_seconds: float
-    max_rss_bytes: int
-    sink_errno: int
-    # The step that failed before the command could be executed.
-    setup_error: OSError | None
-    stdout: Chunk
-    stderr: Chunk
-
-
-class FileStatus(NamedTuple):
-    mode: int
-    size_bytes: int
-    mtime: int
+    WRITE_INPUT = auto()
+    RESIZE = auto()
+    RELEASE = auto()
+    STAT = auto()
+    MAKE_ENTRY = auto()
+    SET_ATTRIBUTES = auto()
+    RUN_IN_SHELL = auto()
+    CONNECT = auto()
 
 
 class Agent:
@@ -108,76 +53,133 @@ class Agent:
 
     async def hello(self) -> int:
         """The agent's pid on the host."""
-        return await _parsed(self.channel.ask(Verb.HELLO), read_hello)
+        return await _parsed(self.channel.ask(Verb.HELLO), messages.read_hello)
 
     def exit(self) -> None:
         self.channel.tell(Verb.EXIT)
 
-    async def spawn(self, key: str, command: Command) -> float:
+    async def spawn(self, key: str, spawn: Spawn) -> float:
         """Start the command unless `key` has been started, and say when it was."""
-        confinement = command.confinement
-        fields = pack(
-            key,
-            string_list(command.argv),
-            string_list(map("=".join, command.env.items())),
-            confinement.plan,
-            confinement.join_plan,
-            confinement.cgroup_slot,
-            confinement.uid,
-            command.timeout_ms,
-            command.grace_ms,
-            command.warn_after_ms,
-            command.warning_signal,
-            command.warn_all,
-            command.head_bytes,
-            command.tail_bytes,
-            command.sink_bytes,
-            *command.sink_slots,
-        )
-        return await _parsed(self.channel.ask(Verb.SPAWN, fields), Fields.count) / 1e9
+        reply = self.channel.ask(Verb.SPAWN, pack(key) + bytes(spawn))
+        return await _parsed(reply, messages.read_time)
 
-    async def wait(self, key: str, output_bytes: int) -> Exit:
-        return await _parsed(self.channel.ask(Verb.WAIT, pack(key, output_bytes)), _read_exit)
+    async def run_in_shell(
+        self, key: str, shell: str, bounds: Bounds, mark: int, text: str, question: str
+    ) -> None:
+        """Send `text` to the shell once it is free. `question` is sent after an interrupt."""
+        fields = pack(key, shell) + bytes(bounds) + pack(mark, text, question)
+        await self.channel.ask(Verb.RUN_IN_SHELL, fields)
 
-    def signal(self, key: str, number: int, to_all: bool) -> None:
-        self.channel.tell(Verb.SIGNAL, pack(key, number, to_all, 0))
+    async def connect(self, key: str, bounds: Bounds, port: int, data: bytes) -> None:
+        """Send `data` to a port on loopback. What comes back is the stdout of `key`."""
+        await self.channel.ask(Verb.CONNECT, pack(key) + bytes(bounds) + pack(port, data))
 
-    def stop(self, key: str, grace_s: float) -> None:
-        self.channel.tell(Verb.SIGNAL, pack(key, 0, True, int(grace_s * 1000)))
+    async def has(self, key: str) -> bool:
+        try:
+            await self.read_output(key, "stdout", 2**62, wait_s=0)
+        except ProcessLookupError:
+            return False
+        return True
 
-    async def read_output(self, key: str, stream: Stream, offset: int, wait_s: float) -> Chunk:
-        """The next kept bytes, or none if there are none within `wait_s`."""
-        fields = pack(key, stream == "stderr", offset)
+    async def wait(self, key: str, output_bytes: int = 0) -> Exit:
+        reply = self.channel.ask(Verb.WAIT, pack(key, output_bytes))
+        return await _parsed(reply, messages.read_exit)
+
+    def release(self, key: str) -> None:
+        self.channel.tell(Verb.RELEASE, pack(key))
+
+    def signal(self, key: str, number: int, audience: Audience, serial: int = 0) -> None:
+        self.channel.tell(Verb.SIGNAL, pack(key, number, audience, 0, serial))
+
+    def stop(self, key: str, grace_s: float = 0) -> None:
+        """Kill the command and all that it started. Only a script gets SIGTERM and a grace."""
+        self.channel.tell(Verb.SIGNAL, pack(key, 0, 0, int(grace_s * 1000), 0))
+
+    def resize(self, key: str, terminal: Terminal) -> None:
+        self.channel.tell(Verb.RESIZE, pack(key, terminal.rows, terminal.columns))
+
+    async def write_input(self, key: str, offset: int, data: bytes, close: bool) -> None:
+        await self.channel.ask(Verb.WRITE_INPUT, pack(key, offset, data, close))
+
+    async def read_output(
+        self, key: str, stream: Stream, offset: int, wait_s: float, consume: bool = False
+    ) -> Chunk:
+        """The next kept bytes, or none if there are none within `wait_s`.
+
+        With `consume`, all before `offset` is acknowledged, and the command waits for this reader.
+        """
+        fields = pack(key, stream == "stderr", offset, _CONSUMING if consume else _WATCHING)
         reply = self.channel.ask(Verb.READ_OUTPUT, fields, max(int(wait_s * 1000), 1))
         try:
-            return await _parsed(reply, _read_chunk)
+            return await _parsed(reply, messages.read_chunk)
         except OSError as error:
             if error.errno != errno.ETIME:
                 raise
             return Chunk(offset, b"", False)
 
-    async def write_file(self, path: str, data: bytes, mode: int, owner: Owner) -> None:
-        """`mode` and `owner` are for a file that is new."""
-        for offset in range(0, len(data) or 1, CHUNK_BYTES):
-            chunk = data[offset : offset + CHUNK_BYTES]
-            await self.channel.ask(Verb.WRITE_FILE, pack(path, offset, mode, *owner, chunk))
+    def give_up_reading(self, key: str, stream: Stream) -> None:
+        self.channel.tell(Verb.READ_OUTPUT, pack(key, stream == "stderr", 0, _GIVING_UP))
+
+    async def whole_output(self, key: str, stream: Stream, first: Chunk, kept_bytes: int) -> Output:
+        """All that was kept of a stream that has ended, and that starts with `first`."""
+        parts, chunk = [first.data], first
+        head_bytes = total_bytes = size_bytes = len(first.data)
+        while not chunk.end:
+            chunk = await self.read_output(key, stream, total_bytes, wait_s=1)
+            parts.append(chunk.data)
+            size_bytes += len(chunk.data)
+            is_too_long = size_bytes > kept_bytes + _LARGEST_PIPE_BYTES
+            if is_too_long or chunk.offset < total_bytes or not (chunk.data or chunk.end):
+                raise AgentLost("the sandbox's agent sent output that makes no sense")
+            total_bytes = chunk.offset + len(chunk.data)
+            if total_bytes == size_bytes:
+                head_bytes = total_bytes
+        return Output(data=b"".join(parts), head_bytes=head_bytes, total_bytes=total_bytes)
+
+    async def write_file(
+        self, path: str, data: bytes, mode: int, owner: Owner, offset: int = 0
+    ) -> None:
+        """At offset 0 this empties the file, or makes it with `mode` and `owner`."""
+        for start in range(0, len(data) or 1, CHUNK_BYTES):
+            chunk = data[start : start + CHUNK_BYTES]
+            await self.channel.ask(Verb.WRITE_FILE, pack(path, offset + start, mode, *owner, chunk))
+
+    async def make_entry(
+        self, path: str, kind: Literal["folder", "symlink", "hardlink"], target: str, owner: Owner
+    ) -> None:
+        await self.channel.ask(Verb.MAKE_ENTRY, pack(path, _ENTRY_KINDS[kind], target, *owner))
+
+    async def set_attributes(
+        self,
+        path: str,
+        follow: bool,
+        mode: int | None,
+        mtime_ns: int | None,
+        owner: tuple[int | None, int | None],
+        capabilities: bytes,
+    ) -> None:
+        """What is None stays as it is."""
+        mode, uid, gid = (-1 if number is None else number for number in (mode, *owner))
+        mtime_ns = -(2**63) if mtime_ns is None else mtime_ns
+        fields = pack(path, follow, mode, mtime_ns, uid, gid, capabilities)
+        await self.channel.ask(Verb.SET_ATTRIBUTES, fields)
 
     async def read_file(
         self, path: str, offset: int = 0, follow: bool = True
     ) -> tuple[FileStatus, bytes]:
         """Up to `CHUNK_BYTES` of a regular file."""
         reply = self.channel.ask(Verb.READ_FILE, pack(path, offset, follow))
-        return await _parsed(reply, lambda fields: (_read_status(fields), fields.data()))
+        return await _parsed(reply, messages.read_file_chunk)
 
-    async def list_folder(self, path: str) -> AsyncIterator[tuple[str, FileStatus]]:
-        """Its entries, of which the caller must bound the number."""
-        position = 0
-        while page := await _parsed(
-            self.channel.ask(Verb.LIST_FOLDER, pack(path, position)), _read_entries
-        ):
-            position = page[-1][0]
-            for _, name, status in page:
-                yield name, status
+    async def stat(self, path: str, follow: bool) -> FileStatus:
+        return await _parsed(self.channel.ask(Verb.STAT, pack(path, follow)), messages.read_status)
+
+    async def list_folder(
+        self, path: str, position: int
+    ) -> tuple[list[tuple[str, FileStatus]], int]:
+        """A page of entries, empty at the end, and the position of the next page."""
+        reply = self.channel.ask(Verb.LIST_FOLDER, pack(path, position))
+        return await _parsed(reply, messages.read_listing)
 
 
 async def _parsed(reply: asyncio.Future[Fields], read: Callable[[Fields], T]) -> T:
@@ -186,54 +188,3 @@ async def _parsed(reply: asyncio.Future[Fields], read: Callable[[Fields], T]) ->
         return read(fields)
     except ValueError as error:
         raise AgentLost(f"the sandbox's agent broke the protocol: {error}") from None
-
-
-def read_hello(fields: Fields) -> int:
-    if (version := fields.number()) != VERSION:
-        raise BadFrame(f"it speaks version {version}, not {VERSION}")
-    return fields.count()
-
-
-def _read_chunk(fields: Fields) -> Chunk:
-    return Chunk(fields.count(), fields.data(), bool(fields.number()))
-
-
-def _read_status(fields: Fields) -> FileStatus:
-    return FileStatus(fields.count() & 0o177777, fields.count(), fields.number())
-
-
-def _read_entries(fields: Fields) -> list[tuple[int, str, FileStatus]]:
-    entries = []
-    while fields:
-        position, name = fields.number(), fields.text()
-        if name in ("", ".", "..") or "/" in name or "\0" in name:
-            raise BadFrame(f"{name!r} is not a file name")
-        entries.append((position, name, _read_status(fields)))
-    return entries
-
-
-def _read_exit(fields: Fields) -> Exit:
-    status = fields.count()
-    signal = status & 0x7F
-    return Exit(
-        code=128 + signal if signal else status >> 8 & 0xFF,
-        signal=signal,
-        cause=Cause(fields.number()),
-        started_at=fields.count() / 1e9,
-        duration_s=fields.count() / 1e3,
-        run_delay_s=fields.count() / 1e9,
-        cpu_seconds=fields.count() / 1e6,
-        max_rss_bytes=fields.count(),
-        sink_errno=fields.count() & 0xFFF,
-        setup_error=_setup_error(fields.data()),
-        stdout=_read_chunk(fields),
-        stderr=_read_chunk(fields),
-    )
-
-
-def _setup_error(report: bytes) -> OSError | None:
-    if not report:
-        return None
-    number, _, purpose = report.decode(errors="replace").partition(" ")
-    code = int(number) & 0xFFF
-    return OSError(code, os.strerror(code), purpose)

@@ -3,27 +3,49 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
+#include <sys/ioctl.h>
+#include <sys/socket.h>
 
 #include "kernel.h"
 #include "plan.h"
 #include "process.h"
 
 struct command {
-    struct text arguments, environment, plan;
+    // Lists of strings, each of which ends in a NUL. The first program that exists is executed.
+    struct text programs, arguments, environment;
+    struct text plan;
     // Run only by a child that could not be born in `cgroup_slot`.
     struct text join_plan;
     int64_t cgroup_slot;
     uid_t uid;
+    struct text input;
+    bool keeps_input_open, has_terminal;
+    struct winsize terminal;
 };
 
-// The strings of a list, each of which ends in a NUL.
-static char **split(struct text list) {
-    size_t count = 0;
-    char **strings = allocate((list.length + 1) * sizeof *strings);
+// Leaves `spare` empty places at the front.
+static char **split(struct text list, size_t spare) {
+    size_t count = spare;
     for (size_t at = 0; at < list.length; at += strlen(list.data + at) + 1)
-        strings[count++] = (char *)(uintptr_t)(list.data + at);
+        count++;
+    char **strings = allocate((count + 1) * sizeof *strings);
+    for (size_t at = 0; at < list.length; at += strlen(list.data + at) + 1)
+        strings[spare++] = (char *)(uintptr_t)(list.data + at);
     return strings;
+}
+
+static _Noreturn void execute(const struct command *command) {
+    char **arguments = split(command->arguments, 1);
+    environ = split(command->environment, 0);
+    errno = ENOENT;
+    for (char **program = split(command->programs, 0); *program && errno == ENOENT; program++)
+        execvp(arguments[0] = *program, arguments);
+    int error = errno;
+    // As a shell reports it. A file that is there but is "not found" names a missing interpreter.
+    bool exists = error == ENOENT && strchr(arguments[0], '/') && access(arguments[0], F_OK) == 0;
+    dprintf(STDERR_FILENO, "%s: %s\n", arguments[0],
+            exists ? "its interpreter was not found" : strerror(error));
+    _exit(error == ENOENT ? 127 : 126);
 }
 
 static _Noreturn void run_child(const struct command *command, bool in_cgroup, const int streams[3],
@@ -31,11 +53,13 @@ static _Noreturn void run_child(const struct command *command, bool in_cgroup, c
     sigset_t none;
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, NULL);
-    for (int number = 1; number < 32; number++)
-        signal(number, SIG_DFL);
+    signal(SIGPIPE, SIG_DFL);
+    signal(SIGXFSZ, SIG_DFL);
     setsid();
     for (int i = 0; i < 3; i++)
         dup2(streams[i], i);
+    if (command->has_terminal)
+        ioctl(STDIN_FILENO, TIOCSCTTY, 0);
 
     struct text failed;
     int error = in_cgroup ? 0 : run_plan(command->join_plan, &failed);
@@ -43,15 +67,7 @@ static _Noreturn void run_child(const struct command *command, bool in_cgroup, c
         dprintf(failure_pipe, "%d %.1024s", error, failed.data);
         _exit(EXIT_FAILURE);
     }
-    char **arguments = split(command->arguments);
-    environ = split(command->environment);
-    execvp(arguments[0], arguments);
-    error = errno;
-    // As a shell reports it. A file that is there but is "not found" names a missing interpreter.
-    bool exists = error == ENOENT && strchr(arguments[0], '/') && access(arguments[0], F_OK) == 0;
-    dprintf(STDERR_FILENO, "%s: %s\n", arguments[0],
-            exists ? "its interpreter was not found" : strerror(error));
-    _exit(error == ENOENT ? 127 : 126);
+    execute(command);
 }
 
 // Being born in a cgroup takes no global lock, unlike moving there.
@@ -63,83 +79,111 @@ static pid_t fork_into(int cgroup, bool *in_cgroup) {
     return *in_cgroup ? pid : fork();
 }
 
+static int copy_fd(int fd) {
+    return fcntl(fd, F_DUPFD_CLOEXEC, 0);
+}
+
+// Each of these two returns the command's end, or -1.
+static int open_terminal(struct process *process, const struct command *command) {
+    int master = open("/dev/pts/ptmx", O_RDWR | O_NOCTTY | O_CLOEXEC);
+    if (master < 0 || !output_adopt(&process->outputs[0], master) ||
+        !input_adopt(&process->input, copy_fd(master)) || ioctl(master, TIOCSPTLCK, &(int){0}) < 0 ||
+        ioctl(master, TIOCSWINSZ, &command->terminal) < 0)
+        return -1;
+    return ioctl(master, TIOCGPTPEER, O_RDWR | O_NOCTTY | O_CLOEXEC);
+}
+
+static int open_input(struct process *process, const struct command *command) {
+    if (!command->input.length && !command->keeps_input_open)
+        return open("/dev/null", O_RDONLY | O_CLOEXEC);
+    int ends[2];
+    bool is_shell = process->kind == SHELL;
+    if (is_shell ? socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) : pipe2(ends, O_CLOEXEC))
+        return -1;
+    scoped_fd theirs = ends[0];
+    if (!input_adopt(&process->input, ends[1]) ||
+        (is_shell && !watch_statuses(process, copy_fd(ends[1]))))
+        return -1;
+    return take_fd(&theirs);
+}
+
+// Only the owner of a pipe may open it again, as /dev/stdout.
+static bool hand_over(int fd, uid_t uid) {
+    return fd >= 0 && (uid == geteuid() || fchown(fd, uid, -1) == 0);
+}
+
 static int start(struct process *process, const struct command *command) {
     bool one_sink = process->outputs[0].sink == process->outputs[1].sink;
+    bool terminal = command->has_terminal;
     int failure[2];
     if (pipe2(failure, O_CLOEXEC | O_NONBLOCK) < 0)
         return errno;
     scoped_fd failure_reader = failure[0];
     scoped_fd failure_writer = failure[1];
-    scoped_fd in = open("/dev/null", O_RDONLY | O_CLOEXEC);
-    scoped_fd out = output_open(&process->outputs[0], one_sink);
-    scoped_fd err = output_open(&process->outputs[1], one_sink);
-    // Only the owner of a pipe may open it again as /dev/stdout.
-    if (in < 0 || out < 0 || err < 0 || fchown(out, command->uid, -1) < 0 ||
-        fchown(err, command->uid, -1) < 0)
+    scoped_fd in = terminal ? open_terminal(process, command) : open_input(process, command);
+    if (in < 0 || (process->input.watch.fd >= 0 && !hand_over(in, command->uid)))
+        return errno;
+    scoped_fd out = terminal ? copy_fd(in) : output_open(&process->outputs[0], one_sink);
+    scoped_fd err = terminal ? copy_fd(in) : output_open(&process->outputs[1], one_sink);
+    if (!hand_over(out, command->uid) || !hand_over(err, command->uid))
         return errno;
 
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
-    process->started_realtime_ns = now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
     bool in_cgroup;
     if ((process->pid = fork_into(slot_fd(command->cgroup_slot), &in_cgroup)) < 0)
         return errno;
     if (process->pid == 0)
         run_child(command, in_cgroup, (int[]){in, out, err}, failure_writer);
     process->failure_pipe = take_fd(&failure_reader);
+    input_write(&process->input, command->input.data, command->input.length);
+    if (!command->keeps_input_open)
+        input_close(&process->input);
     return 0;
 }
 
-static int64_t deadline(int64_t start_ms, uint64_t after_ms) {
-    return after_ms && after_ms < INT64_MAX / 2 ? start_ms + (int64_t)after_ms : 0;
+static void read_command(struct reader *request, struct command *command) {
+    command->programs = read_text(request);
+    command->arguments = read_text(request);
+    command->environment = read_text(request);
+    command->plan = read_text(request);
+    command->join_plan = read_text(request);
+    command->cgroup_slot = read_number(request);
+    command->uid = read_number(request);
+    command->input = read_text(request);
+    command->keeps_input_open = read_number(request);
+    command->has_terminal = read_number(request);
+    command->terminal.ws_row = read_number(request);
+    command->terminal.ws_col = read_number(request);
 }
 
-static void read_settings(struct reader *request, struct process *process) {
-    process->started_ms = monotonic_ms();
-    process->timeout_at_ms = deadline(process->started_ms, read_number(request));
+static void read_script_settings(struct reader *request, struct process *process) {
     process->grace_ms = (uint32_t)read_number(request);
-    process->warn_at_ms = deadline(process->started_ms, read_number(request));
+    int64_t warn_after_ms = read_number(request) & (INT64_MAX / 2);
+    process->warn_at_ms = warn_after_ms ? process->started_ms + warn_after_ms : 0;
     process->warning_signal = read_number(request);
     process->warn_all = read_number(request);
-    uint32_t head_limit = read_number(request);
-    uint32_t tail_limit = read_number(request);
     int64_t sink_limit = read_number(request) & (INT64_MAX / 2);
-    for (int i = 0; i < 2; i++) {
+    for (int i = 0; i < 2; i++)
         process->sinks[i] = (struct sink){slot_fd(read_number(request)), sink_limit, 0, 0};
-        process->outputs[i] = (struct output){.watch.fd = -1,
-                                              .head_limit = head_limit,
-                                              .tail_limit = tail_limit,
-                                              .sink = &process->sinks[i]};
-    }
     if (process->sinks[0].fd >= 0 && process->sinks[0].fd == process->sinks[1].fd) {
         process->sinks[1].fd = -1;
         process->outputs[1].sink = &process->sinks[0];
     }
 }
 
+// Answers ESHUTDOWN once a batch task's script has ended.
 int handle_spawn(struct reader *request, struct buffer *reply) {
     struct text key = read_text(request);
     struct process *process = find_process(key.data);
-    if (!process) {
-        struct command command;
-        command.arguments = read_text(request);
-        command.environment = read_text(request);
-        command.plan = read_text(request);
-        command.join_plan = read_text(request);
-        command.cgroup_slot = read_number(request);
-        command.uid = read_number(request);
-        process = allocate(sizeof *process);
-        read_settings(request, process);
-        int error = request->bad || !command.arguments.length ? EPROTO : start(process, &command);
-        if (error) {
-            output_free(&process->outputs[0]);
-            output_free(&process->outputs[1]);
-            free(process);
-            return error;
-        }
-        process->key = memcpy(allocate(key.length + 1), key.data, key.length);
-        add_process(process);
-    }
-    put_number(reply, process->started_realtime_ns);
-    return 0;
+    if (process)
+        return answer_started(process, reply);
+    uint64_t kind = read_number(request);
+    if (kind > SHELL || script_has_ended())
+        return kind > SHELL ? EPROTO : ESHUTDOWN;
+    process = new_process(kind, request);
+    struct command command = {0};
+    read_command(request, &command);
+    if (kind == SCRIPT)
+        read_script_settings(request, process);
+    int error = request->bad || !command.programs.length ? EPROTO : start(process, &command);
+    return settle_process(process, key, error, reply);
 }

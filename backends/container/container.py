@@ -9,10 +9,12 @@ import msgspec
 
 from dsec.backends.agent.channel import AgentLost
 from dsec.backends.agent.launcher import connect
-from dsec.backends.agent.protocol import Agent, Confinement
+from dsec.backends.agent.messages import Confinement
+from dsec.backends.agent.protocol import Agent
 from dsec.backends.container.recipe import command_steps
+from dsec.backends.interface import User
 from dsec.plan import Owner, Plan
-from dsec.qos.limits import Limiter, Limits, Usage
+from dsec.qos.limits import Limiter, Limits, OomKills, OomWatch, Usage
 
 # How long an agent gets to answer or to exit, before it counts as hung.
 AGENT_PATIENCE_S = 30
@@ -24,18 +26,20 @@ class Handle(msgspec.Struct, frozen=True, kw_only=True):
     pid: int
     limits: Limits
     owner: Owner
-    sealed: bool
+    id_count: int
     sink_slots: tuple[int, int]
 
 
 class Container:
     def __init__(self, agent: Agent, socket_path: str, handle: Handle, limiter: Limiter) -> None:
         self.agent = agent
-        self.owner = handle.owner
+        self.user = User(*handle.owner)
+        self.id_count = handle.id_count
         self.sink_slots = handle.sink_slots
         self._socket_path = socket_path
         self._handle = handle
         self._limiter = limiter
+        self._oom_watch = OomWatch(handle.limits, limiter.pool)
 
     @classmethod
     async def recover(cls, socket_path: str, saved: bytes, limiter: Limiter) -> "Container":
@@ -50,14 +54,17 @@ class Container:
     def handle(self) -> bytes:
         return msgspec.msgpack.encode(self._handle)
 
-    def confinement(self, workdir: str) -> Confinement:
+    def confinement(self, user: User, workdir: str) -> Confinement:
         limits, plan = self._handle.limits, Plan()
         limits.restrict(plan)
-        plan.extend(command_steps(self.owner, workdir, self._handle.sealed))
-        return Confinement(bytes(plan), self.owner[0], limits.birth_slot, limits.join_steps)
+        plan.extend(command_steps(user, workdir))
+        return Confinement(bytes(plan), user.uid, limits.birth_slot, limits.join_steps)
 
     def usage(self) -> Usage:
         return self._handle.limits.usage()
+
+    def oom_kills(self) -> OomKills:
+        return self._oom_watch.kills()
 
     async def stop(self) -> None:
         self._limiter.release(self._handle.limits)

@@ -46,6 +46,7 @@ async def open_containers(
             yield backend
         finally:
             backend.close()
+            backend.pool.close()
     finally:
         if not os.listdir(node.sandboxes):
             cgroups.release_trees(node.cgroups)
@@ -60,7 +61,9 @@ class ContainerBackend:
         self._mounts = node.path / "mounts"
         self._mounts.mkdir(mode=0o700, exist_ok=True)
         self._limiter = Limiter(tree)
-        parents = [f"{top}/sandboxes" for top in cgroups.noted_tops(node.cgroups)]
+        self.pool = self._limiter.pool
+        tops, groups = cgroups.noted_tops(node.cgroups), ("", f"/{cgroups.SHARED}")
+        parents = [f"{top}/sandboxes{group}" for top in tops for group in groups]
         self._remover = Remover(self._run, parents, self._folder)
         self._launcher: Launcher | None = None
         self._starting_launcher = asyncio.Lock()
@@ -120,7 +123,7 @@ class ContainerBackend:
             pid=pid,
             limits=limits,
             owner=recipe.owner_inside(seen),
-            sealed=seen.stack is not None,
+            id_count=self._site.ids.count if seen.stack else 0,
             sink_slots=recipe.sink_slots(spec.output_files),
         )
         return Container(agent, self._socket(spec.name), handle, self._limiter)

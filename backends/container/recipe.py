@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 
 from dsec.backends.container import host_sockets, kernel_folders, syscalls
 from dsec.backends.container.idmaps import Ids, bind_groups
-from dsec.backends.interface import PLATFORM_FOLDER, OutputFiles, Surroundings
+from dsec.backends.interface import PLATFORM_FOLDER, OutputFiles, Surroundings, User
 from dsec.errors import InvalidRequest, LimitExceeded, Unsupported
 from dsec.fsmount.host_image import View
 from dsec.fsmount.overlay import mount_root
@@ -222,8 +222,6 @@ def _hide_from(plan: Plan, site: Site, binds: list[Bind], whole_host: bool) -> N
 
 def _drop_privileges(plan: Plan, site: Site, seen: Surroundings) -> None:
     plan.lower_rlimit(resource.RLIMIT_CORE, 0)
-    # If the node runs out of memory, the kernel then kills in a sandbox and spares the daemons.
-    plan.write("/proc/self/oom_score_adj", "500")
     if not seen.stack:
         # The submitter's groups can't be named inside, but they are kept from here on.
         _act_as_submitter(plan, site, seen)
@@ -238,13 +236,11 @@ def _drop_privileges(plan: Plan, site: Site, seen: Surroundings) -> None:
 
 
 @lru_cache(maxsize=256)
-def command_steps(owner: Owner, workdir: str, make_workdir: bool) -> bytes:
+def command_steps(user: User, workdir: str) -> bytes:
     """From a fork of the agent that has joined its cgroups, to a command."""
     plan = Plan()
     plan.unshare(Namespace.CGROUP)
-    if make_workdir:
-        plan.make_folders(workdir, owner)
-    plan.become(*owner)
-    plan.capabilities(0 if owner[0] else syscalls.ROOT_CAPABILITIES)
+    plan.become(user.uid, user.gid, user.groups)
+    plan.capabilities(0 if user.uid else syscalls.ROOT_CAPABILITIES)
     plan.chdir(workdir)
     return bytes(plan)

@@ -1,6 +1,7 @@
 """A task is held to its limits, ends in the state that says why, and leaves nothing."""
 
 import os
+import re
 
 import pytest
 
@@ -78,5 +79,5 @@ for _ in range(1500):
     assert sealed(script)["state"] == "COMPLETED"
     folder = node.home.node("node1")
     wait_until(lambda: not os.listdir(folder.sandboxes))
-    left = [line for line in node.leftovers() if "/sandboxes/" in line or "sleep" in line]
+    left = [line for line in node.leftovers() if re.search(r"/sandboxes/.*\d|sleep", line)]
     assert left == []

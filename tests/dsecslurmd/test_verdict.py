@@ -5,22 +5,23 @@ import errno
 import pytest
 
 from dsec.backends.agent.channel import AgentLost
-from dsec.backends.agent.protocol import Cause, Chunk, Exit
+from dsec.backends.agent.messages import Cause, Chunk, Exit
 from dsec.dsecslurmd.verdict import judge_exit, judge_failure
 from dsec.errors import StorageFailed, Unsupported
-from dsec.qos.limits import Usage
+from dsec.qos.limits import Allowance, OomKills
 
 
-def state(usage=None, cpu_millis=1000, **facts):
+def state(kills=None, used_s=0, cpu_millis=1000, **facts):
     empty = Chunk(0, b"", True)
     usual = dict.fromkeys(Exit.__struct_fields__, 0) | {"stdout": empty, "stderr": empty}
     ended = Exit(**usual | {"cause": Cause.ITSELF, "duration_s": 10} | facts)
-    return judge_exit(ended, usage or Usage(), cpu_millis, 1 << 30).state
+    allowance = Allowance(cpu_millis=cpu_millis, memory_bytes=1 << 30, processes=1)
+    return judge_exit(ended, used_s, kills or OomKills(), allowance).state
 
 
 def test_only_the_tasks_own_limit_is_out_of_memory():
-    assert state(Usage(oom_kills=1, reached_own_limit=True), code=137) == "OUT_OF_MEMORY"
-    assert state(Usage(oom_kills=1), code=137) == "PREEMPTED"
+    assert state(OomKills(own=1), code=137) == "OUT_OF_MEMORY"
+    assert state(OomKills(own=1, node=1), code=137) == "PREEMPTED"
 
 
 @pytest.mark.parametrize(
@@ -34,8 +35,7 @@ def test_only_the_tasks_own_limit_is_out_of_memory():
     ],
 )
 def test_a_timeout_is_the_platforms_if_others_starved_it(cpu_millis, used_s, waited_s, expected):
-    usage = Usage(cpu_seconds=used_s)
-    assert state(usage, cpu_millis, cause=Cause.TIMEOUT, run_delay_s=waited_s) == expected
+    assert state(None, used_s, cpu_millis, cause=Cause.TIMEOUT, run_delay_s=waited_s) == expected
 
 
 def test_lost_output_is_the_platforms_even_if_the_script_succeeded():

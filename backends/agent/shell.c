@@ -1,0 +1,94 @@
+// Commands in a shell that lives on between them. shell.py writes all that the shell is told.
+//
+// The shell reads from a socket, and after each command writes a line back: a mark and the status.
+#include <inttypes.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/epoll.h>
+
+#include "kernel.h"
+#include "process.h"
+
+// A shell that does not come back from an interrupt in this time is killed.
+enum { INTERRUPT_PATIENCE_MS = 3000 };
+enum { MAX_LINE_BYTES = 64 };
+
+void leave_shell(struct process *command, int status) {
+    struct process *shell = command->partner;
+    for (int i = 0; i < 2; i++) {
+        output_drain(&shell->outputs[i]);
+        shell->outputs[i].delegate = NULL;
+    }
+    shell->partner = command->partner = NULL;
+    mark_exited(command, status);
+}
+
+static void on_status_line(struct process *shell, const char *line) {
+    struct process *command = shell->partner;
+    int64_t mark;
+    unsigned code;
+    // Once a command is being stopped, only the answer to a later question shows the shell is back.
+    if (command && sscanf(line, "%" SCNd64 " %u", &mark, &code) == 2 &&
+        mark == command->status_mark + (command->cause != BY_ITSELF))
+        leave_shell(command, command->cause == BY_ITSELF ? (code & 0xff) << 8 : SIGKILL);
+}
+
+static void on_statuses(struct watch *watch) {
+    struct process *shell = (struct process *)watch;
+    struct buffer *line = &shell->shell_text;
+    char bytes[1024];
+    ssize_t count = read(watch->fd, bytes, sizeof bytes);
+    for (ssize_t i = 0; i < count; i++) {
+        if (bytes[i] == '\n') {
+            buffer_append(line, "", 1);
+            on_status_line(shell, buffer_data(line));
+            buffer_clear(line);
+        } else if (line->length < MAX_LINE_BYTES) {
+            buffer_append(line, &bytes[i], 1);
+        }
+    }
+    if (count > 0)
+        watch_again(watch);
+}
+
+bool watch_statuses(struct process *shell, int fd) {
+    return watch_start(&shell->statuses, fd, EPOLLIN, on_statuses);
+}
+
+// The shell traps SIGUSR2, and gives up the rest of the command as it would at Ctrl-C.
+void interrupt_shell_command(struct process *command, int64_t now_ms) {
+    struct process *shell = command->partner;
+    kill(shell->pid, now_ms - command->stopped_at_ms < INTERRUPT_PATIENCE_MS ? SIGUSR2 : SIGKILL);
+    input_write(&shell->input, buffer_data(&command->shell_text), command->shell_text.length);
+}
+
+// Waits its turn. Answers EPIPE if the shell has exited.
+int handle_run_in_shell(struct reader *request, struct buffer *reply) {
+    struct text key = read_text(request);
+    struct process *command = find_process(key.data), *shell = find_process(read_text(request).data);
+    if (command)
+        return answer_started(command, reply);
+    if (!shell || shell->kind != SHELL || shell->exited)
+        return EPIPE;
+    if (shell->partner)
+        return NOT_YET;
+    command = new_process(IN_SHELL, request);
+    command->status_mark = read_number(request) & (INT64_MAX / 2);
+    struct text text = read_text(request);
+    struct text question = read_text(request);
+    if (request->bad)
+        return settle_process(command, key, EPROTO, reply);
+
+    buffer_append(&command->shell_text, question.data, question.length);
+    command->family.shell = shell->pid;
+    command->family.since = latest_birth();
+    command->partner = shell;
+    shell->partner = command;
+    for (int i = 0; i < 2; i++) {
+        output_drain(&shell->outputs[i]);
+        shell->outputs[i].delegate = &command->outputs[i];
+    }
+    input_write(&shell->input, text.data, text.length);
+    return settle_process(command, key, 0, reply);
+}

@@ -1,0 +1,27 @@
+"""What a client is told when a call fails."""
+
+import errno
+import os
+
+from dsec import calls
+from dsec.backends.agent.channel import AgentLost
+from dsec.errors import DSecError, InvalidRequest, NotFound, SandboxEnded, StorageFailed
+
+# What the agent means by these, in the answer to a file call.
+_WORDING = {errno.ENXIO: "Not a regular file"}
+
+
+def as_failure(error: DSecError | OSError) -> calls.Failure:
+    if isinstance(error, AgentLost):
+        return calls.Failure(code=SandboxEnded.code, message=f"the sandbox has ended: {error}")
+    if isinstance(error, DSecError):
+        return calls.Failure(code=error.code, message=str(error))
+    number = error.errno or errno.EIO
+    if number == errno.ESHUTDOWN:
+        return calls.Failure(code=SandboxEnded.code, message="the task's script has ended")
+    kind = {errno.ENOENT: NotFound, errno.ENOSPC: StorageFailed}.get(number, InvalidRequest)
+    cause = _WORDING.get(number) or error.strerror or os.strerror(number)
+    message = f"{error.filename}: {cause}" if error.filename else cause
+    return calls.Failure(
+        code=kind.code, message=message.encode(errors="replace").decode(), errno=number
+    )

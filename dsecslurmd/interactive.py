@@ -1,0 +1,98 @@
+"""An attempt that waits for calls, and ends when it is stopped or idle."""
+
+import asyncio
+import logging
+import time
+
+from msgspec.structs import replace
+
+from dsec.backends.agent.messages import Audience
+from dsec.backends.interface import Sandbox
+from dsec.dsecslurmd.attempt import Attempt, Facilities
+from dsec.dsecslurmd.desk.setting import Defaults
+from dsec.dsecslurmd.job import Job
+from dsec.dsecslurmd.logins import Login, find_login
+from dsec.dsecslurmd.record import Record, save_record
+from dsec.dsecslurmd.variables import interactive_variables
+from dsec.dsecslurmd.verdict import Verdict
+from dsec.link import Outcome, Start
+from dsec.spec import InteractiveSpec
+from dsec.states import State
+from dsec.units import format_duration
+
+log = logging.getLogger(__name__)
+
+
+class InteractiveAttempt(Attempt):
+    def __init__(self, node: Facilities, job: Job, start: Start, spec: InteractiveSpec) -> None:
+        super().__init__(node, job, start)
+        self._spec = spec
+        self._workdir = spec.workdir or job.workdir
+        self._verdict: asyncio.Future[Verdict] = asyncio.get_running_loop().create_future()
+
+    def stop(self, grace_s: float, verdict: Verdict | None = None) -> None:
+        """At once: there is no script to give a grace to."""
+        if not self._verdict.done():
+            self._verdict.set_result(verdict or Verdict(State.CANCELLED))
+
+    def signal(self, number: int) -> None:
+        if self.sandbox and self.started_at:
+            self.sandbox.agent.signal("", number, Audience.SANDBOX)
+
+    def _defaults(self, sandbox: Sandbox) -> Defaults:
+        login = self._login or Login(sandbox.user)
+        variables = interactive_variables(self.job.definition, self.start)
+        return Defaults(login, self._workdir, variables | login.variables | self._spec.env)
+
+    async def _launch(self, sandbox: Sandbox) -> Outcome:
+        stack = self.job.definition.stack
+        self._login = await find_login(
+            sandbox, self._spec.user or (stack.user if stack else "root")
+        )
+        if self._workdir != "/":
+            try:
+                await sandbox.agent.make_entry(self._workdir, "folder", "", self._login.user.owner)
+            except OSError as error:
+                purpose = f"make the folder {self._workdir}"
+                raise OSError(error.errno, error.strerror, purpose) from None
+        if self._verdict.done():
+            return self._outcome(self._verdict.result())
+        record = Record(
+            job=self.job.definition,
+            start=self.start,
+            handle=sandbox.handle,
+            login=self._login,
+            started_at=time.time(),
+        )
+        save_record(self._folder, record)
+        return await self._resume(sandbox, record)
+
+    async def _resume(self, sandbox: Sandbox, record: Record) -> Outcome:
+        started_at = record.started_at or time.time()
+        self._started(started_at)
+        self._expect_within(None)
+        sandbox.agent.channel.on_closed = lambda why: self.stop(0, Verdict(State.NODE_FAIL, why))
+        if sandbox.agent.channel.closed.is_set():
+            self.stop(0, Verdict(State.NODE_FAIL, "the sandbox's agent has died"))
+        if idle_s := self._spec.idle_stop_s:
+            idle = Verdict(State.TIMEOUT, f"idle for {format_duration(idle_s)}")
+            self.idleness.arm(idle_s, lambda: self.stop(0, idle))
+        limit_s = self.start.time_limit_s
+        await asyncio.wait(
+            [self._verdict], timeout=max(started_at + limit_s - time.time(), 0) if limit_s else None
+        )
+        self.stop(0, Verdict(State.TIMEOUT, f"stopped after {format_duration(limit_s)}"))
+
+        usage = sandbox.usage()
+        self.outcome = replace(
+            self._outcome(self._verdict.result()),
+            cpu_seconds=usage.cpu_seconds,
+            max_memory_bytes=usage.max_memory_bytes,
+        )
+        try:
+            save_record(self._folder, replace(record, outcome=self.outcome))
+        except OSError as error:
+            # The next daemon would report the sandbox as lost, which blames nobody.
+            log.warning("%s: can't save its end: %s", self.id, error.strerror)
+        await self._end_sandbox()
+        return self.outcome

@@ -1,0 +1,57 @@
+"""What all of a node's sandboxes use together, and the limit that keeps the host alive."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from dsec.qos.cgroups import SHARED, CgroupTree, read_counters, read_number
+
+
+class Pool:
+    def __init__(self, tree: CgroupTree) -> None:
+        self._is_v2 = tree.version == 2
+        self._memory = tree.parents.get("memory")
+        self._cpu = tree.parents.get("cpuacct")
+        # What `shortages` last returned.
+        self.last_shortages = 0
+        self._alarm: int | None = None
+        if self._memory and not self._is_v2:
+            # v1 counts no such event. It signals a descriptor, for this cgroup or one above it.
+            self._alarm = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+            with open(f"{self._memory}/memory.oom_control") as control:
+                request = f"{self._alarm} {control.fileno()}"
+                Path(self._memory, "cgroup.event_control").write_text(request)
+        self.shortages()
+
+    def close(self) -> None:
+        if self._alarm is not None:
+            os.close(self._alarm)
+
+    def limit_memory(self, limit_bytes: int) -> None:
+        """Blocks while the kernel reclaims. v1 keeps the old limit if it can't reach the new."""
+        if self._memory:
+            name = "memory.max" if self._is_v2 else "memory.limit_in_bytes"
+            with suppress(OSError):
+                Path(self._memory, name).write_text(str(limit_bytes))
+
+    def shortages(self) -> int:
+        """How often the sandboxes together have run out of memory."""
+        if self._alarm is None:
+            self.last_shortages = read_counters(self._memory, "memory.events.local").get("oom", 0)
+        else:
+            with suppress(BlockingIOError):
+                self.last_shortages += os.eventfd_read(self._alarm)
+        return self.last_shortages
+
+    def shared_memory_bytes(self) -> int:
+        """What the sandboxes that reserve nothing use, less the cache that can be taken back."""
+        folder = self._memory and f"{self._memory}/{SHARED}"
+        used = read_number(folder, "memory.current" if self._is_v2 else "memory.usage_in_bytes")
+        stat, prefix = read_counters(folder, "memory.stat"), "" if self._is_v2 else "total_"
+        cached = ("inactive_file", "active_file", "slab_reclaimable")
+        return max((used or 0) - sum(stat.get(prefix + name, 0) for name in cached), 0)
+
+    def cpu_seconds(self) -> float:
+        if self._is_v2:
+            return read_counters(self._cpu, "cpu.stat").get("usage_usec", 0) / 1e6
+        return (read_number(self._cpu, "cpuacct.usage") or 0) / 1e9
