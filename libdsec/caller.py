@@ -2,22 +2,18 @@
 
 import warnings
 from contextvars import ContextVar
-from types import FrameType
+from typing import Any
 
-# Set while the background loop works for a blocking call.
-blocked_caller: ContextVar[FrameType | None] = ContextVar("blocked_caller", default=None)
+# A file name, a line and that module's globals. Set while the loop works for a blocking call.
+blocked_at: ContextVar[tuple[str, int, dict[str, Any]] | None] = ContextVar("at", default=None)
 
 
 def warn(message: str, stacklevel: int) -> None:
     """`stacklevel` is as for `warnings.warn`, and serves async callers."""
-    if frame := blocked_caller.get():
-        warnings.warn_explicit(
-            message,
-            UserWarning,
-            frame.f_code.co_filename,
-            frame.f_lineno,
-            frame.f_globals.get("__name__", "<string>"),
-            frame.f_globals.setdefault("__warningregistry__", {}),
-        )
+    if place := blocked_at.get():
+        file_name, line, module = place
+        registry = module.setdefault("__warningregistry__", {})
+        name = module.get("__name__", "<string>")
+        warnings.warn_explicit(message, UserWarning, file_name, line, name, registry)
     else:
         warnings.warn(message, stacklevel=stacklevel + 1)

@@ -184,7 +184,7 @@ class DSecClient:
         return (await controller.call(api.SUBMIT, submission)).task_count
 
     def job(self, id: int | str) -> Job:  # noqa: A002
-        """The job with this id, whoever submitted it. Its first call checks that it exists."""
+        """The job with this id, whoever submitted it. It is not looked up until it is used."""
         if not (str(id).isascii() and str(id).isdecimal()):
             raise InvalidRequest(f"{id!r} is not a job's id; write it like 12")
         return Job(int(id), self._controller)

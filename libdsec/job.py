@@ -1,7 +1,7 @@
 """A submitted job: wait for it, read its results and output, or cancel it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Generator, Iterable
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable
 from contextlib import aclosing, suppress
 from typing import Any, Self
 
@@ -53,7 +53,7 @@ class Job:
                             return progress
         raise TimeoutError(f"job {self.id} has not ended after {timeout} seconds, and goes on")
 
-    async def results(self, columns: Iterable[str] = ()) -> AsyncIterator[api.TaskInfo]:
+    async def results(self, columns: Iterable[str] = ()) -> AsyncGenerator[api.TaskInfo]:
         """Each task as it ends, from the first, with these `columns` of its manifest row."""
         query = api.ResultsQuery(job_id=self.id, columns=_names(columns), wait_s=api.MAX_WAIT_S)
         while True:

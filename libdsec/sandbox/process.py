@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncGenerator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 from dsec import calls
 from dsec.api import Stream
@@ -32,7 +32,8 @@ class Process:
         self._key = key
         self._streams: dict[Stream, _Position] = {"stdout": _Position(), "stderr": _Position()}
         self._dropped_bytes = 0
-        self._reader_left = asyncio.Event()
+        # One for each `wait`, done when a reader leaves a stream before its end.
+        self._alarms: set[asyncio.Future[None]] = set()
         self._input_turn = asyncio.Lock()
         self._input_offset = 0
         self._input_closed = False
@@ -119,13 +120,15 @@ class Process:
         unread = tuple(name for name, at in self._streams.items() if not at.readers)
         wait = calls.Wait(key=self._key, unread=unread)
         answer = asyncio.create_task(self._channel.call(wait, calls.Result))
-        left = asyncio.create_task(self._reader_left.wait())
+        alarm: asyncio.Future[None] = asyncio.Future()
+        self._alarms.add(alarm)
         try:
-            await asyncio.wait([answer, left], return_when=asyncio.FIRST_COMPLETED)
+            either: list[asyncio.Future[Any]] = [answer, alarm]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             return answer.result() if answer.done() else None
         finally:
             answer.cancel()
-            left.cancel()
+            self._alarms.discard(alarm)
 
     async def _read(self, stream: Stream) -> AsyncGenerator[bytes]:
         at = self._streams[stream]
@@ -141,9 +144,8 @@ class Process:
                     yield chunk.data
         finally:
             at.readers -= 1
-            if not at.ended:
-                self._reader_left.set()
-                self._reader_left = asyncio.Event()
+            while self._alarms and not at.ended:
+                self._alarms.pop().set_result(None)
 
     async def _send_input(self, data: bytes, *, close: bool) -> None:
         if self._unconfirmed:

@@ -97,3 +97,19 @@ async def test_a_client_that_is_not_open_says_so(tmp_path):
         await client.open()
     with pytest.raises(InvalidRequest, match="not open"):
         await client.submit(wrap="true")
+
+
+async def test_a_warning_points_at_the_caller(client):
+    with pytest.warns(UserWarning, match="NOT_SET") as seen:
+        await client.submit(wrap="true", image="host", export="NOT_SET")
+    assert [warning.filename for warning in seen] == [__file__]
+
+
+async def test_an_unknown_option_is_refused(client):
+    with pytest.raises(TypeError, match="unknown option 'memory'"):
+        await client.submit(wrap="true", memory="1G")
+
+
+async def test_a_client_refuses_another_event_loop(client):
+    with pytest.raises(InvalidRequest, match="event loop"):
+        await asyncio.to_thread(asyncio.run, client.list_sandboxes())

@@ -10,8 +10,17 @@ ERRORS = {kind.__name__ for kind in DSecError.__subclasses__() if kind.__module_
 
 
 def test_the_public_names_are_these():
-    others = {"DSecClient", "DSecError", "Job", "LocalCluster", "Progress", "State", "TaskInfo"}
-    assert set(libdsec.__all__) == ERRORS | others
+    errors = {"DSecError", "SandboxOSError", "StartTimeout"}
+    jobs = {"DSecClient", "Job", "LocalCluster", "Progress", "State", "TaskInfo"}
+    sandboxes = {"DSecContainerRunArgs", "Process", "Sandbox", "Shell"}
+    answers = {"CommandResult", "HistoryEntry", "HttpResponse"}
+    assert set(libdsec.__all__) == ERRORS | errors | jobs | sandboxes | answers
+
+
+def test_importing_the_package_loads_nothing():
+    code = "import sys, libdsec; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert not loaded & {"asyncio", "aiohttp", "msgspec", "libdsec.client"}
 
 
 @pytest.mark.parametrize("name", libdsec.__all__)

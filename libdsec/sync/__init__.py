@@ -1,0 +1,60 @@
+"""The names of `libdsec`, without `await`. Any thread may use them, also inside an event loop.
+
+`twins.py` is generated from the async classes, and runs their calls on the loop of `loop.py`.
+"""
+
+from libdsec import (
+    CommandResult,
+    Conflict,
+    DSecContainerRunArgs,
+    DSecError,
+    HistoryEntry,
+    HttpResponse,
+    InvalidRequest,
+    LimitExceeded,
+    LocalCluster,
+    NotFound,
+    PermissionDenied,
+    Progress,
+    SandboxEnded,
+    SandboxOSError,
+    StartTimeout,
+    Starved,
+    State,
+    StorageFailed,
+    TaskInfo,
+    Unauthenticated,
+    Unavailable,
+    Unsupported,
+)
+from libdsec.sync.twins import DSecClient, Job, Process, Sandbox, Shell
+
+__all__ = [
+    "CommandResult",
+    "Conflict",
+    "DSecClient",
+    "DSecContainerRunArgs",
+    "DSecError",
+    "HistoryEntry",
+    "HttpResponse",
+    "InvalidRequest",
+    "Job",
+    "LimitExceeded",
+    "LocalCluster",
+    "NotFound",
+    "PermissionDenied",
+    "Process",
+    "Progress",
+    "Sandbox",
+    "SandboxEnded",
+    "SandboxOSError",
+    "Shell",
+    "StartTimeout",
+    "Starved",
+    "State",
+    "StorageFailed",
+    "TaskInfo",
+    "Unauthenticated",
+    "Unavailable",
+    "Unsupported",
+]
