@@ -41,7 +41,7 @@ int open_family_namespace(pid_t pid) {
     char path[40];
     snprintf(path, sizeof path, "/proc/%d/ns/cgroup", pid);
     scoped_fd fd = open(path, O_RDONLY | O_CLOEXEC);
-    bool is_own = fd >= 0 && namespace_at(fd, "") != namespace_at(AT_FDCWD, "/proc/1/ns/cgroup");
+    bool is_own = fd >= 0 && namespace_at(fd, "") != namespace_at(AT_FDCWD, "/proc/self/ns/cgroup");
     return is_own ? take_fd(&fd) : -1;
 }
 
