@@ -1,0 +1,77 @@
+"""Stacks: what users ask for by name, what that is pinned to, and where layers come from."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from dsec.spec import HOST_IMAGE, AbsolutePath, Name, Record
+
+Digest = Annotated[str, Meta(pattern=r"^sha256:[0-9a-f]{64}$")]
+# In the place of a workspace's or a toolkit's name: this, and the digest of an uploaded tar.
+FOLDER_PREFIX = "folder@"
+WORKSPACE_FOLDER = "/workspace"
+
+Kind = Literal["image", "workspace", "toolkit"]
+
+
+class StackNames(Record, frozen=True, kw_only=True):
+    """A stack as it is asked for. An image that no name matches is a registry's reference."""
+
+    image: Name = HOST_IMAGE
+    workspace: Name | None = None
+    toolkits: tuple[Name, ...] = ()
+
+
+class Credentials(Record, frozen=True, kw_only=True):
+    """For one registry, from the caller's Docker configuration. Kept only while an import runs."""
+
+    username: str = ""
+    password: str = ""
+    identity_token: str = ""
+
+
+class Source(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True):
+    """What a node builds a `Stack` from. Equal sources give equal stacks, so each is built once."""
+
+
+class FromRegistry(Source, frozen=True, kw_only=True):
+    registry: str
+    repository: str
+    # Of one platform's manifest, to which the tag was resolved at submission.
+    manifest: Digest
+
+
+class FromArchive(Source, frozen=True, kw_only=True):
+    """An uploaded tar, compressed or not: an OCI layout, a `docker save` archive, or a root."""
+
+    upload: Digest
+    # Which image, where the archive has several.
+    tag: str = ""
+
+
+class FromFolder(Source, frozen=True, kw_only=True):
+    """An uploaded tar of a folder, which becomes one layer with its files at `at`."""
+
+    upload: Digest
+    at: AbsolutePath = "/"
+
+
+AnySource = FromRegistry | FromArchive | FromFolder
+
+
+class Packing(Record, frozen=True, kw_only=True):
+    """How a sandbox's writable layer becomes a snapshot."""
+
+    # An image is the sandbox's stack and its changes. The other kinds are the changes alone.
+    kind: Kind = "image"
+    # Globs, as for --collect. One without a slash matches at any depth.
+    exclude: tuple[Name, ...] = ()
+    # Keep shell histories, credentials and temporary files too, as a fork does.
+    keep_all: bool = False
+
+
+class Dropped(Record, frozen=True, kw_only=True):
+    """What packing left out: how many files, and the first paths, each with its reason."""
+
+    count: int = 0
+    paths: dict[str, str] = {}
