@@ -1,7 +1,31 @@
 """The names of objects in the store. They are part of its format."""
 
+import hashlib
+import re
+
 from dsec.api import Stream
+from dsec.errors import InvalidRequest
 from dsec.ids import AttemptId
+
+CHUNKS, LAYERS, MEMOS, UPLOADS = "chunks", "layers", "memos", "uploads"
+
+_DIGEST = re.compile(r"sha256:([0-9a-f]{64})")
+
+
+def digest_of(data: bytes) -> str:
+    return f"sha256:{hashlib.sha256(data).hexdigest()}"
+
+
+def content_key(area: str, digest: str) -> str:
+    if not (match := _DIGEST.fullmatch(digest)):
+        raise InvalidRequest(f"{digest[:100]!r} is not a SHA-256 digest")
+    return f"{area}/{match[1][:2]}/{match[1]}"
+
+
+def digest_in(key: str) -> str | None:
+    """The digest that a content key was made from. None for a write that is not yet whole."""
+    digest = f"sha256:{key.rpartition('/')[2]}"
+    return digest if _DIGEST.fullmatch(digest) else None
 
 
 def output_key(attempt: AttemptId, stream: Stream) -> str:

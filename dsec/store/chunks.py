@@ -1,0 +1,84 @@
+"""Chunks: the pieces of layers, cut by content so that layers built apart share them."""
+
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
+
+from msgspec import Struct
+
+from dsec.errors import NotFound, StorageFailed
+from dsec.store import zstd
+from dsec.store.folder import FolderStore
+from dsec.store.keys import CHUNKS, content_key, digest_of
+from dsec.units import KIB, MIB
+
+# Files start on block boundaries, so one that is added shifts the rest by whole blocks.
+_BLOCK_BYTES = 4 * KIB
+# About 384K on average: worth a request of its own, and little to store again around a change.
+_MIN_BYTES, _MAX_BYTES, _CUT_ONE_IN = 128 * KIB, 2 * MIB, 64
+# The fastest level already removes the padding of small files, and keeps up with a disk.
+_ZSTD_LEVEL = 1
+
+
+class Chunk(Struct, frozen=True, array_like=True):
+    """Both fields are of the content before it is compressed."""
+
+    digest: str
+    size_bytes: int
+
+    @property
+    def key(self) -> str:
+        return content_key(CHUNKS, self.digest)
+
+
+def cut(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """The same bytes, cut after each block whose checksum says so."""
+    pending, end = bytearray(), _MIN_BYTES
+    for piece in pieces:
+        pending += piece
+        while end <= len(pending):
+            if (
+                end >= _MAX_BYTES
+                or zlib.crc32(pending[end - _BLOCK_BYTES : end]) % _CUT_ONE_IN == 0
+            ):
+                yield bytes(pending[:end])
+                del pending[:end]
+                end = _MIN_BYTES
+            else:
+                end += _BLOCK_BYTES
+    if pending:
+        yield bytes(pending)
+
+
+def put_chunk(store: FolderStore, content: bytes) -> Chunk:
+    """A copy that is already there is used if it is sound, and replaced if not."""
+    chunk = Chunk(digest_of(content), len(content))
+    with store.locked():
+        present = store.touch(chunk.key)
+    with suppress(StorageFailed):
+        if present and _unpack(store, chunk) == content:
+            return chunk
+    with closing(store.draft(chunk.key)) as draft:
+        draft.write(zstd.compress(content, _ZSTD_LEVEL))
+        draft.publish()
+    return chunk
+
+
+def read_chunk(store: FolderStore, chunk: Chunk) -> bytes:
+    content = _unpack(store, chunk)
+    if digest_of(content) != chunk.digest:
+        raise _damaged(chunk)
+    return content
+
+
+def _unpack(store: FolderStore, chunk: Chunk) -> bytes:
+    try:
+        return zstd.ZstdDecompressor().decompress(store.read(chunk.key), chunk.size_bytes)
+    except NotFound as error:
+        raise StorageFailed(f"{error}, though a layer needs it") from None
+    except zstd.ZstdError:
+        raise _damaged(chunk) from None
+
+
+def _damaged(chunk: Chunk) -> StorageFailed:
+    return StorageFailed(f"{chunk.key} in the store is damaged: it does not match its digest")

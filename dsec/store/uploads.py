@@ -1,0 +1,41 @@
+"""Archives that clients send, kept under their digests for nodes to build from. Calls block."""
+
+import hashlib
+
+from dsec.errors import InvalidRequest
+from dsec.store.folder import FolderStore
+from dsec.store.keys import UPLOADS, content_key
+
+
+def upload_key(digest: str) -> str:
+    return content_key(UPLOADS, digest)
+
+
+def touch_upload(store: FolderStore, digest: str) -> bool:
+    """Say whether the upload is there. If so, a sweep takes it as just written."""
+    with store.locked():
+        return store.touch(upload_key(digest))
+
+
+class Upload:
+    """Call `write` for each piece, then `commit`, and in any case `close`."""
+
+    def __init__(self, store: FolderStore, digest: str) -> None:
+        self._store = store
+        self._digest = digest
+        self._hash = hashlib.sha256()
+        self._draft = store.draft(upload_key(digest))
+
+    def write(self, piece: bytes) -> None:
+        self._hash.update(piece)
+        self._draft.write(piece)
+
+    def commit(self) -> None:
+        """On return the upload is on disk. One that does not match its digest is refused."""
+        if (actual := f"sha256:{self._hash.hexdigest()}") != self._digest:
+            raise InvalidRequest(f"the upload has the digest {actual}, not {self._digest}")
+        self._draft.publish()
+        self._store.sync([upload_key(self._digest)])
+
+    def close(self) -> None:
+        self._draft.close()

@@ -1,0 +1,17 @@
+"""Trees in the store."""
+
+from dsec.fsmount.erofs.reader import read_image
+from dsec.fsmount.erofs.writer import lay_out
+from dsec.fsmount.trees.model import Folder
+from dsec.store.layers import LayerStore
+
+
+def put_tree(store: LayerStore, root: Folder) -> str:
+    """Store it as a layer, and return the layer's digest. Equal trees give equal digests."""
+    image = lay_out(root)
+    return store.put(image.metadata, image.data)
+
+
+def read_tree(store: LayerStore, layer: str) -> Folder:
+    """Folders and contents are read from the store as they are used."""
+    return read_image(store.open(layer).read)
