@@ -1,5 +1,5 @@
 """What benchmarks share: `timing` takes samples, and `report` prints them beside their targets.
 
-`cluster` is a private DSec cluster, `usage` reads what its daemons use, and `packages` installs
-the peers.
+`cluster` is a private DSec cluster and `sandboxes` its interactive tasks. `usage` reads what a
+process uses and `host` what the machine does. `packages` installs the peers.
 """

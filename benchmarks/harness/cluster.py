@@ -56,10 +56,14 @@ class Cluster:
 
 
 @contextmanager
-def private_cluster() -> Iterator[Cluster]:
+def private_cluster(config: str = "") -> Iterator[Cluster]:
+    """`config` is the text of its dsec.toml."""
     # /tmp is often in memory, where a commit to the database would cost nothing.
     with tempfile.TemporaryDirectory(prefix="dsec-bench-", dir="/var/tmp") as folder:
         cluster = Cluster(Path(folder))
+        if config:
+            cluster.home.create()
+            cluster.home.config.write_text(config)
         try:
             cluster.run("dsec", "up", "--cpus", str(CPU_COUNT))
             yield cluster

@@ -1,6 +1,9 @@
 """What a live process has used, by the kernel's count."""
 
-import os
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from dsec.units import KIB
@@ -8,9 +11,20 @@ from dsec.units import KIB
 
 def cpu_seconds(pid: int) -> float:
     """Of all its threads, and none of its children."""
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    user_ticks, system_ticks = map(int, fields[11:13])
-    return (user_ticks + system_ticks) / os.sysconf("SC_CLK_TCK")
+    # The id that clock_getcpuclockid gives. /proc counts in ticks, which would hide an idle agent.
+    return time.clock_gettime(~pid << 3 | 2)
+
+
+def with_descendants(pids: Iterable[int]) -> list[int]:
+    children = defaultdict(list)
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(FileNotFoundError, ProcessLookupError):
+            parent = int(stat.read_bytes().rpartition(b")")[2].split()[1])
+            children[parent].append(int(stat.parent.name))
+    found = list(pids)
+    for pid in found:
+        found += children[pid]
+    return found
 
 
 def peak_memory_bytes(pid: int) -> int:

@@ -1,0 +1,47 @@
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks import density
+from benchmarks.harness import host
+from benchmarks.harness.report import Report
+from benchmarks.sandbox import p99
+
+BENCH = f"{sys.executable} -m benchmarks"
+CLONE = Path(__file__).parents[2]
+
+
+def figures(terminal, arguments):
+    report = terminal.json(f"{BENCH} {arguments} --json", cwd=CLONE)
+    return {figure["name"]: figure for figure in report["figures"]}
+
+
+def test_a_p99_is_a_sample_that_one_in_a_hundred_exceed():
+    assert (p99(range(200, 0, -1)), p99([3, 1])) == (198, 3)
+
+
+def test_a_cache_that_shrank_does_not_pay_for_sandboxes():
+    report = Report()
+    density.add_memory(report, {"a": 0, "cache": 10**9}, {"a": 20 * 10**6, "cache": 0}, 10)
+    assert (report.figures[0].median, report.figures[0].verdict) == (2, "missed")
+
+
+def test_a_step_that_could_take_the_hosts_memory_is_not_taken():
+    assert "memory" in density.strain(host.meminfo()["MemTotal"] // density.STEP_BYTES_EACH)
+
+
+def test_a_small_sandbox_benchmark_gives_ratios_to_its_peers(new_terminal):
+    found = figures(new_terminal(), "sandbox --samples 2 --rounds 1 --burst 3 --file-mib 1")
+    ours, local = (found[f"No-op: {n}"] for n in ("DSec's run_shell", "local asyncio subprocess"))
+    ratio = found["DSec's time over local asyncio subprocess"]
+    assert (ratio["median"], ratio["at_most"]) == (
+        pytest.approx(ours["median"] / local["median"]),
+        2,
+    )
+
+
+def test_a_small_climb_misses_the_target_count(new_terminal):
+    found = figures(new_terminal(), "density --sandboxes 12 --idle-s 0.1")
+    live = found["Live, and read back their state"]
+    assert (live["median"], live["verdict"]) == (12, "missed")
