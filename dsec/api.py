@@ -16,6 +16,8 @@ from dsec.states import State
 IDEMPOTENCY_HEADER = "Idempotency-Key"
 # The longest that a daemon holds a request open while it waits for something to happen.
 MAX_WAIT_S = 30
+# The most sandboxes that one `Creation` may ask for.
+MAX_CREATION_SANDBOXES = 100_000
 
 Request = TypeVar("Request", bound=Struct)
 Reply = TypeVar("Reply")
@@ -330,6 +332,12 @@ class NodeInfo(Report, frozen=True, kw_only=True):
     used_cpu_millis: int
     memory_bytes: int
     used_memory_bytes: int
+    # The limits of its tasks that reserve nothing, and the memory that those really use.
+    shared_cpu_millis: int
+    shared_memory_bytes: int
+    shared_used_memory_bytes: int
+    # Why it takes no more of those for now.
+    pressure: str
     task_count: int
     load: float
     backends: list[str]

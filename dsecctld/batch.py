@@ -33,6 +33,7 @@ class Batch:
     changes: Changes = field(default_factory=Changes)
     orders: list[tuple[Outbox, link.Order, int]] = field(default_factory=list)
     endings: list[Ending] = field(default_factory=list)
+    started: list[Attempt] = field(default_factory=list)
     # The jobs whose watchers should look again.
     touched: set[int] = field(default_factory=set)
     # Set once the first try at committing it is over, whether or not that worked.
@@ -50,6 +51,10 @@ class Batch:
         match decision:
             case decided.Place(attempt):
                 self._place(attempt)
+            case decided.RecordStart(attempt):
+                self._write_attempt(attempt)
+                self.started.append(attempt)
+                self.touched.add(attempt.id.job_id)
             case decided.Conclude():
                 self._conclude(decision)
             case decided.Forget(node, attempt_id):
@@ -98,6 +103,7 @@ class Batch:
             "node": attempt.node.name,
             "incarnation": attempt.incarnation,
             "stopping": attempt.stopping.value if attempt.stopping else None,
+            "started_at": attempt.started_at if attempt.job.runs_once else None,
         }
 
     def _conclude(self, conclusion: decided.Conclude) -> None:

@@ -1,6 +1,7 @@
 """What a running controller consists of. Every handler takes this first."""
 
 import asyncio
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from dsec.config import Config
@@ -8,6 +9,7 @@ from dsec.dsecctld.db.database import Database
 from dsec.dsecctld.jobs import LiveJob
 from dsec.dsecctld.journal import Journal
 from dsec.dsecctld.peers import Peer
+from dsec.dsecctld.recent import Recent
 from dsec.dsecctld.watchers import Watchers
 from dsec.home import Home
 from dsec.scheduler.cluster import Cluster
@@ -24,6 +26,8 @@ class Controller:
 
     cluster: Cluster
     jobs: dict[int, LiveJob]
+    # The ids of jobs to come.
+    job_ids: Iterator[int]
     # One for each node of `cluster`.
     peers: dict[str, Peer]
     journal: Journal
@@ -33,5 +37,6 @@ class Controller:
     ending: asyncio.Lock = field(default_factory=asyncio.Lock)
     # The task counts of submissions that are being written. They count against the limits.
     arriving: list[int] = field(default_factory=list)
+    recent: dict[int, Recent] = field(default_factory=dict)
     # Set when the request with that user and idempotency key has been answered.
     requests: dict[tuple[str, str], asyncio.Event] = field(default_factory=dict)

@@ -1,8 +1,10 @@
-"""Sends a node its orders, adding the job definitions and manifest rows that stay on disk."""
+"""Sends a node its orders, adding the job definitions, rows and specs that stay on disk."""
 
 import asyncio
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
+from itertools import chain
 
 from aiohttp import web
 from msgspec import msgpack
@@ -12,9 +14,10 @@ from sqlalchemy import Connection, bindparam, select
 from dsec import link
 from dsec.config import Limits
 from dsec.dsecctld.controller import Controller
-from dsec.dsecctld.db.tables import definitions, jobs, manifest_rows
+from dsec.dsecctld.db.tables import definitions, interactive_specs, jobs, manifest_rows
 from dsec.dsecctld.peers import Outbox
-from dsec.spec import Account, JobSpec, Stack
+from dsec.dsecctld.recent import Recent
+from dsec.spec import Account, InteractiveSpec, JobSpec, Stack
 from dsec.units import MIB
 
 # A frame ends with the order that takes it past one of these.
@@ -37,17 +40,24 @@ _ROWS = select(manifest_rows.c.task_index, manifest_rows.c.data).where(
     manifest_rows.c.job_id == bindparam("job"),
     manifest_rows.c.task_index.in_(bindparam("indices", expanding=True)),
 )
+_SPECS = select(interactive_specs.c.variant, interactive_specs.c.spec).where(
+    interactive_specs.c.job_id == bindparam("job"),
+    interactive_specs.c.variant.in_(bindparam("variants", expanding=True)),
+)
+_decode_spec = msgpack.Decoder(InteractiveSpec).decode
 
 
 class _Frame:
     """The next orders from an outbox, and what has to be read for them."""
 
-    def __init__(self, outbox: Outbox) -> None:
+    def __init__(self, ctl: Controller, outbox: Outbox) -> None:
         self.orders: list[link.Order] = []
         # The job to define before the order at each position.
         self.define: dict[int, int] = {}
         # The indices whose rows are needed, by job.
         self.rows: dict[int, list[int]] = defaultdict(list)
+        # The variant of each interactive task, by job and index.
+        self.variants: dict[int, dict[int, int]] = defaultdict(dict)
         size_bytes = 0
         while (
             outbox.orders
@@ -58,30 +68,65 @@ class _Frame:
             order, row_bytes = outbox.orders.popleft()
             if isinstance(order, link.Start):
                 job_id, index, _ = order.attempt
+                if job_id not in ctl.jobs:
+                    continue  # It has ended meanwhile.
+                terms = ctl.jobs[job_id].header.terms
                 if job_id not in outbox.defined:
                     outbox.defined.add(job_id)
                     self.define[len(self.orders)] = job_id
-                if row_bytes:
+                if terms.interactive:
+                    self.variants[job_id][index] = terms.variant_of(index)
+                elif row_bytes:
                     self.rows[job_id].append(index)
-                    size_bytes += row_bytes
+                size_bytes += row_bytes
             elif isinstance(order, link.UndefineJob):
                 if order.job_id not in outbox.defined:
                     continue
                 outbox.defined.remove(order.job_id)
             self.orders.append(order)
 
-    def completed(self, limits: Limits, connection: Connection) -> list[link.Order]:
+    def from_memory(self, recent: dict[int, Recent]) -> list[link.Order] | None:
+        """None if anything has to be read."""
+        if self.rows or not recent.keys() >= set(chain(self.define.values(), self.variants)):
+            return None
+        specs = {
+            (job_id, variant): recent[job_id].specs[variant]
+            for job_id, variants in self.variants.items()
+            for variant in variants.values()
+        }
+        return self._completed(lambda job_id: recent[job_id].definition, {}, specs)
+
+    def from_disk(self, limits: Limits, connection: Connection) -> list[link.Order]:
         rows = {
             (job_id, index): data
             for job_id, indices in self.rows.items()
             for index, data in connection.execute(_ROWS, {"job": job_id, "indices": indices})
         }
+        specs = {
+            (job_id, variant): _decode_spec(spec)
+            for job_id, variants in self.variants.items()
+            for variant, spec in connection.execute(
+                _SPECS, {"job": job_id, "variants": list(set(variants.values()))}
+            )
+        }
+        return self._completed(lambda job_id: _definition(connection, job_id, limits), rows, specs)
+
+    def _completed(
+        self,
+        definition: Callable[[int], link.DefineJob],
+        rows: dict[tuple[int, int], bytes],
+        specs: dict[tuple[int, int], InteractiveSpec],
+    ) -> list[link.Order]:
         orders: list[link.Order] = []
         for position, order in enumerate(self.orders):
             if position in self.define:
-                orders.append(_definition(connection, self.define[position], limits))
-            if isinstance(order, link.Start) and order.attempt.job_id in self.rows:
-                order = replace(order, row=rows[order.attempt[:2]])
+                orders.append(definition(self.define[position]))
+            if isinstance(order, link.Start):
+                job_id, index, _ = order.attempt
+                if job_id in self.rows:
+                    order = replace(order, row=rows[job_id, index])
+                elif job_id in self.variants:
+                    order = replace(order, interactive=specs[job_id, self.variants[job_id][index]])
             orders.append(order)
         return orders
 
@@ -89,12 +134,12 @@ class _Frame:
 async def dispatch(ctl: Controller, outbox: Outbox, socket: web.WebSocketResponse) -> None:
     while True:
         await outbox.has_orders.wait()
-        frame = _Frame(outbox)
+        frame = _Frame(ctl, outbox)
         if not outbox.orders:
             outbox.has_orders.clear()
-        orders = frame.orders
-        if frame.define or frame.rows:
-            orders = await ctl.database.read_for_node(partial(frame.completed, ctl.config.limits))
+        orders = frame.from_memory(ctl.recent)
+        if orders is None:
+            orders = await ctl.database.read_for_node(partial(frame.from_disk, ctl.config.limits))
         if orders:
             await send(ctl, socket, orders)
 

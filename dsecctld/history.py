@@ -1,6 +1,5 @@
 """Lists tasks, ended or not, in pages, for `dacct`; and shows one with its attempts."""
 
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 from datetime import UTC, datetime
@@ -16,7 +15,7 @@ from dsec.dsecctld.db.tables import attempts, jobs, manifest_rows, tasks
 from dsec.dsecctld.identity import Caller
 from dsec.dsecctld.jobs import Header
 from dsec.dsecctld.listing import moment
-from dsec.dsecctld.selection import Selection, find_task
+from dsec.dsecctld.selection import Selection, find_task, parse_cursor
 from dsec.dsecctld.task_info import (
     PAGE_BYTES,
     PAGE_TASKS,
@@ -26,12 +25,8 @@ from dsec.dsecctld.task_info import (
     variable_bytes,
     with_live_states,
 )
-from dsec.errors import InvalidRequest
 from dsec.indices import MAX_INDEX, IndexSet
 from dsec.states import UNFINISHED, State
-
-# The job and the index at which the next page starts.
-_CURSOR = re.compile(r"(\d{1,18})_(\d{1,9})", re.ASCII)
 
 # Tasks that one statement reads: some of one job's, or all of several jobs'.
 Stretch = list[tuple[Header, list[int]]]
@@ -40,10 +35,7 @@ Stretch = list[tuple[Header, list[int]]]
 async def list_tasks(ctl: Controller, caller: Caller, query: TaskQuery) -> TaskPage:
     """Filters apply within a page, so one that is not the last may be short or empty."""
     selection = await Selection.of(ctl, caller.principal, query)
-    cursor = _CURSOR.fullmatch(query.cursor or "0_0")
-    if not cursor:
-        raise InvalidRequest(f"{query.cursor!r} is not a cursor that this cluster gave")
-    start = int(cursor[1]), int(cursor[2])
+    start = parse_cursor(query.cursor)
     await ctl.journal.settle()
     infos, following = await ctl.database.read(
         lambda connection: _read_page(connection, selection, query, start)

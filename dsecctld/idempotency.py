@@ -23,9 +23,9 @@ from dsec.dsecctld.identity import Caller
 from dsec.errors import Conflict, InvalidRequest, StorageFailed
 
 Request = TypeVar("Request", bound=Struct)
-Reply = TypeVar("Reply", bound=Struct)
+Reply = TypeVar("Reply")
 # Gives the rows to commit for a reply: one, or none if the request had no key.
-Receipt = Callable[[Struct], list[Values]]
+Receipt = Callable[[object], list[Values]]
 
 MAX_KEY_CHARACTERS = 255
 
@@ -66,13 +66,13 @@ def once(
 
         # Noted first: a receipt that waits in a failed batch may be committed during the look-up.
         failure = ctl.journal.failure
-        digest, earlier = await ctl.database.read(look_up)
+        digest, earlier = await ctl.database.read(look_up, brief=caller.is_brief)
         if earlier is not None:
             return earlier
         if failure:
             raise StorageFailed(f"{failure}; nothing was changed")
 
-        def receipt(answer: Struct) -> list[Values]:
+        def receipt(answer: object) -> list[Values]:
             return [{**key, "request_sha256": digest, "reply": msgspec.msgpack.encode(answer)}]
 
         return await act(ctl, caller, request, receipt)

@@ -26,6 +26,7 @@ _UCRED = struct.Struct("iII")
 _SO_PEERGROUPS = 59
 # The most that Python lets `getsockopt` return.
 _MAX_OPTION_BYTES = 1024
+_BRIEF_REQUEST_BYTES = 4096
 
 
 class Scope(StrEnum):
@@ -58,6 +59,8 @@ class Caller:
     principal: Principal
     by_unix_socket: bool
     idempotency_key: str
+    # Handing a request of this size to a thread would take longer than the work.
+    is_brief: bool
 
 
 # By the SHA-256 of each.
@@ -81,7 +84,8 @@ def identify(tokens: Tokens, scope: Scope, http: web.Request) -> Caller:
         raise PermissionDenied(
             f"only the cluster's owner and root may do this, not {principal.user}"
         )
-    return Caller(principal, by_unix_socket, http.headers.get(IDEMPOTENCY_HEADER, ""))
+    is_brief = http.content_length is not None and http.content_length <= _BRIEF_REQUEST_BYTES
+    return Caller(principal, by_unix_socket, http.headers.get(IDEMPOTENCY_HEADER, ""), is_brief)
 
 
 def load_tokens(connection: Connection, owner_file: Path) -> Tokens:

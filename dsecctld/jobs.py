@@ -8,14 +8,27 @@ from typing import Self
 
 from msgspec import msgpack
 
+from dsec.dsecctld.db.changes import Changes
 from dsec.dsecctld.db.database import AnyRow
+from dsec.ids import task_id
 from dsec.indices import IndexSet
 from dsec.scheduler.model import Job, Needs, PerTask
-from dsec.spec import Record
+from dsec.spec import Account, JobSpec, Record, Stack
 from dsec.states import State
 
 # How many tasks have ended in each state with each exit code.
 Tally = Counter[tuple[State, int | None]]
+
+
+class Variant(Record, frozen=True, kw_only=True):
+    """What listings and scheduling need of an `InteractiveSpec`."""
+
+    name: str
+    # Each is KEY=VALUE.
+    labels: tuple[str, ...] = ()
+    cpu_millis: int
+    memory_bytes: int
+    time_limit_s: int
 
 
 class Terms(Record, frozen=True, kw_only=True):
@@ -36,14 +49,32 @@ class Terms(Record, frozen=True, kw_only=True):
     comment: str = ""
     # Each is KEY=VALUE.
     labels: tuple[str, ...] = ()
-    # Zero where there is no manifest.
+    # Of a manifest row or an `InteractiveSpec`. Zero where tasks have neither.
     largest_row_bytes: int = 0
+    oversubscribe: bool = False
+    foreground: bool = False
+    # An interactive job's different specs, which override the job's name, labels and limits.
+    variants: tuple[Variant, ...] = ()
+    # By index, the place of each task's among them. Empty unless there are several.
+    task_variants: tuple[int, ...] = ()
+
+    @property
+    def interactive(self) -> bool:
+        return bool(self.variants)
+
+    @property
+    def runs_once(self) -> bool:
+        return self.interactive or self.foreground
+
+    def variant_of(self, index: int) -> int:
+        return self.task_variants[index] if self.task_variants else 0
 
     @property
     def needs(self) -> Needs:
         where = frozenset(self.nodelist), frozenset(self.exclude)
-        return _shared(
-            Needs(self.cpu_millis, self.memory_bytes, self.backend, *where, self.host_uid)
+        shared = self.interactive or self.oversubscribe
+        return _interned(
+            Needs(self.cpu_millis, self.memory_bytes, self.backend, *where, self.host_uid, shared)
         )
 
 
@@ -58,7 +89,7 @@ _decode_terms = msgpack.Decoder(Terms).decode
 
 
 @lru_cache(maxsize=1024)
-def _shared(needs: Needs) -> Needs:
+def _interned(needs: Needs) -> Needs:
     """Most jobs ask for the same, and 100,000 copies of that would be 50 MB."""
     return needs
 
@@ -70,7 +101,8 @@ class Header:
     id: int
     user: str
     project: str
-    name: str
+    # None where its tasks differ in name.
+    name: str | None
     submitted_at: float
     indices: IndexSet
     terms: Terms
@@ -86,6 +118,40 @@ class Header:
             IndexSet.parse(row.indices),
             _decode_terms(row.terms),
         )
+
+    def name_of(self, index: int) -> str:
+        terms = self.terms
+        return terms.variants[terms.variant_of(index)].name if self.name is None else self.name
+
+    def labels_of(self, index: int) -> tuple[str, ...]:
+        terms = self.terms
+        return terms.variants[terms.variant_of(index)].labels if terms.variants else terms.labels
+
+    def id_of(self, index: int) -> str:
+        return task_id(self.id, index if self.terms.is_array else None)
+
+    def rows(self, spec: JobSpec, account: Account | None, stack: Stack | None) -> Changes:
+        """The rows of a new job, as far as every job has them."""
+        indices = str(self.indices)
+        job = {
+            "id": self.id,
+            "user_name": self.user,
+            "project": self.project,
+            "name": self.name,
+            "submitted_at": self.submitted_at,
+            "indices": indices,
+            "held": indices if spec.hold else "",
+            "terms": msgpack.encode(self.terms),
+        }
+        definition = {
+            "job_id": self.id,
+            "row_limits": None,
+            "manifest_columns": msgpack.encode([]),
+            "account": msgpack.encode(account),
+            "stack": msgpack.encode(stack),
+            "spec": msgpack.encode(spec),
+        }
+        return Changes(jobs=[job], definitions=[definition])
 
 
 @dataclass(slots=True, eq=False)
@@ -103,20 +169,25 @@ class LiveJob:
 
     @classmethod
     def without_tasks(cls, header: Header, limits: RowLimits | None) -> Self:
-        def per_task(values: list[int] | None) -> PerTask | None:
+        def per_task(values: list[int]) -> PerTask | None:
             return PerTask(header.indices, values) if values else None
 
-        terms = header.terms
+        terms, limits = header.terms, limits or RowLimits()
+        variants = [terms.variants[place] for place in terms.task_variants]
         tasks = Job(
             id=header.id,
             needs=terms.needs,
-            task_memory_bytes=per_task(limits.memory_bytes if limits else None),
+            task_cpu_millis=per_task([variant.cpu_millis for variant in variants]),
+            task_memory_bytes=per_task(limits.memory_bytes or [v.memory_bytes for v in variants]),
             nice=terms.nice,
             throttle=terms.throttle,
             retries=terms.retries,
             requeue=terms.requeue,
+            runs_once=terms.runs_once,
+            interactive=terms.interactive,
         )
-        return cls(header, tasks, per_task(limits.time_limit_s if limits else None))
+        time_limits_s = limits.time_limit_s or [variant.time_limit_s for variant in variants]
+        return cls(header, tasks, per_task(time_limits_s))
 
     def time_limit_s(self, index: int) -> int:
         if self.task_time_limit_s is None:

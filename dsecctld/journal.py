@@ -16,13 +16,14 @@ from sqlalchemy import Connection
 from dsec import link
 from dsec.config import ControllerConfig
 from dsec.dsecctld.batch import Batch
-from dsec.dsecctld.db.changes import Values
+from dsec.dsecctld.db.changes import Changes, Values
 from dsec.dsecctld.db.database import Database
 from dsec.dsecctld.jobs import LiveJob
 from dsec.dsecctld.peers import Peer
 from dsec.dsecctld.watchers import Watchers
 from dsec.errors import StorageFailed
 from dsec.indices import IndexSet
+from dsec.scheduler.attempts import on_start_recorded
 from dsec.scheduler.cluster import Cluster
 from dsec.scheduler.decisions import Decision
 from dsec.scheduler.placement import place
@@ -66,12 +67,23 @@ class Journal:
         elif self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(_GATHER_S, self._due.set)
 
+    def record_job(self, rows: Changes) -> None:
+        """A new job that is in memory already, so that one commit holds it and its placement."""
+        changes = self._open.changes
+        changes.jobs += rows.jobs
+        changes.definitions += rows.definitions
+        changes.specs += rows.specs
+        changes.keys += rows.keys
+        self.record()
+
     def record_node(self, name: str) -> None:
-        node = self._cluster.nodes[name]
+        node, peer = self._cluster.nodes[name], self._peers[name]
         self._open.changes.nodes[name] = {
             "name": name,
             "offer": msgpack.encode(node.offer),
-            "drain_reason": self._peers[name].drain_reason if node.drained else None,
+            "unix_url": peer.unix_url,
+            "tcp_url": peer.tcp_url,
+            "drain_reason": peer.drain_reason if node.drained else None,
         }
         self.record()
 
@@ -162,6 +174,8 @@ class Journal:
     def _announce(self, batch: Batch) -> None:
         for outbox, order, row_bytes in batch.orders:
             outbox.put(order, row_bytes)
+        for attempt in batch.started:
+            on_start_recorded(attempt)
         for job, state, exit_code, count, sequence in batch.endings:
             job.ended[state, exit_code] += count
             job.committed_sequence = sequence

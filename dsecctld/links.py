@@ -132,6 +132,7 @@ def _join(ctl: Controller, hello: link.Hello, outbox: Outbox) -> None:
     peer = ctl.peers.setdefault(name, Peer())
     hang_up(peer)
     peer.hello, peer.outbox, peer.silent_rounds = replace(hello, attempts=()), outbox, 0
+    peer.unix_url, peer.tcp_url = hello.unix_url, hello.tcp_url
     outbox.put(
         link.Welcome(
             cluster_id=ctl.cluster_id,
@@ -173,16 +174,23 @@ def _on_report(ctl: Controller, name: str, outbox: Outbox, report: link.Report) 
         case link.Started():
             at = report.at if 0 <= report.at < _MAX_TIME else time.time()
             decisions = attempts.on_started(ctl.cluster, name, report.attempt, at)
-            ctl.watchers.changed(report.attempt.job_id)
+            attempt = ctl.cluster.current(name, report.attempt)
+            if attempt and (attempt.needs.shared or attempt.start_unrecorded):
+                ctl.journal.record()  # The next may be placed, or a client waits for the commit.
+            if not decisions:
+                ctl.watchers.changed(report.attempt.job_id)
             return decisions
         case link.Refused():
             return attempts.on_refused(ctl.cluster, name, report.attempt)
         case link.Heartbeat():
             ctl.peers[name].load = report.load
             outbox.put(link.Pong())
-            if report.problem != ctl.cluster.nodes[name].problem:
+            node = ctl.cluster.nodes[name]
+            if report.problem != node.problem:
                 log.warning("node %s: %s", name, report.problem or "its problem is over")
-                nodes.on_problem(ctl.cluster, name, report.problem)
+            if bool(report.pressure) != bool(node.pressure):
+                log.info("node %s: %s", name, report.pressure or "its pressure is over")
+            if nodes.on_heartbeat(ctl.cluster, name, report):
                 ctl.journal.record()
             return []
 

@@ -1,5 +1,6 @@
 """Lists the unfinished tasks from memory, for `dq`. Waiting tasks are folded into ranges."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
@@ -34,7 +35,9 @@ def _entries(
     for job, indices in sorted(selection.live_jobs(ctl), key=lambda found: found[0].tasks.rank):
         entries += _of_job(job, indices, reasons)
         if job.header.id in uncommitted and (ended := uncommitted[job.header.id] & indices):
-            entries.append(_entry(job, ended, State.RUNNING, NOT_COMMITTED))
+            entries += (
+                _entry(job, part, State.RUNNING, NOT_COMMITTED) for part in _alike(job, ended)
+            )
     return [entry for entry in entries if selection.allows(entry.state)]
 
 
@@ -50,10 +53,22 @@ def _of_job(job: LiveJob, indices: IndexSet, reasons: Reasons) -> Iterator[Queue
         if found and indices is not job.header.indices:
             found = found & indices
         if found:
-            yield _entry(job, found, State.PENDING, reason)
+            yield from (_entry(job, part, State.PENDING, reason) for part in _alike(job, found))
     for attempt in placed:
         if attempt.state is not State.PENDING:
             yield _entry(job, IndexSet([attempt.id.task_index]), attempt.state, "", attempt)
+
+
+def _alike(job: LiveJob, indices: IndexSet) -> list[IndexSet]:
+    """Interactive tasks are folded only with those of the same name and limits."""
+    terms = job.header.terms
+    if not terms.task_variants:
+        return [indices]
+    groups = defaultdict(list)
+    for index in indices:
+        shown = terms.variants[terms.variant_of(index)]
+        groups[shown.name, shown.cpu_millis, shown.memory_bytes, shown.time_limit_s].append(index)
+    return [IndexSet(group) for group in groups.values()]
 
 
 def _entry(
@@ -61,19 +76,20 @@ def _entry(
 ) -> QueueEntry:
     """Where the tasks differ, the entry shows the first."""
     header, terms, first = job.header, job.header.terms, indices.first
+    needs = job.tasks.needs_of(first)
     return QueueEntry(
         job_id=header.id,
         indices=str(indices) if terms.is_array else None,
         task_count=len(indices),
         throttle=terms.throttle,
-        name=header.name,
+        name=header.name_of(first),
         user=header.user,
         state=state,
         reason=reason,
         node=attempt.node.name if attempt else None,
         attempts=attempt.id.number if attempt else job.tasks.tries.get(first, NO_TRIES).attempts,
-        cpu_millis=terms.cpu_millis,
-        memory_bytes=job.tasks.needs_of(first).memory_bytes,
+        cpu_millis=needs.cpu_millis,
+        memory_bytes=needs.memory_bytes,
         time_limit_s=job.time_limit_s(first),
         nice=terms.nice,
         comment=terms.comment,

@@ -15,8 +15,13 @@ async def list_nodes(ctl: Controller, caller: Caller, request: Nothing) -> list[
 
 
 def _info(node: Node, peer: Peer) -> NodeInfo:
-    offer = node.offer
-    reasons = ("" if node.connected else "not responding", peer.drain_reason, node.problem)
+    offer, pressure = node.offer, node.pressure if node.connected else ""
+    reasons = (
+        "" if node.connected else "not responding",
+        peer.drain_reason,
+        node.problem,
+        pressure,
+    )
     return NodeInfo(
         name=node.name,
         state=_state(node),
@@ -25,6 +30,10 @@ def _info(node: Node, peer: Peer) -> NodeInfo:
         used_cpu_millis=min(node.used.cpu_millis, offer.cpu_millis),
         memory_bytes=offer.memory_bytes,
         used_memory_bytes=min(node.used.memory_bytes, offer.memory_bytes),
+        shared_cpu_millis=node.shared.cpu_millis,
+        shared_memory_bytes=node.shared.memory_bytes,
+        shared_used_memory_bytes=offer.memory_bytes - node.reservable_memory_bytes,
+        pressure=pressure,
         task_count=sum(attempt.state is not State.PENDING for attempt in node.attempts.values()),
         load=peer.load,
         backends=list(offer.backends),

@@ -1,35 +1,31 @@
 """Serves what an ended attempt kept: its output and its files. A live one's is on its node."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator
-from datetime import UTC, datetime
 from typing import IO
 
 from aiohttp import web
 from msgspec import msgpack
 from sqlalchemy import Connection, select
 
-from dsec.api import OutputChunk, OutputQuery, TaskRef, Ticket
+from dsec.api import OutputChunk, OutputQuery, TaskRef
 from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.db.database import AnyRow
 from dsec.dsecctld.db.tables import attempts, tasks
 from dsec.dsecctld.identity import Caller
-from dsec.dsecctld.peers import ticket_key
 from dsec.dsecctld.selection import find_task
 from dsec.dsecctld.task_info import TASK_ROWS
+from dsec.dsecctld.tickets import node_url, ticket_for
 from dsec.errors import NotFound
-from dsec.ids import AttemptId, task_id
+from dsec.ids import AttemptId
 from dsec.link import KeptOutput
 from dsec.scheduler.model import NO_TRIES, Attempt
 from dsec.states import State
 from dsec.store.folder import FolderStore
 from dsec.store.keys import collected_key, output_key
-from dsec.tickets import sign_ticket
 from dsec.units import MIB
 
 CHUNK_BYTES = MIB
-_TICKET_S = 3600
 
 
 async def read_output(ctl: Controller, caller: Caller, query: OutputQuery) -> OutputChunk:
@@ -41,7 +37,7 @@ async def read_output(ctl: Controller, caller: Caller, query: OutputQuery) -> Ou
             offset=query.offset,
             data=b"",
             end=False,
-            ticket=_ticket(ctl, caller, running),
+            ticket=ticket_for(ctl, caller, running),
         )
 
     def read(connection: Connection) -> OutputChunk:
@@ -60,8 +56,7 @@ async def read_output(ctl: Controller, caller: Caller, query: OutputQuery) -> Ou
         task = _task_row(connection, query)
         final = task is not None and task.state != State.PENDING
         if final and query.attempt:
-            name = task_id(job.id, query.index if job.terms.is_array else None)
-            raise NotFound(f"task {name} has no attempt {query.attempt}")
+            raise NotFound(f"task {job.id_of(query.index)} has no attempt {query.attempt}")
         return OutputChunk(attempt=0, offset=query.offset, data=b"", end=final)
 
     await ctl.journal.settle()
@@ -74,8 +69,7 @@ async def read_collected(ctl: Controller, caller: Caller, task: TaskRef) -> web.
     def open_archive(connection: Connection) -> IO[bytes]:
         row = _task_row(connection, task)
         if row is None or not row.collected_files:
-            name = task_id(job.id, task.index if job.terms.is_array else None)
-            raise NotFound(f"task {name} has no collected files")
+            raise NotFound(f"task {job.id_of(task.index)} has no collected files")
         key = collected_key(AttemptId(job.id, task.index, row.attempts))
         return FolderStore(ctl.home.store).open(key)
 
@@ -105,27 +99,12 @@ def _running(ctl: Controller, query: OutputQuery) -> Attempt | None:
 def _has_output(ctl: Controller, caller: Caller, query: OutputQuery) -> bool:
     """False while waiting would bring an answer with more in it."""
     if running := _running(ctl, query):
-        return bool(_node_url(ctl, caller, running))
+        # A caller who can't reach the node gets the output when the attempt ends.
+        return bool(node_url(ctl, caller, running))
     job, index = ctl.cluster.jobs.get(query.job_id), query.index
     if job is None or not (index in job.placed or index in job.ready or index in job.held):
         return not ctl.journal.failure or query.job_id not in ctl.jobs
     return 0 < query.attempt <= job.tries.get(index, NO_TRIES).attempts
-
-
-def _node_url(ctl: Controller, caller: Caller, attempt: Attempt) -> str:
-    """Empty if the caller can't reach the node. Then it gets the output when the attempt ends."""
-    hello = ctl.peers[attempt.node.name].hello
-    if hello is None:
-        return ""
-    return hello.unix_url if caller.by_unix_socket else hello.tcp_url
-
-
-def _ticket(ctl: Controller, caller: Caller, attempt: Attempt) -> Ticket | None:
-    if not (url := _node_url(ctl, caller, attempt)):
-        return None
-    expires_at = int(time.time()) + _TICKET_S
-    token = sign_ticket(ticket_key(ctl.secret, attempt.node.name), attempt.id, expires_at)
-    return Ticket(url=url, token=token, expires_at=datetime.fromtimestamp(expires_at, UTC))
 
 
 def _chunk(store: FolderStore, query: OutputQuery, number: int, kept: KeptOutput) -> OutputChunk:

@@ -12,7 +12,7 @@ class Outbox:
     """The orders for one connection. They end with it: the next `Hello` shows what is missing."""
 
     def __init__(self) -> None:
-        # Each with the most bytes that its manifest row may have, or zero if it needs none.
+        # Each with the most bytes that its manifest row or spec may have, or zero for neither.
         self.orders: deque[tuple[link.Order, int]] = deque()
         self.has_orders = asyncio.Event()
         self.closed = asyncio.Event()
@@ -29,6 +29,9 @@ class Peer:
     drain_reason: str = ""
     # The latest since the controller started, without its attempts.
     hello: link.Hello | None = None
+    # Where it serves its sandboxes, as of the latest `Hello` ever.
+    unix_url: str = ""
+    tcp_url: str = ""
     outbox: Outbox | None = None
     load: float = 0.0
     # Rounds of the watchdog since the node was last heard.

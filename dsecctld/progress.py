@@ -22,6 +22,7 @@ from dsec.dsecctld.task_info import (
     stored_info,
     variable_bytes,
 )
+from dsec.errors import StorageFailed
 from dsec.spec import JobSpec
 from dsec.states import State
 
@@ -47,7 +48,9 @@ async def show_job(ctl: Controller, caller: Caller, request: JobRef) -> JobInfo:
         .join(definitions)
         .where(jobs.c.id == job.id)
     )
-    row = await ctl.database.read(lambda connection: connection.execute(query).one())
+    row = await ctl.database.read(lambda connection: connection.execute(query).first())
+    if row is None:
+        raise StorageFailed(f"job {job.id} is not yet on disk: {ctl.journal.failure}")
     return JobInfo(
         job_id=job.id,
         user=job.user,

@@ -3,7 +3,7 @@
 import secrets
 from collections import defaultdict
 from functools import cache
-from itertools import groupby
+from itertools import count, groupby
 from operator import itemgetter
 
 from msgspec import msgpack
@@ -12,7 +12,7 @@ from sqlalchemy import ColumnElement, Connection, func, select
 from dsec.config import Config
 from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.db import tables
-from dsec.dsecctld.db.database import AnyRow, Database
+from dsec.dsecctld.db.database import AnyRow, Database, highest_id_ever
 from dsec.dsecctld.db.tables import attempts, definitions, jobs, tasks
 from dsec.dsecctld.jobs import Header, LiveJob, RowLimits
 from dsec.dsecctld.journal import Journal
@@ -37,7 +37,9 @@ def recover(connection: Connection, database: Database, home: Home, config: Conf
         offer = msgpack.decode(row.offer, type=Offer)
         drained = row.drain_reason is not None
         cluster.nodes[row.name] = Node(name=row.name, offer=offer, drained=drained)
-        peers[row.name] = Peer(drain_reason=row.drain_reason or "")
+        peers[row.name] = Peer(
+            drain_reason=row.drain_reason or "", unix_url=row.unix_url, tcp_url=row.tcp_url
+        )
     live = load_jobs(connection, _UNFINISHED)
     _restore_tasks(connection, cluster, live)
     identity = _next_epoch(connection)
@@ -51,6 +53,7 @@ def recover(connection: Connection, database: Database, home: Home, config: Conf
         secret=identity.secret,
         cluster=cluster,
         jobs=live,
+        job_ids=count(highest_id_ever(connection, jobs) + 1),
         peers=peers,
         journal=Journal(database, config.controller, cluster, live, peers, watchers),
         watchers=watchers,
@@ -65,7 +68,7 @@ def load_jobs(connection: Connection, which: ColumnElement[bool]) -> dict[int, L
         limits = msgpack.decode(row.row_limits, type=RowLimits) if row.row_limits else None
         loaded[row.id] = LiveJob.without_tasks(Header.from_row(row), limits)
     group = tasks.c.job_id, tasks.c.state, tasks.c.exit_code
-    for job_id, state, exit_code, count, sequence in connection.execute(
+    for job_id, state, exit_code, task_count, sequence in connection.execute(
         select(*group, func.count(), func.max(tasks.c.sequence))
         .where(tasks.c.job_id.in_(select(jobs.c.id).where(which)))
         .group_by(*group)
@@ -73,7 +76,7 @@ def load_jobs(connection: Connection, which: ColumnElement[bool]) -> dict[int, L
         job = loaded[job_id]
         job.sequence = job.committed_sequence = max(job.sequence, sequence)
         if state != State.PENDING:
-            job.ended[State(state), exit_code] = count
+            job.ended[State(state), exit_code] = task_count
     return loaded
 
 
@@ -118,6 +121,7 @@ def _restore_tasks(connection: Connection, cluster: Cluster, live: dict[int, Liv
                 incarnation=row.incarnation,
                 needs=job.needs_of(row.task_index),
                 held=row.task_index in held,
+                started_at=row.started_at,
                 stopping=Purpose(row.stopping) if row.stopping else None,
             )
             for row in open_rows.get(job_id, ())

@@ -8,10 +8,11 @@ from sqlalchemy import Connection, bindparam, select
 from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.db.database import chunks
 from dsec.dsecctld.db.tables import jobs, tasks
-from dsec.dsecctld.jobs import LiveJob, Tally
+from dsec.dsecctld.jobs import Header, LiveJob, Tally
 from dsec.dsecctld.recovery import load_jobs
+from dsec.dsecctld.room import check_queue_has_room
 from dsec.dsecctld.selection import Selection
-from dsec.dsecctld.submit import check_queue_has_room
+from dsec.errors import Conflict
 from dsec.scheduler.jobs import on_revive
 from dsec.states import State
 
@@ -30,6 +31,14 @@ class Revival:
     ends: Tally = field(default_factory=Counter)
 
 
+def may_run_again(job: Header, selection: Selection) -> bool:
+    """A job that may not is passed over, or refused if it was named by its id."""
+    if job.terms.runs_once and selection.ids:
+        kind = "is interactive" if job.terms.interactive else "is a foreground job"
+        raise Conflict(f"job {job.id} {kind}, and such a task never runs again; start a new one")
+    return not job.terms.runs_once
+
+
 async def find_ended(
     ctl: Controller, selection: Selection, states: set[State]
 ) -> list[tuple[LiveJob, Revival]]:
@@ -41,7 +50,7 @@ async def find_ended(
     def read(connection: Connection) -> dict[int, Revival]:
         found: dict[int, Revival] = {}
         for chunk in chunks(selection.stored_jobs(connection)):
-            wanted = {job.id: indices for job, indices in chunk}
+            wanted = {job.id: indices for job, indices in chunk if may_run_again(job, selection)}
             rows = connection.execute(_ENDED, {"jobs": list(wanted), "states": list(states)})
             for job_id, index, attempts, state, exit_code in rows:
                 if index in wanted[job_id]:

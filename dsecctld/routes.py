@@ -7,6 +7,7 @@ from aiohttp import web
 
 from dsec import __version__, api, link
 from dsec.dsecctld.controller import Controller
+from dsec.dsecctld.create import create
 from dsec.dsecctld.drain import drain
 from dsec.dsecctld.history import list_tasks, show_task
 from dsec.dsecctld.idempotency import once
@@ -17,6 +18,7 @@ from dsec.dsecctld.nodes import list_nodes
 from dsec.dsecctld.output import read_collected, read_output
 from dsec.dsecctld.progress import list_results, show_job, show_progress
 from dsec.dsecctld.quiesce import quiesce
+from dsec.dsecctld.sandboxes import list_sandboxes, wait_for_ready
 from dsec.dsecctld.steer import steer
 from dsec.dsecctld.submit import submit
 from dsec.serving import add_route, new_app
@@ -52,6 +54,9 @@ def build_app(ctl: Controller, tokens: Tokens) -> web.Application:
     serve(api.QUEUE, list_queue)
     serve(api.TASKS, list_tasks)
     serve(api.STEER, once(steer, api.Steered))
+    serve(api.CREATE, once(create, list[api.Created]))
+    serve(api.SANDBOXES, list_sandboxes)
+    serve(api.READY, wait_for_ready)
     serve(api.NODES, list_nodes)
     serve(api.DRAIN, once(drain, api.Nothing), Scope.ADMIN)
     serve(api.QUIESCE, quiesce, Scope.ADMIN)

@@ -1,5 +1,6 @@
 """Which jobs and tasks a request means, among those that its caller may touch."""
 
+import re
 from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Self
@@ -19,6 +20,7 @@ from dsec.states import State
 
 # Of users, of names and of labels in one filter.
 _MAX_VALUES = 1000
+_CURSOR = re.compile(r"(\d{1,18})_(\d{1,9})", re.ASCII)
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +63,7 @@ class Selection:
     def live_jobs(self, ctl: Controller) -> list[tuple[LiveJob, IndexSet]]:
         """Each with its selected indices, whatever their state."""
         ids = ctl.jobs if self.ids is None else sorted(self.ids.keys() & ctl.jobs.keys())
-        found = ((ctl.jobs[job_id], self._indices(ctl.jobs[job_id].header)) for job_id in ids)
+        found = ((ctl.jobs[job_id], self.indices_of(ctl.jobs[job_id].header)) for job_id in ids)
         return [(job, indices) for job, indices in found if indices]
 
     def stored_jobs(
@@ -72,23 +74,28 @@ class Selection:
         if self.users is not None:
             query = query.where(jobs.c.user_name.in_(self.users))
         if self.names:
-            query = query.where(jobs.c.name.in_(self.names))
+            query = query.where(jobs.c.name.in_(self.names) | jobs.c.name.is_(None))
         parts = [query.where(jobs.c.id.in_(ids)) for ids in chunks(sorted(self.ids or ()))]
         for part in parts or [query]:
             with connection.execute(part) as rows:
                 for header in map(Header.from_row, rows):
-                    if indices := self._indices(header):
+                    if indices := self.indices_of(header):
                         yield header, indices
 
-    def _indices(self, job: Header) -> IndexSet | None:
-        if (
-            (self.users is not None and job.user not in self.users)
-            or (self.names and job.name not in self.names)
-            or not self.labels.issubset(job.terms.labels)
-        ):
+    def indices_of(self, job: Header) -> IndexSet | None:
+        if self.users is not None and job.user not in self.users:
             return None
         chosen = self.ids[job.id] if self.ids else None
-        return job.indices if chosen is None else job.indices & chosen
+        indices = job.indices if chosen is None else job.indices & chosen
+        if not (self.names or self.labels):
+            return indices
+        if job.terms.task_variants:
+            return IndexSet(index for index in indices if self._matches(job, index))
+        return indices if self._matches(job, 0) else None
+
+    def _matches(self, job: Header, index: int) -> bool:
+        named = not self.names or job.name_of(index) in self.names
+        return named and self.labels.issubset(job.labels_of(index))
 
 
 async def find_job(ctl: Controller, principal: Principal, job_id: int) -> Header:
@@ -108,6 +115,14 @@ async def find_task(ctl: Controller, principal: Principal, task: TaskRef) -> Hea
     if task.index not in job.indices:
         raise NotFound(f"there is no task {task_id(task.job_id, task.index)}")
     return job
+
+
+def parse_cursor(cursor: str) -> tuple[int, int]:
+    """The job and the index at which a page starts."""
+    match = _CURSOR.fullmatch(cursor or "0_0")
+    if not match:
+        raise InvalidRequest(f"{cursor!r} is not a cursor that this cluster gave")
+    return int(match[1]), int(match[2])
 
 
 def _check_access(principal: Principal, job_id: int, owner: str | None) -> None:
@@ -130,6 +145,8 @@ def _parse_ids(texts: tuple[str, ...]) -> dict[int, IndexSet | None]:
 
 def _union(sets: list[IndexSet]) -> IndexSet:
     """By halves, since one at a time would take quadratic time for a long list of task ids."""
+    if all(len(indices) == 1 for indices in sets):
+        return IndexSet(indices.first for indices in sets)
     half = len(sets) // 2
     return _union(sets[:half]) | _union(sets[half:]) if half else sets[0]
 

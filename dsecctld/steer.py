@@ -1,14 +1,15 @@
-"""Cancels, signals, holds, releases, requeues or retries the tasks that match a filter."""
+"""Cancels, stops, signals, holds, releases, requeues or retries the tasks that match a filter."""
 
 import asyncio
 from collections.abc import Collection
 
 from dsec import link
-from dsec.api import Steered, Steering
+from dsec.api import MAX_WAIT_S, Steered, Steering
 from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.idempotency import Receipt
 from dsec.dsecctld.identity import Caller
-from dsec.dsecctld.revive import find_ended, revive
+from dsec.dsecctld.jobs import LiveJob
+from dsec.dsecctld.revive import find_ended, may_run_again, revive
 from dsec.dsecctld.selection import Selection
 from dsec.errors import InvalidRequest, PermissionDenied
 from dsec.indices import IndexSet
@@ -30,16 +31,16 @@ async def steer(ctl: Controller, caller: Caller, request: Steering, receipt: Rec
             revivals = await find_ended(ctl, selection, _ends_to_revive(request))
         ctl.journal.check_writable()
         count = 0
-        for live, indices in selection.live_jobs(ctl) if request.action != "retry" else ():
+        for live, indices in _live_targets(ctl, request, selection):
             job = live.tasks
             if chosen := _unfinished(job, indices, selection):
                 count += _act(ctl, request, job, chosen)
-                if request.action in ("cancel", "requeue"):
+                if request.action in ("cancel", "stop", "requeue"):
                     stopped += [a for a in events.placed_among(job, chosen) if a.stopping]
         count += revive(ctl, revivals)
     reply = Steered(task_count=count)
     await ctl.journal.commit(receipt(reply))
-    await wait_until_over(ctl, stopped, _STOP_WAIT_S)
+    await wait_until_over(ctl, stopped, MAX_WAIT_S if request.action == "stop" else _STOP_WAIT_S)
     return reply
 
 
@@ -70,6 +71,17 @@ def _check(caller: Caller, request: Steering) -> None:
             raise PermissionDenied(f"only the cluster's owner and root may steer {user!r}'s jobs")
 
 
+def _live_targets(
+    ctl: Controller, request: Steering, selection: Selection
+) -> list[tuple[LiveJob, IndexSet]]:
+    found = selection.live_jobs(ctl) if request.action != "retry" else []
+    if request.action == "stop":
+        return [(job, indices) for job, indices in found if job.header.terms.interactive]
+    if request.action == "requeue":
+        return [(job, indices) for job, indices in found if may_run_again(job.header, selection)]
+    return found
+
+
 def _ends_to_revive(request: Steering) -> set[State]:
     if request.states:
         return set(request.states) - UNFINISHED
@@ -78,7 +90,8 @@ def _ends_to_revive(request: Steering) -> set[State]:
 
 
 def _unfinished(job: Job, indices: IndexSet, selection: Selection) -> IndexSet:
-    found = IndexSet(i for i, attempt in job.placed.items() if selection.allows(attempt.state))
+    placed = events.placed_among(job, indices)
+    found = IndexSet(attempt.id.task_index for attempt in placed if selection.allows(attempt.state))
     if selection.allows(State.PENDING):
         found |= job.ready | job.held
     return found & indices
@@ -89,6 +102,8 @@ def _act(ctl: Controller, request: Steering, job: Job, indices: IndexSet) -> int
     match request.action:
         case "cancel":
             ctl.journal.record(events.on_cancel(ctl.cluster, job, indices))
+        case "stop":
+            ctl.journal.record(events.on_finish(ctl.cluster, job, indices))
         case "hold":
             ctl.journal.record(events.on_hold(ctl.cluster, job, indices))
         case "release":

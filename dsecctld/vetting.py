@@ -7,13 +7,13 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from dsec.api import Submission
-from dsec.config import Config, Limits
+from dsec.api import CREATE, Submission
+from dsec.config import Config, Defaults, Limits
 from dsec.dsecctld.identity import Principal
 from dsec.dsecctld.jobs import RowLimits, Terms
 from dsec.errors import InvalidRequest, LimitExceeded, PermissionDenied, Unsupported
 from dsec.indices import IndexSet
-from dsec.spec import HOST_IMAGE, JobSpec, Row, Stack
+from dsec.spec import HOST_IMAGE, InteractiveSpec, JobSpec, Row, Stack
 from dsec.units import KIB, MIB, format_size
 
 # What execve takes: for one string with its NUL, and for all under the usual 8 MiB stack. Some of
@@ -27,6 +27,7 @@ _MAX_LABEL_BYTES = 4 * KIB
 _MAX_SETTINGS_BYTES = MIB
 # Rows that each bring other keys must not make the list of columns as long as the manifest.
 _MAX_COLUMNS = 4096
+_INTERACTIVE_NAME = "sandbox"
 
 decode_row = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
@@ -47,8 +48,12 @@ def vet(submission: Submission, principal: Principal, config: Config, home: Path
     spec, rows, defaults = submission.spec, submission.rows, config.defaults
     if spec.nice < 0 and not principal.is_admin:
         raise PermissionDenied("only the cluster's owner and root may give a negative nice value")
-    if spec.image not in (None, HOST_IMAGE):
-        raise Unsupported(f"there is no image {spec.image!r}; the only image is {HOST_IMAGE!r}")
+    if spec.interactive:
+        raise InvalidRequest(f"an interactive task is not submitted; create it at {CREATE.path}")
+    if spec.foreground and spec.retries:
+        raise InvalidRequest("a foreground task runs once, so it takes no retries")
+    if spec.image is not None:
+        _check_image(spec.image)
     indices = _indices(spec, config.limits)
     _check_sizes(spec, config.limits)
     host_uid = _host_uid(spec, principal, home)
@@ -75,8 +80,10 @@ def vet(submission: Submission, principal: Principal, config: Config, home: Path
         retries=spec.retries,
         requeue=spec.requeue,
         comment=spec.comment,
-        labels=tuple(f"{key}={value}" for key, value in spec.labels.items()),
+        labels=label_texts(spec.labels),
         largest_row_bytes=max((len(row.data) for row in rows), default=0),
+        oversubscribe=spec.oversubscribe,
+        foreground=spec.foreground is not None,
     )
     return Vetted(
         replace(spec, cpu_millis=cpu_millis, memory_bytes=memory_bytes, time_limit_s=time_limit_s),
@@ -87,6 +94,29 @@ def vet(submission: Submission, principal: Principal, config: Config, home: Path
         limits if limits.memory_bytes or limits.time_limit_s else None,
         max(limits.memory_bytes, default=memory_bytes),
     )
+
+
+def vet_interactive(spec: InteractiveSpec, defaults: Defaults) -> InteractiveSpec:
+    _check_image(spec.image)
+    _check_strings((), spec.env)
+    _check_labels(spec.labels)
+    return replace(
+        spec,
+        name=spec.name or _INTERACTIVE_NAME,
+        cpu_millis=spec.cpu_millis or round(defaults.cpus * 1000),
+        memory_bytes=spec.memory_bytes or defaults.memory_bytes,
+        time_limit_s=defaults.time_limit_s if spec.time_limit_s is None else spec.time_limit_s,
+        idle_stop_s=defaults.idle_stop_s if spec.idle_stop_s is None else spec.idle_stop_s,
+    )
+
+
+def label_texts(labels: dict[str, str]) -> tuple[str, ...]:
+    return tuple(f"{key}={value}" for key, value in labels.items())
+
+
+def _check_image(image: str) -> None:
+    if image != HOST_IMAGE:
+        raise Unsupported(f"there is no image {image!r}; the only image is {HOST_IMAGE!r}")
 
 
 def _per_row(values: list[int | None], default: int) -> list[int]:
@@ -116,19 +146,28 @@ def _check_size(what: str, size_bytes: int, limit_bytes: int, source: str) -> No
 
 def _check_sizes(spec: JobSpec, limits: Limits) -> None:
     _check_size("the script", len(spec.script), limits.script_bytes, "limits.script_bytes")
-    strings = [(f"argument {number}", arg) for number, arg in enumerate(spec.args, 1)]
-    strings += [
-        (f"the variable {name[:64]!r}", f"{name}={text}") for name, text in spec.env.items()
-    ]
+    _check_strings(spec.args, spec.env)
+    _check_labels(spec.labels)
+    settings = msgspec.json.encode(replace(spec, script=b"", args=(), env={}, array=None))
+    _check_size("the job's binds, inputs and lists", len(settings), _MAX_SETTINGS_BYTES, "fixed")
+
+
+def _check_strings(args: tuple[str, ...], env: dict[str, str]) -> None:
+    strings = [(f"argument {number}", arg) for number, arg in enumerate(args, 1)]
+    strings += [(f"the variable {name[:64]!r}", f"{name}={text}") for name, text in env.items()]
     total_bytes, kernel = 0, "the kernel's; pass large data in a file or a manifest"
     for what, text in strings:
         size_bytes = len(text.encode()) + 1
         _check_size(what, size_bytes, _MAX_STRING_BYTES, kernel)
         total_bytes += size_bytes + _POINTER_BYTES
     _check_size("the arguments and environment", total_bytes, _MAX_STRINGS_BYTES, kernel)
-    _check_size("the labels", len(msgspec.json.encode(spec.labels)), _MAX_LABEL_BYTES, "fixed")
-    settings = msgspec.json.encode(replace(spec, script=b"", args=(), env={}, array=None))
-    _check_size("the job's binds, inputs and lists", len(settings), _MAX_SETTINGS_BYTES, "fixed")
+
+
+def _check_labels(labels: dict[str, str]) -> None:
+    _check_size("the labels", len(msgspec.json.encode(labels)), _MAX_LABEL_BYTES, "fixed")
+    for key in labels:
+        if "=" in key:  # A filter could not tell where it ends.
+            raise InvalidRequest(f"the label {key!r} has = in its key")
 
 
 def _host_uid(spec: JobSpec, principal: Principal, home: Path) -> int | None:

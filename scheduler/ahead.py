@@ -30,7 +30,7 @@ def observe(job: Job, outcome: Outcome) -> None:
 def depth(job: Job) -> float:
     """How many of its tasks may wait behind each that runs."""
     # A lost node would fail the whole backlog of a job that may not be requeued.
-    if job.short_streak < PROOF_TASKS or not job.requeue:
+    if job.short_streak < PROOF_TASKS or not job.requeue or job.needs.shared:
         return 0
     return SHORT_S / max(job.task_s, SHORT_S / MAX_PER_SLOT)
 
@@ -43,7 +43,8 @@ def backlog_after(node: Node, needs: Needs) -> float:
     used, short, offer = node.used, node.used_short, node.offer
     slots = min(
         (offer.cpu_millis - used.cpu_millis + short.cpu_millis) // needs.cpu_millis,
-        (offer.memory_bytes - used.memory_bytes + short.memory_bytes) // needs.memory_bytes,
+        (node.reservable_memory_bytes - used.memory_bytes + short.memory_bytes)
+        // needs.memory_bytes,
     )
     if slots <= 0:
         return float("inf")

@@ -7,9 +7,17 @@ from dsec.indices import IndexSet
 from dsec.link import Outcome
 from dsec.scheduler import ahead
 from dsec.scheduler.cluster import Cluster
-from dsec.scheduler.decisions import CancelWaiting, Conclude, Decision, Forget, Stop, Withdraw
+from dsec.scheduler.decisions import (
+    CancelWaiting,
+    Conclude,
+    Decision,
+    Forget,
+    RecordStart,
+    Stop,
+    Withdraw,
+)
 from dsec.scheduler.model import NO_TRIES, Attempt, Purpose, Tries
-from dsec.states import OWN_FAILURES, State
+from dsec.states import OWN_FAILURES, PLATFORM_FAILURES, State
 
 _LOSSES = (State.NODE_FAIL, State.PREEMPTED)
 
@@ -18,24 +26,45 @@ def on_started(cluster: Cluster, node: str, attempt_id: AttemptId, at: float) ->
     attempt = cluster.current(node, attempt_id)
     if attempt is None:
         return [Forget(node, attempt_id)]
-    attempt.started_at = at
-    return []
+    job = attempt.job
+    if not job.runs_once:
+        cluster.mark_started(attempt, at)
+        return []
+    # One that was given up as it started has done nothing, and no client will ever see it.
+    if attempt.started_at is not None or (job.interactive and attempt.stopping):
+        return []
+    cluster.mark_started(attempt, at)
+    attempt.start_unrecorded = True
+    return [RecordStart(attempt)]
+
+
+def on_start_recorded(attempt: Attempt) -> None:
+    attempt.start_unrecorded = False
 
 
 def on_refused(cluster: Cluster, node: str, attempt_id: AttemptId) -> list[Decision]:
     attempt = cluster.current(node, attempt_id)
     if attempt is None:
         return []
-    job, index = attempt.job, attempt_id.task_index
+    if attempt.job.runs_once and attempt.started_at is not None:
+        return lose(cluster, attempt, f"node {node} refused it after its start", attempt.started_at)
+    if attempt.needs.shared and not attempt.stopping:
+        attempt.node.refusing = True
+    return withdraw(cluster, attempt)
+
+
+def withdraw(cluster: Cluster, attempt: Attempt) -> list[Decision]:
+    """Take back an attempt that never started."""
+    job, index = attempt.job, attempt.id.task_index
     cluster.detach(attempt)
     # It waited, so the tasks before it were not as short as they seemed.
     job.short_streak = 0
     if attempt.stopping is not Purpose.CANCEL:
         cluster.wait_again(attempt)
-        return [Withdraw(attempt_id)]
+        return [Withdraw(attempt.id)]
     job.tries.pop(index, None)
     return [
-        Withdraw(attempt_id),
+        Withdraw(attempt.id),
         CancelWaiting(job.id, IndexSet([index])),
         *cluster.tasks_ended(job, 1),
     ]
@@ -48,12 +77,24 @@ def on_ended(
     if attempt is None:
         return [Forget(node, attempt_id)]
     ahead.observe(attempt.job, outcome)
+    if attempt.job.runs_once:
+        outcome = replace(outcome, started_at=_start_of(attempt, outcome))
     if outcome.state is State.CANCELLED:
-        if attempt.stopping is Purpose.REQUEUE:
+        if attempt.stopping is Purpose.FINISH:
+            outcome = replace(outcome, state=State.COMPLETED, reason="stopped", exit_code=0)
+        elif attempt.stopping is Purpose.REQUEUE:
             outcome = replace(outcome, reason="stopped to be requeued")
         elif attempt.stopping is not Purpose.CANCEL:
             outcome = replace(outcome, state=State.PREEMPTED, reason="stopped by the cluster")
     return [*_conclude(cluster, attempt, outcome), Forget(node, attempt_id)]
+
+
+def _start_of(attempt: Attempt, outcome: Outcome) -> float | None:
+    """A start that was heard of stands. An interactive task that nobody could reach had none."""
+    if attempt.started_at is not None:
+        return attempt.started_at
+    cut_short = outcome.state is State.CANCELLED or outcome.state in PLATFORM_FAILURES
+    return None if attempt.job.interactive and cut_short else outcome.started_at
 
 
 def lose(cluster: Cluster, attempt: Attempt, reason: str, now: float) -> list[Decision]:
@@ -74,7 +115,7 @@ def stop(attempt: Attempt, purpose: Purpose) -> list[Decision]:
 def _conclude(cluster: Cluster, attempt: Attempt, outcome: Outcome) -> list[Decision]:
     job, index = attempt.job, attempt.id.task_index
     cluster.detach(attempt)
-    state, tries = _verdict(cluster, attempt, outcome.state)
+    state, tries = _verdict(cluster, attempt, outcome)
     conclusion = Conclude(attempt.id, outcome, state, tries)
     if state.is_final:
         job.tries.pop(index, None)
@@ -84,9 +125,9 @@ def _conclude(cluster: Cluster, attempt: Attempt, outcome: Outcome) -> list[Deci
     return [conclusion]
 
 
-def _verdict(cluster: Cluster, attempt: Attempt, end: State) -> tuple[State, Tries]:
-    """The task's state after an attempt with this end."""
-    job = attempt.job
+def _verdict(cluster: Cluster, attempt: Attempt, outcome: Outcome) -> tuple[State, Tries]:
+    """The task's state after an attempt with this outcome."""
+    job, end = attempt.job, outcome.state
     _, failures, losses = job.tries.get(attempt.id.task_index, NO_TRIES)
     if attempt.stopping is Purpose.REQUEUE:
         again, failures, losses = True, 0, 0
@@ -98,4 +139,6 @@ def _verdict(cluster: Cluster, attempt: Attempt, end: State) -> tuple[State, Tri
     else:
         failures += end in OWN_FAILURES
         again = end in OWN_FAILURES and failures <= job.retries
+    if job.runs_once and outcome.started_at is not None:
+        again = False
     return State.PENDING if again else end, Tries(attempt.id.number, failures, losses)

@@ -20,18 +20,18 @@ class Cluster:
     def attach(self, attempt: Attempt) -> None:
         attempt.job.placed[attempt.id.task_index] = attempt
         attempt.node.attempts[attempt.id] = attempt
-        attempt.node.used.add(attempt.needs)
-        if attempt.short:
-            attempt.node.used_short.add(attempt.needs)
+        _count(attempt, 1)
 
     def detach(self, attempt: Attempt) -> None:
         del attempt.job.placed[attempt.id.task_index]
         del attempt.node.attempts[attempt.id]
-        attempt.node.used.add(attempt.needs, -1)
-        if attempt.short:
-            attempt.node.used_short.add(attempt.needs, -1)
+        _count(attempt, -1)
         if not attempt.node.has_backlog:
             attempt.node.ahead_rank = None
+
+    def mark_started(self, attempt: Attempt, at: float) -> None:
+        attempt.node.shared_starting -= attempt.needs.shared and attempt.started_at is None
+        attempt.started_at = at
 
     def current(self, node: str, attempt_id: AttemptId) -> Attempt | None:
         """Only a task's current attempt counts, and only from the node that it was placed on."""
@@ -51,3 +51,14 @@ class Cluster:
             return []
         del self.jobs[job.id]
         return [JobEnded(job.id)]
+
+
+def _count(attempt: Attempt, times: int) -> None:
+    node, needs = attempt.node, attempt.needs
+    if needs.shared:
+        node.shared.add(needs, times)
+        node.shared_starting += times * (attempt.started_at is None)
+        return
+    node.used.add(needs, times)
+    if attempt.short:
+        node.used_short.add(needs, times)

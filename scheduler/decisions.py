@@ -17,6 +17,13 @@ class Place:
 
 
 @dataclass(slots=True)
+class RecordStart:
+    """Record when the attempt started, and then call `on_start_recorded`."""
+
+    attempt: Attempt
+
+
+@dataclass(slots=True)
 class Withdraw:
     """The attempt never started. Erase it: its number will be used again."""
 
@@ -86,6 +93,7 @@ class JobEnded:
 
 Decision = (
     Place
+    | RecordStart
     | Withdraw
     | Stop
     | Conclude

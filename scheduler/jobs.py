@@ -1,4 +1,4 @@
-"""What can happen to a job: it arrives, and its tasks are cancelled, held, released or run again.
+"""What can happen to a job: it arrives, and its tasks are ended, held, released or run again.
 
 Where an event names indices, those that it does not apply to are passed over.
 """
@@ -33,6 +33,18 @@ def on_cancel(cluster: Cluster, job: Job, indices: IndexSet) -> list[Decision]:
     return decisions
 
 
+def on_finish(cluster: Cluster, job: Job, indices: IndexSet) -> list[Decision]:
+    """Interactive tasks that run will complete. The rest are cancelled."""
+    running = [
+        attempt
+        for attempt in placed_among(job, indices)
+        if attempt.started_at is not None and attempt.stopping is not Purpose.CANCEL
+    ]
+    rest = indices - IndexSet(attempt.id.task_index for attempt in running)
+    stops = [d for attempt in running for d in stop(attempt, Purpose.FINISH)]
+    return stops + on_cancel(cluster, job, rest)
+
+
 def on_hold(cluster: Cluster, job: Job, indices: IndexSet) -> list[Decision]:
     """As in Slurm, a running task goes on, and is held if it is requeued."""
     job.held |= job.ready & indices
@@ -55,6 +67,8 @@ def on_release(cluster: Cluster, job: Job, indices: IndexSet) -> list[Decision]:
 
 
 def on_requeue(job: Job, indices: IndexSet) -> list[Decision]:
+    if job.runs_once:
+        return []
     return [d for attempt in placed_among(job, indices) for d in stop(attempt, Purpose.REQUEUE)]
 
 
@@ -71,6 +85,8 @@ def on_revive(cluster: Cluster, job: Job, attempts: Mapping[int, int]) -> list[D
 
 
 def placed_among(job: Job, indices: IndexSet) -> list[Attempt]:
+    if len(indices) < len(job.placed):
+        return [job.placed[index] for index in indices if index in job.placed]
     return [attempt for index, attempt in job.placed.items() if index in indices]
 
 

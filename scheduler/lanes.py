@@ -2,14 +2,13 @@
 
 When the first job of a lane can't start, none behind it may, so a pass never looks at them. Jobs
 that no usable node could run are in the lane of no nodes, where they are in nobody's way.
+Tasks that reserve and tasks that don't wait for different room, so they never share a lane.
 """
 
 from bisect import bisect_left, insort
 from collections.abc import Mapping
 
-from dsec.scheduler.model import Job, Needs, Node, Rank
-
-Lane = frozenset[str]
+from dsec.scheduler.model import Job, Lane, Needs, Node, Rank
 
 # Rows may each ask for another size, so what is remembered about sizes needs a bound.
 _MAX_KNOWN_NEEDS = 4096
@@ -61,9 +60,10 @@ class Lanes:
         if lane is None:
             if len(self._known) >= _MAX_KNOWN_NEEDS:
                 self._known.clear()
-            lane = self._known[needs] = frozenset(
+            nodes = frozenset(
                 name
                 for name, node in self._nodes.items()
                 if node.usable and needs.allows(name, node.offer) and needs.fits(node.offer)
             )
+            lane = self._known[needs] = Lane(nodes, needs.shared)
         return lane

@@ -16,6 +16,13 @@ from dsec.states import State
 Rank = tuple[int, int]
 
 
+class Lane(NamedTuple):
+    """The room for which a job queues."""
+
+    nodes: frozenset[str]
+    shared: bool
+
+
 class Needs(NamedTuple):
     """What one task asks of a node."""
 
@@ -26,6 +33,8 @@ class Needs(NamedTuple):
     exclude: frozenset[str] = frozenset()
     # The user as whom it touches the host's files, if it does.
     host_uid: int | None = None
+    # It reserves nothing: its CPUs and memory are limits.
+    shared: bool = False
 
     def allows(self, name: str, offer: Offer) -> bool:
         """Whether the node would do, were it large enough."""
@@ -36,8 +45,18 @@ class Needs(NamedTuple):
             and (self.host_uid is None or offer.only_uid in (None, self.host_uid))
         )
 
+    def capacity(self, offer: Offer) -> tuple[int, int]:
+        """What the CPUs and the memory of tasks of this kind may add up to on the node."""
+        if not self.shared:
+            return offer.cpu_millis, offer.memory_bytes
+        return (
+            int(offer.cpu_millis * offer.cpu_overcommit),
+            int(offer.memory_bytes * offer.memory_overcommit),
+        )
+
     def fits(self, offer: Offer) -> bool:
-        return self.cpu_millis <= offer.cpu_millis and self.memory_bytes <= offer.memory_bytes
+        cpu_millis, memory_bytes = self.capacity(offer)
+        return self.cpu_millis <= cpu_millis and self.memory_bytes <= memory_bytes
 
 
 class PerTask:
@@ -68,6 +87,8 @@ class Purpose(StrEnum):
     """Why an attempt is being stopped."""
 
     CANCEL = "cancel"
+    # Its owner is done with an interactive task, which is how such a task completes.
+    FINISH = "finish"
     REQUEUE = "requeue"
     # The platform wants the room. The task runs again if its job allows that.
     EVICT = "evict"
@@ -79,12 +100,17 @@ class Job:
 
     id: int
     needs: Needs
-    # Overrides the memory in `needs`.
+    # These override `needs`.
+    task_cpu_millis: PerTask | None = None
     task_memory_bytes: PerTask | None = None
     nice: int = 0
     throttle: int = 0
     retries: int = 0
     requeue: bool = True
+    # A client talks to its tasks, so one that has started never runs again.
+    runs_once: bool = False
+    # Its tasks do nothing until a client sees them RUNNING. Implies `runs_once`.
+    interactive: bool = False
 
     ready: IndexSet = field(default_factory=IndexSet)
     held: IndexSet = field(default_factory=IndexSet)
@@ -92,8 +118,8 @@ class Job:
     # Only for unfinished tasks that have had an attempt.
     tries: dict[int, Tries] = field(default_factory=dict)
 
-    # The nodes for which it queues, or None while it has nothing that may start.
-    lane: frozenset[str] | None = None
+    # None while it has nothing that may start.
+    lane: Lane | None = None
     # How many of its latest tasks in a row were short, and about how long those took.
     short_streak: int = 0
     task_s: float = 0.0
@@ -111,9 +137,12 @@ class Job:
         return 0 < self.throttle <= len(self.placed)
 
     def needs_of(self, index: int) -> Needs:
-        if self.task_memory_bytes is None:
-            return self.needs
-        return self.needs._replace(memory_bytes=self.task_memory_bytes[index])
+        needs = self.needs
+        if self.task_cpu_millis:
+            needs = needs._replace(cpu_millis=self.task_cpu_millis[index])
+        if self.task_memory_bytes:
+            needs = needs._replace(memory_bytes=self.task_memory_bytes[index])
+        return needs
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -133,11 +162,13 @@ class Attempt:
     # If the task has to wait again, it is held.
     held: bool = False
     started_at: float | None = None
+    # Its start is not yet on disk. A crash now could run the task again, so nobody may see it.
+    start_unrecorded: bool = False
     stopping: Purpose | None = None
 
     @property
     def state(self) -> State:
-        if self.started_at is not None:
+        if self.started_at is not None and not self.start_unrecorded:
             return State.RUNNING
         return State.PENDING if self.ahead else State.CONFIGURING
 
@@ -161,17 +192,31 @@ class Node:
     drained: bool = False
     # The node's own word on why it takes no task.
     problem: str = ""
+    # Its word on why it takes no task that reserves nothing, and on what such tasks use.
+    pressure: str = ""
+    shared_memory_bytes: int = 0
+    # It has refused such a task since its last heartbeat.
+    refusing: bool = False
 
     attempts: dict[AttemptId, Attempt] = field(default_factory=dict)
-    # By all its attempts, and by the short ones among them.
+    # By the attempts that reserve, and by the short ones among them.
     used: Usage = field(default_factory=Usage)
     used_short: Usage = field(default_factory=Usage)
+    # The limits of the other attempts, and how many of those have yet to start.
+    shared: Usage = field(default_factory=Usage)
+    shared_starting: int = 0
     # The worst rank placed ahead here since the last recall.
     ahead_rank: Rank | None = None
 
     @property
     def usable(self) -> bool:
         return self.connected and not self.drained and not self.problem
+
+    @property
+    def reservable_memory_bytes(self) -> int:
+        """The last heartbeat no longer counts once the tasks that it spoke of have all ended."""
+        taken_bytes = self.shared_memory_bytes if self.shared.memory_bytes else 0
+        return self.offer.memory_bytes - taken_bytes
 
     @property
     def has_backlog(self) -> bool:

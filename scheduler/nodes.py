@@ -1,8 +1,8 @@
-"""What can happen to a node: it joins, drops its link, is lost, is drained, or has a problem."""
+"""What can happen to a node: it joins, drops its link, is lost, is drained, or says how it is."""
 
-from dsec.link import Hello
+from dsec.link import Heartbeat, Hello
 from dsec.scheduler import ahead
-from dsec.scheduler.attempts import lose, on_refused, stop
+from dsec.scheduler.attempts import lose, stop, withdraw
 from dsec.scheduler.cluster import Cluster
 from dsec.scheduler.decisions import Decision, Forget, Place, Stop
 from dsec.scheduler.model import Node, Purpose
@@ -12,7 +12,7 @@ def on_joined(cluster: Cluster, hello: Hello, now: float) -> list[Decision]:
     """Bring what the node has into line with what was placed on it."""
     node = cluster.nodes.setdefault(hello.name, Node(name=hello.name, offer=hello.offer))
     node.offer, node.incarnation = hello.offer, hello.incarnation
-    node.connected, node.problem = True, ""
+    node.connected, node.problem, node.pressure, node.refusing = True, "", "", False
     cluster.lanes.nodes_changed()
 
     decisions: list[Decision] = [
@@ -26,7 +26,7 @@ def on_joined(cluster: Cluster, hello: Hello, now: float) -> list[Decision]:
         elif attempt.incarnation != node.incarnation or attempt.started_at is not None:
             decisions += lose(cluster, attempt, f"node {node.name} came back without it", now)
         elif attempt.stopping or attempt.held or node.drained or not attempt.needs.fits(node.offer):
-            decisions += on_refused(cluster, node.name, attempt.id)
+            decisions += withdraw(cluster, attempt)
         else:
             decisions.append(Place(attempt))
     return decisions
@@ -61,6 +61,20 @@ def on_problem(cluster: Cluster, name: str, problem: str) -> None:
     if bool(problem) != bool(node.problem):
         cluster.lanes.nodes_changed()
     node.problem = problem
+
+
+def on_heartbeat(cluster: Cluster, name: str, heartbeat: Heartbeat) -> bool:
+    """Returns whether a task may now have room that had none."""
+    node = cluster.nodes[name]
+    eased = (
+        node.refusing
+        or (node.problem, node.pressure) != (heartbeat.problem, heartbeat.pressure)
+        or heartbeat.shared_memory_bytes < node.shared_memory_bytes
+    )
+    on_problem(cluster, name, heartbeat.problem)
+    node.pressure, node.refusing = heartbeat.pressure, False
+    node.shared_memory_bytes = heartbeat.shared_memory_bytes
+    return eased
 
 
 def on_quiesce(cluster: Cluster) -> list[Decision]:

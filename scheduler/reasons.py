@@ -1,11 +1,12 @@
 """Why a task waits, in Slurm's words. Nothing is kept up to date for this: it is worked out."""
 
 from dsec.scheduler.cluster import Cluster
-from dsec.scheduler.model import Job
+from dsec.scheduler.model import Job, Lane
 
 HELD = "JobHeldUser"
 THROTTLED = "JobArrayTaskLimit"
 NO_NODE = "ReqNodeNotAvail"
+PRESSURE = "NodePressure"
 RESOURCES = "Resources"
 PRIORITY = "Priority"
 
@@ -16,17 +17,22 @@ class Reasons:
     def __init__(self, cluster: Cluster) -> None:
         self._quiesced = cluster.quiesced
         self._next_in_line: set[int] = set()
-        closed: set[str] = set()
+        self._under_pressure: set[Lane] = set()
+        closed: dict[bool, set[str]] = {False: set(), True: set()}
         heads = [(ranks[0], lane) for lane, ranks in cluster.lanes.current().items()]
         for (_, job_id), lane in sorted(heads):
-            if lane - closed:
+            if lane.nodes - closed[lane.shared]:
                 self._next_in_line.add(job_id)
-            closed |= lane
+            closed[lane.shared] |= lane.nodes
+            if lane.shared and all(cluster.nodes[name].pressure for name in lane.nodes):
+                self._under_pressure.add(lane)
 
     def of_ready(self, job: Job) -> str:
         """Why the job's tasks wait that are neither held nor placed."""
         if job.throttled:
             return THROTTLED
-        if self._quiesced or not job.lane:
+        if self._quiesced or not (job.lane and job.lane.nodes):
             return NO_NODE
+        if job.lane in self._under_pressure:
+            return PRESSURE
         return RESOURCES if job.id in self._next_in_line else PRIORITY

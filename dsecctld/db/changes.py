@@ -41,11 +41,16 @@ _ATTEMPT = (
     & (tables.attempts.c.task_index == bindparam("task"))
     & (tables.attempts.c.number == bindparam("attempt"))
 )
-_PLACE = _upsert(
-    tables.attempts,
-    "job_id task_index number node incarnation stopping",
-    updated="node incarnation stopping",
+_ADD_JOB = tables.jobs.insert()
+_ADD_DEFINITION = tables.definitions.insert()
+_ADD_SPEC = tables.interactive_specs.insert()
+_SET_KEY = _upsert(
+    tables.sandbox_keys,
+    "user_name key job_id task_index task_id",
+    updated="job_id task_index task_id",
 )
+_OPEN = "node incarnation stopping started_at"
+_PLACE = _upsert(tables.attempts, f"job_id task_index number {_OPEN}", updated=_OPEN)
 _WITHDRAW = tables.attempts.delete().where(_ATTEMPT)
 _CONCLUDE = tables.attempts.update().where(_ATTEMPT)
 _TASK = "state sequence final_attempt exit_code ended_at attempts failures losses"
@@ -64,7 +69,8 @@ _REVIVE = text(
     " WHERE job_id = :job AND task_index >= :start AND task_index < :stop"
 )
 _SET_JOB = tables.jobs.update().where(tables.jobs.c.id == bindparam("job"))
-_SET_NODE = _upsert(tables.nodes, "name offer drain_reason", updated="offer drain_reason")
+_NODE = "offer unix_url tcp_url drain_reason"
+_SET_NODE = _upsert(tables.nodes, f"name {_NODE}", updated=_NODE)
 _ADD_RECEIPT = tables.receipts.insert()
 _DROP_OLD_RECEIPTS = text("DELETE FROM receipts WHERE id <= (SELECT max(id) FROM receipts) - :kept")
 
@@ -76,6 +82,10 @@ class Changes:
     For that, tasks are revived only once their ends have been committed.
     """
 
+    jobs: list[Values] = field(default_factory=list)
+    definitions: list[Values] = field(default_factory=list)
+    specs: list[Values] = field(default_factory=list)
+    keys: list[Values] = field(default_factory=list)
     revived: list[tuple[int, IndexSet]] = field(default_factory=list)
     # None for one that was withdrawn.
     attempts: dict[AttemptId, Values | None] = field(default_factory=dict)
@@ -96,6 +106,10 @@ class Changes:
             for chunk in chunks(rows):
                 connection.execute(statement, chunk)
 
+        execute(_ADD_JOB, self.jobs)
+        execute(_ADD_DEFINITION, self.definitions)
+        execute(_ADD_SPEC, self.specs)
+        execute(_SET_KEY, self.keys)
         execute(_REVIVE, self._revived_runs())
         execute(_PLACE, filter(None, self.attempts.values()))
         execute(_WITHDRAW, (attempt_key(key) for key, row in self.attempts.items() if not row))

@@ -1,4 +1,4 @@
-"""Runs functions against the database, each in one transaction and off the event loop."""
+"""Runs functions against the database, each in one transaction, in threads of its own."""
 
 import asyncio
 import sqlite3
@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
-from sqlalchemy import Connection, NullPool, Row, create_engine
+from sqlalchemy import Connection, NullPool, Row, Table, create_engine, text
 from sqlalchemy.exc import DatabaseError, IntegrityError, ProgrammingError
 
 from dsec.errors import StorageFailed
@@ -46,9 +46,13 @@ class Database:
         """On return it is on disk. After `StorageFailed` nothing of it is."""
         return await self._run(self._writer, "write", work)
 
-    async def read(self, work: Work[T]) -> T:
-        """`work` sees one state of the database throughout."""
-        return await self._run(self._readers, "read", work)
+    async def read(self, work: Work[T], *, brief: bool = False) -> T:
+        """`work` sees one state of the database throughout.
+
+        `brief` work looks up a few rows by key. That takes less than the way to a thread and
+        back, and never waits for the writer, so it is done on the spot.
+        """
+        return await self._run(None if brief else self._readers, "read", work)
 
     async def read_for_node(self, work: Work[T]) -> T:
         """A read that never waits behind those of clients."""
@@ -60,8 +64,10 @@ class Database:
         for connection in self._connections:
             connection.close()
 
-    async def _run(self, threads: ThreadPoolExecutor, verb: str, work: Work[T]) -> T:
+    async def _run(self, threads: ThreadPoolExecutor | None, verb: str, work: Work[T]) -> T:
         try:
+            if threads is None:
+                return self._transact(work)
             return await asyncio.get_running_loop().run_in_executor(threads, self._transact, work)
         except (IntegrityError, ProgrammingError):
             raise  # A fault of ours, which no retry would mend.
@@ -88,6 +94,12 @@ class Database:
         for pragma in _PRAGMAS:
             connection.execute(f"PRAGMA {pragma}")
         return connection
+
+
+def highest_id_ever(connection: Connection, table: Table) -> int:
+    """Rows that have been deleted count too."""
+    query = text("SELECT seq FROM sqlite_sequence WHERE name = :name")
+    return connection.scalar(query, {"name": table.name}) or 0
 
 
 def chunks(items: Iterable[T]) -> Iterator[list[T]]:

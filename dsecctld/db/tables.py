@@ -59,6 +59,9 @@ class NodeRow(SQLModel, table=True):
 
     name: str = Field(primary_key=True)
     offer: bytes
+    # Where it last served its sandboxes, so that tickets don't wait for it to dial again.
+    unix_url: str
+    tcp_url: str
     # None unless it is drained.
     drain_reason: str | None
 
@@ -70,7 +73,8 @@ class JobRow(SQLModel, table=True):
     id: int = Field(primary_key=True, sa_type=_SERIAL)
     user_name: str
     project: str
-    name: str
+    # None where its tasks differ in name.
+    name: str | None
     submitted_at: float = Field(sa_type=Double)
     ended_at: float | None = Field(sa_type=Double)
     # The text of an `IndexSet` each. `held` may still name tasks that have ended.
@@ -99,6 +103,30 @@ class ManifestRow(SQLModel, table=True):
     task_index: int = Field(primary_key=True)
     # One JSON object, as it was submitted.
     data: bytes
+
+
+class InteractiveSpecRow(SQLModel, table=True):
+    """One for each of the job's `Terms.variants`, however many tasks share it."""
+
+    __tablename__ = "interactive_specs"
+
+    job_id: int = Field(primary_key=True, foreign_key="jobs.id", sa_type=BigInteger)
+    variant: int = Field(primary_key=True)
+    spec: bytes
+
+
+class SandboxKeyRow(SQLModel, table=True):
+    """The interactive task that was last created with this key."""
+
+    __tablename__ = "sandbox_keys"
+    __table_args__ = ({"sqlite_with_rowid": False},)
+
+    user_name: str = Field(primary_key=True)
+    key: str = Field(primary_key=True)
+    job_id: int = Field(foreign_key="jobs.id", sa_type=BigInteger)
+    task_index: int
+    # As users write it.
+    task_id: str
 
 
 class TaskRow(SQLModel, table=True):
@@ -141,6 +169,7 @@ class AttemptRow(SQLModel, table=True):
     state: str | None
     reason: str | None
     exit_code: int | None
+    # Set while the attempt is open only if its task must not run again.
     started_at: float | None = Field(sa_type=Double)
     ended_at: float | None = Field(sa_type=Double)
     cpu_seconds: float | None = Field(sa_type=Double)
@@ -161,5 +190,7 @@ nodes = metadata.tables["nodes"]
 jobs = metadata.tables["jobs"]
 definitions = metadata.tables["definitions"]
 manifest_rows = metadata.tables["manifest_rows"]
+interactive_specs = metadata.tables["interactive_specs"]
+sandbox_keys = metadata.tables["sandbox_keys"]
 tasks = metadata.tables["tasks"]
 attempts = metadata.tables["attempts"]

@@ -46,12 +46,14 @@ def upgrade() -> None:
         "nodes",
         sa.Column("name", sa.String, primary_key=True),
         *_required(sa.LargeBinary, "offer"),
+        *_required(sa.String, "unix_url", "tcp_url"),
         sa.Column("drain_reason", sa.String),
     )
     op.create_table(
         "jobs",
         sa.Column("id", _SERIAL, primary_key=True),
-        *_required(sa.String, "user_name", "project", "name"),
+        *_required(sa.String, "user_name", "project"),
+        sa.Column("name", sa.String),
         *_required(sa.Double, "submitted_at"),
         sa.Column("ended_at", sa.Double),
         *_required(sa.String, "indices", "held"),
@@ -70,6 +72,21 @@ def upgrade() -> None:
         _job_id(),
         sa.Column("task_index", sa.Integer, primary_key=True),
         *_required(sa.LargeBinary, "data"),
+    )
+    op.create_table(
+        "interactive_specs",
+        _job_id(),
+        sa.Column("variant", sa.Integer, primary_key=True),
+        *_required(sa.LargeBinary, "spec"),
+    )
+    op.create_table(
+        "sandbox_keys",
+        sa.Column("user_name", sa.String, primary_key=True),
+        sa.Column("key", sa.String, primary_key=True),
+        sa.Column("job_id", sa.BigInteger, sa.ForeignKey("jobs.id"), nullable=False),
+        *_required(sa.Integer, "task_index"),
+        *_required(sa.String, "task_id"),
+        sqlite_with_rowid=False,
     )
     op.create_table(
         "tasks",

@@ -1,0 +1,257 @@
+"""Creates interactive tasks, as one job, or finds those that their keys already name.
+
+The job enters the queue at once, so that one commit holds it, its keys and its first placements.
+"""
+
+import asyncio
+import time
+from functools import cache, partial
+from typing import NamedTuple
+
+from msgspec import msgpack
+from sqlalchemy import Connection, bindparam, select
+
+from dsec.api import MAX_CREATION_SANDBOXES, Created, Creation, ErrorReply
+from dsec.config import Defaults
+from dsec.dsecctld.controller import Controller
+from dsec.dsecctld.db.database import chunks
+from dsec.dsecctld.db.tables import attempts, sandbox_keys, tasks
+from dsec.dsecctld.idempotency import Receipt
+from dsec.dsecctld.identity import Caller, Principal
+from dsec.dsecctld.jobs import Header, LiveJob, Terms, Variant
+from dsec.dsecctld.recent import Recent, remember
+from dsec.dsecctld.room import check_queue_has_room, check_some_node_could, queue_refusal
+from dsec.dsecctld.vetting import label_texts, vet_interactive
+from dsec.errors import DSecError, InvalidRequest, LimitExceeded, StorageFailed
+from dsec.indices import IndexSet
+from dsec.link import DefineJob
+from dsec.scheduler.jobs import on_cancel, on_submitted
+from dsec.scheduler.model import Needs
+from dsec.spec import DEFAULT_PROJECT, InteractiveSpec, JobSpec, Stack
+from dsec.states import State
+
+# A key is taken unless its task has ended without a start.
+_TAKEN_KEYS = (
+    select(sandbox_keys.c.key, sandbox_keys.c.task_id)
+    .select_from(sandbox_keys)
+    .outerjoin(
+        tasks,
+        (tasks.c.job_id == sandbox_keys.c.job_id)
+        & (tasks.c.task_index == sandbox_keys.c.task_index),
+    )
+    .outerjoin(
+        attempts,
+        (attempts.c.job_id == tasks.c.job_id)
+        & (attempts.c.task_index == tasks.c.task_index)
+        & (attempts.c.number == tasks.c.final_attempt),
+    )
+    .where(
+        sandbox_keys.c.user_name == bindparam("user"),
+        sandbox_keys.c.key.in_(bindparam("keys", expanding=True)),
+        tasks.c.state.is_(None)
+        | (tasks.c.state == State.PENDING.value)
+        | attempts.c.started_at.is_not(None),
+    )
+)
+_encode = msgpack.Encoder(order="deterministic").encode
+
+
+class _Vetted(NamedTuple):
+    spec: InteractiveSpec
+    encoded: bytes
+    variant: Variant
+
+
+async def create(
+    ctl: Controller, caller: Caller, request: Creation, receipt: Receipt
+) -> list[Created]:
+    _check_shape(ctl, request)
+    vet = partial(_vet, request.specs, ctl.config.defaults)
+    specs = _that_could_run(ctl, vet() if caller.is_brief else await asyncio.to_thread(vet))
+    if keys := {wanted.key for wanted in request.sandboxes if wanted.key}:
+        # With the lock held and the journal settled, no key is taken or freed unseen.
+        async with ctl.ending:
+            await ctl.journal.settle()
+            ctl.journal.check_writable()
+            read = partial(_taken_keys, caller.principal.user, keys)
+            taken = await ctl.database.read(read, brief=caller.is_brief)
+            reply, job = _enqueue(ctl, caller.principal, request, specs, taken)
+    else:
+        reply, job = _enqueue(ctl, caller.principal, request, specs, {})
+    try:
+        await ctl.journal.commit(receipt(reply))
+    except StorageFailed:
+        if job and job.header.id in ctl.cluster.jobs:  # Its caller will never learn the ids.
+            async with ctl.ending:
+                ctl.journal.record(on_cancel(ctl.cluster, job.tasks, job.header.indices))
+        raise StorageFailed(f"{ctl.journal.failure}; no sandbox was created") from None
+    return reply
+
+
+def _check_shape(ctl: Controller, request: Creation) -> None:
+    count = max(len(request.sandboxes), len(request.specs))
+    limit = min(MAX_CREATION_SANDBOXES, ctl.config.limits.array_tasks)
+    if count > limit:
+        raise LimitExceeded(
+            f"the request is for {count:,} sandboxes, and the limit is {limit:,};"
+            " split it into several"
+        )
+    if any(wanted.spec >= len(request.specs) for wanted in request.sandboxes):
+        raise InvalidRequest(f"a sandbox names a spec beyond the {len(request.specs)} given")
+
+
+def _vet(specs: list[InteractiveSpec], defaults: Defaults) -> list[_Vetted | DSecError]:
+    def vet(given: InteractiveSpec) -> _Vetted | DSecError:
+        try:
+            spec = vet_interactive(given, defaults)
+        except DSecError as error:
+            return error
+        assert spec.cpu_millis
+        assert spec.memory_bytes
+        assert spec.time_limit_s is not None
+        variant = Variant(
+            name=spec.name,
+            labels=label_texts(spec.labels),
+            cpu_millis=spec.cpu_millis,
+            memory_bytes=spec.memory_bytes,
+            time_limit_s=spec.time_limit_s,
+        )
+        return _Vetted(spec, _encode(spec), variant)
+
+    return [vet(spec) for spec in specs]
+
+
+def _that_could_run(ctl: Controller, specs: list[_Vetted | DSecError]) -> list[_Vetted | DSecError]:
+    @cache
+    def refusal(cpu_millis: int, memory_bytes: int) -> DSecError | None:
+        try:
+            check_some_node_could(ctl.cluster.nodes, Needs(cpu_millis, memory_bytes, shared=True))
+        except InvalidRequest as error:
+            return error
+        return None
+
+    return [
+        spec
+        if isinstance(spec, DSecError)
+        else refusal(spec.variant.cpu_millis, spec.variant.memory_bytes) or spec
+        for spec in specs
+    ]
+
+
+def _taken_keys(user: str, keys: set[str], connection: Connection) -> dict[str, str]:
+    return {
+        key: task_id
+        for chunk in chunks(keys)
+        for key, task_id in connection.execute(_TAKEN_KEYS, {"user": user, "keys": chunk})
+    }
+
+
+def _enqueue(
+    ctl: Controller,
+    owner: Principal,
+    request: Creation,
+    specs: list[_Vetted | DSecError],
+    taken: dict[str, str],
+) -> tuple[list[Created], LiveJob | None]:
+    ctl.journal.check_writable()
+    new: list[_Vetted] = []
+    new_keys: dict[str, int] = {}
+    # A new task's index stands in for its answer, with whether its key found it.
+    answers: list[Created | tuple[int, bool]] = []
+    full: DSecError | None = None
+    for wanted in request.sandboxes:
+        spec = specs[wanted.spec]
+        if wanted.key in taken:
+            answers.append(Created(id=taken[wanted.key], existed=True))
+        elif wanted.key in new_keys:
+            answers.append((new_keys[wanted.key], True))
+        elif isinstance(spec, DSecError):
+            if request.together:
+                raise spec
+            answers.append(_refused(spec))
+        elif not request.together and (full := full or queue_refusal(ctl, 1, len(new) + 1)):
+            answers.append(_refused(full))
+        else:
+            if wanted.key:
+                new_keys[wanted.key] = len(new)
+            answers.append((len(new), False))
+            new.append(spec)
+    if not new:
+        return [answer for answer in answers if isinstance(answer, Created)], None
+    check_queue_has_room(ctl, jobs=1, tasks=len(new))
+    job = _add_job(ctl, owner, new, new_keys, is_array=request.together or len(new) > 1)
+    return [
+        a if isinstance(a, Created) else Created(id=job.header.id_of(a[0]), existed=a[1])
+        for a in answers
+    ], job
+
+
+def _refused(error: DSecError) -> Created:
+    return Created(error=ErrorReply(code=error.code, message=str(error)))
+
+
+def _add_job(
+    ctl: Controller, owner: Principal, new: list[_Vetted], keys: dict[str, int], *, is_array: bool
+) -> LiveJob:
+    distinct = list({task.encoded: task for task in new}.values())
+    places = {task.encoded: place for place, task in enumerate(distinct)}
+    first, indices, alike = distinct[0].variant, IndexSet(range(len(new))), len(distinct) == 1
+    spec = JobSpec(
+        name=first.name,
+        labels=distinct[0].spec.labels if alike else {},
+        interactive=True,
+        script=b"",
+        array=str(indices) if is_array else None,
+        image=distinct[0].spec.image,
+        cpu_millis=first.cpu_millis,
+        memory_bytes=first.memory_bytes,
+        time_limit_s=first.time_limit_s,
+    )
+    header = Header(
+        id=next(ctl.job_ids),
+        user=owner.user,
+        project=DEFAULT_PROJECT,
+        name=first.name if all(task.variant.name == first.name for task in distinct) else None,
+        submitted_at=time.time(),
+        indices=indices,
+        terms=Terms(
+            is_array=is_array,
+            cpu_millis=first.cpu_millis,
+            memory_bytes=first.memory_bytes,
+            time_limit_s=first.time_limit_s,
+            backend=spec.backend,
+            largest_row_bytes=max(map(len, places)),
+            variants=tuple(task.variant for task in distinct),
+            task_variants=() if alike else tuple(places[task.encoded] for task in new),
+        ),
+    )
+    rows = header.rows(spec, owner.account, Stack())
+    rows.specs = [
+        {"job_id": header.id, "variant": place, "spec": encoded}
+        for encoded, place in places.items()
+    ]
+    rows.keys = [
+        {
+            "user_name": owner.user,
+            "key": key,
+            "job_id": header.id,
+            "task_index": index,
+            "task_id": header.id_of(index),
+        }
+        for key, index in keys.items()
+    ]
+    definition = DefineJob(
+        job_id=header.id,
+        user=header.user,
+        project=header.project,
+        account=owner.account,
+        spec=spec,
+        stack=Stack(),
+        limits=ctl.config.limits,
+    )
+    remember(ctl.recent, Recent(definition, [t.spec for t in distinct]), sum(map(len, places)))
+    job = ctl.jobs[header.id] = LiveJob.without_tasks(header, None)
+    job.tasks.ready = IndexSet(range(len(new)))
+    on_submitted(ctl.cluster, job.tasks)
+    ctl.journal.record_job(rows)
+    return job
