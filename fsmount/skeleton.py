@@ -56,7 +56,7 @@ def _etc_files() -> dict[str, tuple[bytes, int]]:
         "shadow": (b"".join(name + b":*:::::::\n" for name in _names("/etc/passwd")), 0o600),
         "gshadow": (b"".join(name + b":*::\n" for name in _names("/etc/group")), 0o600),
         "sudoers": (b"root ALL=(ALL:ALL) ALL\n", 0o440),
-        ".pwd.lock": (b"", 0o600),
+        **dict.fromkeys(["shadow-", "gshadow-", "passwd-", "group-", ".pwd.lock"], (b"", 0o600)),
     }
 
 

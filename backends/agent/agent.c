@@ -243,6 +243,9 @@ void run_agent(int listener, int connection, pid_t host_pid) {
             if (watch->fd >= 0)
                 watch->ready(watch);
         }
+        // No new request may pass one that has waited for the same thing.
+        if (node_has_more || received.length)
+            answer_waiting();
         answer_received();
         advance_processes();
         // An answer may have started a command, which has deadlines of its own.

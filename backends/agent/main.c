@@ -102,6 +102,8 @@ static _Noreturn void run_launcher(void) {
     signal(SIGCHLD, SIG_IGN);
     // A fixed threshold returns large buffers to the kernel as soon as they are freed.
     mallopt(M_MMAP_THRESHOLD, 128 << 10);
+    // Else every folder that is listed would grow the heap and shrink it again.
+    mallopt(M_TRIM_THRESHOLD, 256 << 10);
     if (!write_all(CONTROL, "R", 1))
         die("can't reach the daemon");
 

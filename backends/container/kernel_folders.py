@@ -54,10 +54,13 @@ def mount_kernel_folders(plan: Plan, templates: str, root: str, shm_bytes: int) 
     plan.mount("proc", f"{root}/proc", INERT)
 
 
-def mask_proc(plan: Plan, templates: str, root: str, slot: int) -> None:
+def mask_proc(plan: Plan, templates: str, root: str, slot: int, as_host_root: bool) -> None:
+    """A mount costs each task time, so what only the host's root can open is covered only for it."""
     plan.clone_tree(slot, f"{root}/proc/sys", Mount.READ_ONLY)
     plan.attach(slot, f"{root}/proc/sys")
     for name in _MASKED_IN_PROC.split():
-        if os.path.exists(f"/proc/{name}"):
+        if os.path.exists(f"/proc/{name}") and (
+            as_host_root or os.stat(f"/proc/{name}").st_mode & 0o077
+        ):
             cover = "empty" if os.path.isdir(f"/proc/{name}") else "dev/null"
             plan.mount(f"{templates}/{cover}", f"{root}/proc/{name}", Mount.BIND)

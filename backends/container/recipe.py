@@ -108,7 +108,7 @@ def isolation_steps(site: Site, seen: Surroundings, view: View | None, memory_by
     if own_network:
         _bring_up_loopback(plan, site.ids if view else None)
     plan.new_userns(_USERNS, f"{_ROOT}/proc", *maps)
-    kernel_folders.mask_proc(plan, MOUNTS, _ROOT, _SCRATCH)
+    kernel_folders.mask_proc(plan, MOUNTS, _ROOT, _SCRATCH, site.ids.privileged and not owner[0])
     plan.open(_HOST_PROC, "/proc", os.O_PATH)
 
     _clone_binds(plan, site, seen, binds)

@@ -32,9 +32,12 @@ def processes(home, cgroups=()):
             with suppress(OSError):
                 members |= set(map(int, Path(folder, "cgroup.procs").read_text().split()))
     mention = re.compile(re.escape(os.fsencode(home.path)) + rb"(?![\w.-])")
+    # A sealed sandbox shows no path of the host, but its agent listens on a socket in the home.
+    sockets = [line.split() for line in Path("/proc/net/unix").read_bytes().splitlines()]
+    own = {b"socket:[%s]" % fields[6] for fields in sockets if mention.search(fields[-1])}
     found = {}
     for pid in (int(name) for name in os.listdir("/proc") if name.isdecimal()):
-        belongs = pid in members or any(map(mention.search, _traces(pid)))
+        belongs = pid in members or any(t in own or mention.search(t) for t in _traces(pid))
         if belongs and pid != os.getpid() and is_alive(pid):
             with suppress(OSError):
                 found[pid] = Path(f"/proc/{pid}/cmdline").read_text("latin-1").replace("\0", " ")
