@@ -66,6 +66,17 @@ class Limits(Section, frozen=True):
     collect_files: Positive = 10_000
     # Processes and threads in one sandbox.
     processes: Positive = 1024
+    # All the layers of one image, workspace or toolkit, once they are decompressed.
+    image_bytes: Positive = 128 * GIB
+    # Files, folders and links in one layer.
+    layer_files: Positive = 2_000_000
+
+
+class RegistryConfig(Section, frozen=True):
+    # For a registry's name, such as "docker.io", the URLs that are tried before it.
+    mirrors: dict[str, tuple[str, ...]] = {}
+    # HOST or HOST:PORT of registries that may speak plain HTTP. Those on loopback always may.
+    insecure: tuple[str, ...] = ()
 
 
 class Config(Section, frozen=True):
@@ -73,6 +84,7 @@ class Config(Section, frozen=True):
     node: NodeConfig = NodeConfig()
     defaults: Defaults = Defaults()
     limits: Limits = Limits()
+    registry: RegistryConfig = RegistryConfig()
 
 
 def load_config(path: Path) -> Config:
