@@ -4,7 +4,15 @@ from collections.abc import Iterable
 from functools import partial, reduce
 from typing import NamedTuple
 
-from dsec.fsmount.trees.model import Children, Folder, Metadata, TreePath, Whiteout, split_path
+from dsec.fsmount.trees.model import (
+    IMPLIED,
+    Children,
+    Folder,
+    Metadata,
+    TreePath,
+    Whiteout,
+    split_path,
+)
 
 
 class Place(NamedTuple):
@@ -54,7 +62,8 @@ def merge(layers: Iterable[Folder], *, over_unknown: bool = False) -> Folder:
 def lay_over(below: Folder, layer: Folder) -> Folder:
     """One step of `merge`, whose result so far is `below`."""
     top = top_of(below)
-    return Folder(layer.metadata, partial(_children, layer, top, top), opaque=below.opaque)
+    metadata = below.metadata if layer.metadata == IMPLIED else layer.metadata
+    return Folder(metadata, partial(_children, layer, top, top), opaque=below.opaque)
 
 
 def _children(upper: Folder, lower: Place, top: Place) -> Children:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import NamedTuple
 
-from dsec.errors import Conflict
+from dsec.errors import Conflict, InvalidRequest
 from dsec.units import MIB
 
 # The names from the root down. The root itself is ().
@@ -18,6 +18,8 @@ TreePath = tuple[bytes, ...]
 
 MAX_PATH_DEPTH = 256
 MAX_NAME_BYTES = 255
+# As in the kernel.
+_MAX_SYMLINKS = 40
 
 
 class Metadata(NamedTuple):
@@ -28,6 +30,10 @@ class Metadata(NamedTuple):
     mtime_ns: int = 0
     # Only those that pass `is_kept_xattr` are written.
     xattrs: Mapping[bytes, bytes] = MappingProxyType({})
+
+
+# Of a folder that is in a layer only to hold something else.
+IMPLIED = Metadata()
 
 
 @dataclass(eq=False, slots=True)
@@ -117,6 +123,24 @@ def find(root: Folder, path: TreePath) -> Entry | None:
     for name in path:
         entry = entry.children.get(name) if isinstance(entry, Folder) else None
     return entry
+
+
+def follow(path: TreePath, entry_at: Callable[[TreePath], Entry | None]) -> TreePath:
+    """Where `path` leads once every symlink in it is followed, never out of the root."""
+    done: TreePath = ()
+    rest, followed = list(reversed(path)), 0
+    while rest:
+        name = rest.pop()
+        if name == b"..":
+            done = done[:-1]
+        elif isinstance(link := entry_at((*done, name)), Symlink):
+            if (followed := followed + 1) > _MAX_SYMLINKS:
+                raise InvalidRequest(f"{show_path(path)} leads through a loop of symlinks")
+            done = () if link.target.startswith(b"/") else done
+            rest += reversed(split_path(link.target))
+        else:
+            done = (*done, name)
+    return done
 
 
 def split_path(path: bytes) -> TreePath:

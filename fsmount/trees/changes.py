@@ -1,0 +1,72 @@
+"""What a layer changes in the merged tree below it."""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from dsec.fsmount.trees.merge import Place, lay_over, top_of
+from dsec.fsmount.trees.model import (
+    Children,
+    Entry,
+    Folder,
+    TreePath,
+    Whiteout,
+    walk,
+)
+
+
+class Change(NamedTuple):
+    kind: Literal["added", "modified", "deleted"]
+    path: TreePath
+    # As it is now, or as it was if it is deleted.
+    entry: Entry
+
+
+def changes(below: Folder, layer: Folder) -> Iterator[Change]:
+    """In the order of `walk`. `below` is a result of `merge`. No file's content is read.
+
+    A file that the layer holds counts as modified, and a folder only if its owner, mode or xattrs
+    differ. A deleted folder is listed without its contents.
+    """
+    return _compare(below, lay_over(below, layer), ())
+
+
+def _compare(before: Folder, after: Folder, parent: TreePath) -> Iterator[Change]:
+    for name in sorted(before.children.keys() | after.children.keys()):
+        path, old, new = (*parent, name), before.children.get(name), after.children.get(name)
+        if new is None:
+            yield Change("deleted", path, before.children[name])
+        elif new is old:
+            continue
+        elif isinstance(old, Folder) and isinstance(new, Folder):
+            if old.metadata._replace(mtime_ns=0) != new.metadata._replace(mtime_ns=0):
+                yield Change("modified", path, new)
+            yield from _compare(old, new, path)
+        else:
+            yield Change("added" if old is None else "modified", path, new)
+            if isinstance(new, Folder):
+                yield from (Change("added", *inner) for inner in walk(new, path))
+
+
+def changes_alone(below: Folder, layer: Folder) -> Folder:
+    """The same changes as a layer for any image. `below` is a result of `merge`.
+
+    A renamed folder gets its whole contents. A folder is opaque only if it replaced one, as
+    OverlayFS marks new folders too, and they would hide what another image has there.
+    """
+    return Folder(layer.metadata, _alone(layer, lay_over(below, layer), top_of(below)))
+
+
+def _alone(folder: Folder, after: Folder, before: Place) -> Children:
+    children: Children = {}
+    had = before.folder.children if before.folder else {}
+    for name, entry in folder.children.items():
+        if isinstance(entry, Folder):
+            merged, place = after.children[name], before.child(name)
+            assert isinstance(merged, Folder)
+            if entry.opaque or entry.redirect:
+                children[name] = Folder(entry.metadata, merged.children, opaque=bool(place.folder))
+            else:
+                children[name] = Folder(entry.metadata, _alone(entry, merged, place))
+        elif name in had or not isinstance(entry, Whiteout):
+            children[name] = entry
+    return children
