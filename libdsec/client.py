@@ -9,7 +9,6 @@ from typing import Self, Unpack
 from dsec import api
 from dsec.errors import InvalidRequest, NotFound
 from dsec.ids import parse_selectors
-from dsec.indices import MAX_INDEX
 from libdsec import caller, checks
 from libdsec.connections import Connections
 from libdsec.errors import ended, start_timeout
@@ -22,9 +21,6 @@ from libdsec.submission.build import prepare
 from libdsec.submission.options import SUBMIT_FLAGS
 from libdsec.transport.asynchronous import AsyncConnection
 from libdsec.transport.endpoint import find_endpoint
-
-# Connections from before a fork. They are the parent's, so the child must not close them.
-_inherited: list[Connections] = []
 
 
 class DSecClient:
@@ -100,7 +96,7 @@ class DSecClient:
             specs = [encode_spec(each) for each in args]
         else:
             spec = encode_spec(DSecContainerRunArgs() if args is None else args)
-            specs = [spec] * checks.integer("count", count, 0, MAX_INDEX)
+            specs = [spec] * checks.integer("count", count, 0, api.MAX_CREATION_SANDBOXES)
         prefix = None if key is None else checks.key(key)
         wanted = [(spec, f"{prefix}/{at}" if prefix else "") for at, spec in enumerate(specs)]
         creator = self._connections().creator
@@ -210,8 +206,7 @@ class DSecClient:
         if self._open.loop is not asyncio.get_running_loop():
             if self._open.pid == os.getpid() and not self._open.loop.is_closed():
                 raise InvalidRequest("the client belongs to the event loop that opened it")
-            _inherited.append(self._open)
-            self._open = Connections(self._endpoint)
+            self._open = Connections(self._endpoint)  # After a fork, or in a later loop.
         return self._open
 
 

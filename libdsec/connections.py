@@ -3,8 +3,9 @@
 import asyncio
 import os
 import time
+from collections.abc import AsyncGenerator
 from contextlib import suppress
-from typing import Protocol
+from typing import Any, Protocol
 from weakref import WeakSet
 
 from dsec import api
@@ -17,6 +18,10 @@ from libdsec.transport.endpoint import Endpoint
 from libdsec.transport.node import NodeConnection
 
 _ROUND_S = 1.0
+
+# Holds those of a client that was dropped, until their loop ends. In a forked child it also holds
+# the parent's, which the child must not close.
+_unclosed: "set[Connections]" = set()
 
 
 class Follower(Protocol):
@@ -39,20 +44,28 @@ class Connections:
         self.creator = Creator(self.controller, self.tasks, self.readiness)
         self._nodes: dict[str, NodeConnection] = {}
         self._followers: WeakSet[Follower] = WeakSet()
-        self._rounds: asyncio.Task[None] | None = None
+        self._rounds = self.loop.create_task(self._make_rounds())
+        self._closer: Any = self._close_with_the_loop()
+        self._is_closing = False
+        _unclosed.add(self)
 
     async def aclose(self) -> None:
+        if self._is_closing:
+            return
+        self._is_closing = True
         try:
             await self.creator.aclose()  # First, since it withdraws what still waits.
         finally:
-            if self._rounds:
-                self._rounds.cancel()
-                await asyncio.wait([self._rounds])
+            _unclosed.discard(self)
+            self._rounds.cancel()
+            await asyncio.wait([self._rounds])
             for node in list(self._nodes.values()):
                 await node.aclose()
             await self.readiness.aclose()
             await self.tasks.aclose()
             await self.controller.aclose()
+            if not self._closer.ag_running:
+                await self._closer.aclose()
 
     def node(self, url: str) -> NodeConnection:
         if url not in self._nodes:
@@ -61,10 +74,19 @@ class Connections:
 
     def follow(self, follower: Follower) -> None:
         self._followers.add(follower)
-        if self._rounds is None:
+        if self._rounds.done() and not self._is_closing:  # Someone cancelled every task.
             self._rounds = self.loop.create_task(self._make_rounds())
 
+    async def _close_with_the_loop(self) -> AsyncGenerator[None]:
+        """For a client that is never closed: a loop ends its generators after all of its tasks."""
+        try:
+            while True:
+                yield
+        finally:
+            await self.aclose()
+
     async def _make_rounds(self) -> None:
+        await anext(self._closer)
         while True:
             await asyncio.sleep(_ROUND_S)
             now = time.monotonic()
@@ -73,3 +95,9 @@ class Connections:
     async def _tell(self, follower: Follower) -> None:
         with suppress(DSecError):  # Calls go on while the controller is away.
             follower.hear(await self.tasks.look_up(follower.task))
+
+
+async def close_all() -> None:
+    """Close those of the running loop."""
+    here = [each for each in list(_unclosed) if each.loop is asyncio.get_running_loop()]
+    await asyncio.gather(*(each.aclose() for each in here))

@@ -20,7 +20,7 @@ class Job:
     """Comes from `DSecClient.submit` or `DSecClient.job`. Its waits outlast a restart."""
 
     def __init__(self, job_id: int, controller: Callable[[], AsyncConnection]) -> None:
-        self.id = job_id
+        self._id = job_id
         self._controller = controller
 
     def __repr__(self) -> str:
@@ -29,6 +29,10 @@ class Job:
     def __await__(self) -> Generator[Any, None, Self]:
         yield from self.progress().__await__()
         return self
+
+    @property
+    def id(self) -> int:
+        return self._id
 
     async def progress(self) -> api.Progress:
         """How many tasks are in each state now."""

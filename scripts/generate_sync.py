@@ -58,9 +58,11 @@ def twin_class(original: ast.ClassDef) -> str:
 
 
 def constructor(name: str, method: Method) -> str:
+    if public := re.search(r"self\.([a-z]\w*)", ast.unparse(method)):
+        sys.exit(f"make {name}.{public[1]} a property, so that its twin has it")
     if name == "DSecClient":
         signature = ast.unparse(method.args)
-        inner = f"loop.close_at_exit(Async{name}({passed_on(method.args)}))"
+        inner = f"Async{name}({passed_on(method.args)})"
     else:
         signature, inner = f"self, inner: Async{name}", "inner"
     return f"    def __init__({signature}) -> None:\n        self._inner = {inner}"

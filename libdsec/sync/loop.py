@@ -9,10 +9,9 @@ import threading
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
 from contextlib import suppress
 from typing import Any, TypeVar
-from weakref import WeakSet
 
 from libdsec import caller
-from libdsec.client import DSecClient
+from libdsec.connections import close_all
 
 _Result = TypeVar("_Result")
 _Item = TypeVar("_Item")
@@ -31,7 +30,6 @@ class _Background:
 
 _background: _Background | None = None
 _starting = threading.Lock()
-_clients: WeakSet[DSecClient] = WeakSet()
 
 
 def run(call: Coroutine[Any, Any, _Result]) -> _Result:
@@ -94,11 +92,6 @@ def as_it_is(item: _Item) -> _Item:
     return item
 
 
-def close_at_exit(client: DSecClient) -> DSecClient:
-    _clients.add(client)
-    return client
-
-
 def _start() -> _Background:
     global _background
     with _starting:
@@ -113,12 +106,8 @@ def _forget_parent() -> None:
 
 def _close_clients() -> None:
     """So that sandboxes that are still being created are withdrawn."""
-
-    async def close_all(clients: list[DSecClient]) -> None:
-        await asyncio.gather(*(client.close() for client in clients), return_exceptions=True)
-
     if _background:
-        closing = asyncio.run_coroutine_threadsafe(close_all(list(_clients)), _background.loop)
+        closing = asyncio.run_coroutine_threadsafe(close_all(), _background.loop)
         with suppress(TimeoutError):
             closing.result(_CLEANUP_WAIT_S)
 

@@ -29,6 +29,10 @@ class Job:
     def __repr__(self) -> str:
         return self._inner.__repr__()
 
+    @property
+    def id(self) -> int:
+        return self._inner.id
+
     def progress(self) -> api.Progress:
         """How many tasks are in each state now."""
         return loop.run(self._inner.progress())
@@ -344,7 +348,7 @@ class DSecClient:
     """
 
     def __init__(self, url: str | None = None, token: str | None = None) -> None:
-        self._inner = loop.close_at_exit(AsyncDSecClient(url, token))
+        self._inner = AsyncDSecClient(url, token)
 
     @property
     def url(self) -> str:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, suppress
 
 import aiohttp
 
@@ -50,5 +50,6 @@ async def open_websocket(endpoint: Endpoint) -> AsyncIterator[aiohttp.ClientWebS
             finally:
                 # A polite close would wait until the node had read all that is buffered.
                 for transport in transports:
-                    transport.abort()
+                    with suppress(AttributeError):  # asyncio's, if it has closed after a flush.
+                        transport.abort()
                 await websocket.close()
