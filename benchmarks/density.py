@@ -114,7 +114,11 @@ async def idle_cpu_percent(cluster: Cluster, sandbox_count: int, idle_s: float) 
 def add_memory(report: Report, before: dict[str, int], after: dict[str, int], added: int) -> None:
     # A part that shrank, as a cache does on a full host, must not pay for the others.
     parts = {name: max(after[name] - before[name], 0) / added / 1e6 for name in before}
-    report.add("Host memory for each", "MB", [sum(parts.values())], at_most=MAX_MB_EACH)
+    total_mb = [sum(parts.values())]
+    if after["processes"] < before["processes"]:
+        total_mb = []
+        report.notes.append("Other processes gave up memory meanwhile; measure on a quiet host.")
+    report.add("Host memory for each", "MB", total_mb, at_most=MAX_MB_EACH)
     for name, size_mb in parts.items():
         report.add(f"of which {name}", "MB", [size_mb])
     report.notes.append(

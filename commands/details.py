@@ -26,25 +26,26 @@ def task_as_json(detail: api.TaskDetail) -> dict[str, object]:
 def print_job(job: api.JobInfo) -> None:
     spec = job.spec
     counts = [f"{job.states[state]} {state}" for state in State if job.states.get(state)]
-    _print_fields(
-        {
-            "Job": job.job_id,
-            "Name": spec.name,
-            "Comment": spec.comment,
-            "Labels": " ".join(f"{key}={value}" for key, value in spec.labels.items()),
-            "User": job.user,
-            "Project": job.project,
-            "Kind": _kind(spec),
-            "Array": f"{spec.array}%{spec.throttle}"
-            if spec.throttle and spec.array
-            else spec.array,
-            "Manifest columns": ", ".join(job.manifest_columns),
-            "Tasks": ", ".join(counts),
-            "Submitted": job.submitted_at,
-            "Ended": job.ended_at,
-            **_request(spec),
-        }
-    )
+    fields = {
+        "Job": job.job_id,
+        "Name": spec.name,
+        "Comment": spec.comment,
+        "Labels": " ".join(f"{key}={value}" for key, value in spec.labels.items()),
+        "User": job.user,
+        "Project": job.project,
+        "Kind": _kind(spec),
+        "Array": f"{spec.array}%{spec.throttle}" if spec.throttle and spec.array else spec.array,
+        "Manifest columns": ", ".join(job.manifest_columns),
+        "Tasks": ", ".join(counts),
+        "Submitted": job.submitted_at,
+        "Ended": job.ended_at,
+        **_request(spec),
+    }
+    if spec.interactive and spec.array:
+        # The job's own are only those of its first task.
+        fields |= dict.fromkeys(("Name", "Labels", "CPUs", "Memory", "Time limit"))
+        fields["Limits"] = f"each task has its own; see dq -j {job.job_id} -o '%i %j %C %m %l'"
+    _print_fields(fields)
 
 
 def _kind(spec: JobSpec) -> str:
@@ -65,7 +66,7 @@ def _request(spec: JobSpec) -> dict[str, object]:
         "Network": spec.network,
         "Nice": spec.nice or None,
         "Retries": spec.retries or None,
-        "Requeue": "yes" if spec.requeue else "no",
+        "Requeue": "yes" if spec.requeue and not spec.interactive else "no",
         "Only on": ",".join(spec.nodelist),
         "Not on": ",".join(spec.exclude),
         "Arguments": shlex.join(spec.args),
@@ -124,6 +125,8 @@ def print_node(node: api.NodeInfo) -> None:
             "Tasks": node.task_count,
             "CPUs": f"{node.used_cpu_millis / 1000:g} of {node.cpu_millis / 1000:g} reserved",
             "Memory": f"{used_memory} of {memory} reserved",
+            "Oversubscribed": _oversubscribed(node),
+            "Pressure": node.pressure,
             "Load": f"{node.load:.2f}",
             "Backends": ",".join(node.backends),
             "Features": ",".join(node.features),
@@ -132,6 +135,13 @@ def print_node(node: api.NodeInfo) -> None:
             "Version": node.version,
         }
     )
+
+
+def _oversubscribed(node: api.NodeInfo) -> str | None:
+    if not node.shared_cpu_millis:
+        return None
+    limits = f"{node.shared_cpu_millis / 1000:g} CPUs and {format_size(node.shared_memory_bytes)}"
+    return f"limits of {limits}, with {format_size(node.shared_used_memory_bytes)} in use"
 
 
 def _print_fields(fields: Mapping[str, object]) -> None:

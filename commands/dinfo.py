@@ -42,7 +42,7 @@ def _row(node: api.NodeInfo) -> list[object]:
         f"{node.load:.2f}",
         ",".join(node.backends) or "-",
         ",".join(node.features) or "-",
-        node.reason,
+        node.reason or node.pressure,
     ]
 
 

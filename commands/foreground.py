@@ -30,6 +30,10 @@ def platform_failures() -> Iterator[None]:
         yield
     except DSecError as error:
         raise PlatformFailure(str(error)) from None
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise PlatformFailure(f"{error.filename or 'the output'}: {error.strerror}") from None
 
 
 def run_in_foreground(main: Callable[[Interrupt], Awaitable[int]]) -> int:

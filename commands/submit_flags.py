@@ -1,7 +1,7 @@
 """Gives a command the flags of `libdsec.submission.options`, read as sbatch reads its own."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 
 import click
 
@@ -10,14 +10,14 @@ from libdsec.submission.grammar import UnknownFlag, take_flags
 from libdsec.submission.options import FLAGS, Flag, long_flag
 
 
-def submit_flags(keys: Iterable[str]) -> Callable[[click.Command], click.Command]:
+def submit_flags(flags: Mapping[str, Flag]) -> Callable[[click.Command], click.Command]:
     """Decorates a command, whose function then gets each key: None where the flag is not given.
 
     The flags end at the first word that is not one, so a script's own reach the script.
     """
 
     def decorate(program: click.Command) -> click.Command:
-        program.params[:0] = [_option(key, FLAGS[key]) for key in keys]
+        program.params[:0] = [_option(key, flag) for key, flag in flags.items()]
         parse_args = program.parse_args
 
         def parse_like_sbatch(ctx: click.Context, args: list[str]) -> list[str]:

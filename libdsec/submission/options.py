@@ -112,11 +112,17 @@ FLAGS = SUBMIT_FLAGS | {
     "parsable": Flag("Print the job's id alone."),
     "wait": Flag("Wait for the job, and exit 0 only if every task completed.", letter="W"),
 }
-# One task that runs once, with no row and no script, has no use for the rest.
+# drun's. One task that runs once, with no row and no script, has no use for the rest.
+_FOREGROUND_HELP = {
+    "job_name": "By default, the program's name.",
+    "mem": "Memory: 512M or 4G. MiB if bare.",
+    "time": "Time limit: minutes, MM:SS, [D-]HH:MM:SS or 10s.",
+    "output": "Write output to this file, and print none.",
+}
 FOREGROUND_FLAGS = {
-    key: flag
+    key: flag._replace(help=_FOREGROUND_HELP.get(key, flag.help))
     for key, flag in SUBMIT_FLAGS.items()
-    if key not in {"array", "manifest", "input", "wrap", "test_only"}
+    if key not in {"array", "manifest", "input", "host_job", "wrap", "test_only"}
     and key not in {"requeue", "no_requeue", "retries"}
 }
 

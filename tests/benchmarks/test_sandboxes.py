@@ -23,8 +23,15 @@ def test_a_p99_is_a_sample_that_one_in_a_hundred_exceed():
 
 def test_a_cache_that_shrank_does_not_pay_for_sandboxes():
     report = Report()
-    density.add_memory(report, {"a": 0, "cache": 10**9}, {"a": 20 * 10**6, "cache": 0}, 10)
+    before, after = {"processes": 0, "cache": 10**9}, {"processes": 20 * 10**6, "cache": 0}
+    density.add_memory(report, before, after, 10)
     assert (report.figures[0].median, report.figures[0].verdict) == (2, "missed")
+
+
+def test_processes_that_shrank_give_no_figure():
+    report = Report()
+    density.add_memory(report, {"processes": 10**9}, {"processes": 0}, 10)
+    assert report.figures[0].verdict == "not measured"
 
 
 def test_a_step_that_could_take_the_hosts_memory_is_not_taken():

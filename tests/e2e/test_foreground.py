@@ -175,6 +175,7 @@ def test_drun_gets_the_output_of_a_task_that_it_never_saw_running(cluster):
         ("sh -c 'kill -SEGV $$'", 139, "killed by SIGSEGV"),
         ("sh -c 'echo { > $DSEC_RESULT'", 1, "FAILED"),
         ("--image host -D /proc/nowhere true", 125, "BOOT_FAIL"),
+        ("echo a >/dev/full", 125, "No space left"),
         ("-c 999 true", 125, "999"),
     ],
 )
@@ -326,6 +327,7 @@ def test_the_other_commands_make_sense_of_an_interactive_task(cluster):
     box = interactive(cluster, name="rollout", labels={"run": "7"}, memory_bytes=64 * MIB)
     assert cluster.output("dq -h --label run=7 -o '%i %j %T %m'") == f"{box} rollout RUNNING 64M\n"
     assert "interactive" in cluster.output(f"dctl show {box}")
+    assert "limits of 1 CPUs and 64M" in cluster.output("dctl show node1")
     done = cluster.run(f"dlog -f {box}", check=False)
     assert (done.stdout, "interactive" in done.stderr) == ("", True)
     cluster.run("dcancel -n rollout")
