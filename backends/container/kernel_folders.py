@@ -55,7 +55,7 @@ def mount_kernel_folders(plan: Plan, templates: str, root: str, shm_bytes: int) 
 
 
 def mask_proc(plan: Plan, templates: str, root: str, slot: int, as_host_root: bool) -> None:
-    """A mount costs each task time, so what only the host's root can open is covered only for it."""
+    """Each mount takes time, so what only the host's root can open is covered only for it."""
     plan.clone_tree(slot, f"{root}/proc/sys", Mount.READ_ONLY)
     plan.attach(slot, f"{root}/proc/sys")
     for name in _MASKED_IN_PROC.split():

@@ -41,7 +41,7 @@ async def test_a_command_gives_its_code_and_both_streams(sandbox):
         "cat; echo $A $PWD >&2; exit 3", stdin="in", cwd="/usr", env={"A": "a"}
     )
     assert (result.exit_code, result.stdout, result.stderr) == (3, "in", "a /usr\n")
-    assert not (result.timed_out or result.oom_killed or result.truncated)
+    assert (result.timed_out, result.oom_killed, result.truncated) == (False, False, False)
 
 
 async def test_what_cannot_be_executed_is_a_result(sandbox):
