@@ -128,6 +128,7 @@ class Attempt(ABC):
                 cpu_millis=self.start.cpu_millis,
                 output_bytes=self.job.limits.output_bytes,
                 on_node_shortage=self.check_memory,
+                disk_problem=self._node.disk_problem,
             )
             book = self._node.ledger.book(str(self.id), self._folder)
             self._commands = Commands(setting, book, self.idleness, self._node.tasks)

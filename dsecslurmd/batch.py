@@ -30,6 +30,8 @@ _TIMEOUT_GRACE_MS = 500
 _EARLIEST_WARNING_MS = 500
 # How long the client of a task in the foreground may be away.
 _FOREGROUND_PATIENCE_S = 600
+# While that client is there, the script waits for it to read, as for a pager.
+_FOR_EVER_S = 10**9
 
 _SRUN = Path(__file__).with_name("srun.sh").read_bytes()
 _NO_OUTPUT = KeptOutput()
@@ -108,7 +110,7 @@ class BatchAttempt(Attempt):
                 timeout_s=limit_s,
                 head_bytes=limits.output_bytes // 2,
                 tail_bytes=limits.output_bytes // 2,
-                patience_s=_FOREGROUND_PATIENCE_S if foreground else 0,
+                patience_s=_FOR_EVER_S if foreground else 0,
             ),
             keeps_stdin_open=foreground is not None,
             terminal=foreground.terminal if foreground else None,

@@ -100,7 +100,7 @@ class Commands:
     async def run(self, call: calls.Run) -> Answer:
         async def launch(line: Line) -> None:
             spawn = await self.setting.spawn(call.command, line.number)
-            await self._agent.spawn(
+            await self.setting.start(
                 call.key, replace(spawn, stdin=call.stdin) if call.stdin else spawn
             )
 
@@ -111,7 +111,7 @@ class Commands:
         async def launch(line: Line) -> None:
             spawn = await self.setting.spawn(call.command, line.number, call.patience_s)
             spawn = replace(spawn, keeps_stdin_open=True, terminal=call.terminal)
-            await self._agent.spawn(call.key, spawn)
+            await self.setting.start(call.key, spawn)
 
         work = _Work(_label(call.command), launch, call.command.timeout_s, in_background=True)
         return await _failure_to_launch(self._once(call.key, work))
@@ -127,7 +127,7 @@ class Commands:
                 stdin=shell.GREETING.encode(),
                 keeps_stdin_open=True,
             )
-            await self._agent.spawn(call.key, spawn)
+            await self.setting.start(call.key, spawn)
             # An empty command takes in what the shell says as it starts, and shows that it runs.
             probe = f"{call.key}\n"
             with suppress(BrokenPipeError):

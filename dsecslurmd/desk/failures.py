@@ -5,7 +5,7 @@ import os
 
 from dsec import calls
 from dsec.backends.agent.channel import AgentLost
-from dsec.errors import DSecError, InvalidRequest, NotFound, SandboxEnded, StorageFailed
+from dsec.errors import DSecError, InvalidRequest, NotFound, SandboxEnded
 
 # What the agent means by these, in the answer to a file call.
 _WORDING = {errno.ENXIO: "Not a regular file"}
@@ -17,9 +17,7 @@ def as_failure(error: DSecError | OSError) -> calls.Failure:
     if isinstance(error, DSecError):
         return calls.Failure(code=error.code, message=str(error))
     number = error.errno or errno.EIO
-    if number == errno.ESHUTDOWN:
-        return calls.Failure(code=SandboxEnded.code, message="the task's script has ended")
-    kind = {errno.ENOENT: NotFound, errno.ENOSPC: StorageFailed}.get(number, InvalidRequest)
+    kind = NotFound if number == errno.ENOENT else InvalidRequest
     cause = _WORDING.get(number) or error.strerror or os.strerror(number)
     message = f"{error.filename}: {cause}" if error.filename else cause
     return calls.Failure(

@@ -1,5 +1,6 @@
 """The calls that move files. The agent follows every path, inside the sandbox."""
 
+import errno
 import os
 import stat
 from collections.abc import Iterator
@@ -66,6 +67,8 @@ def _at(setting: Setting, name: bytes) -> Iterator[str]:
     try:
         yield path
     except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            setting.check_disk()
         raise OSError(error.errno, error.strerror, path) from None
 
 

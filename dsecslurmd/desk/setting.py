@@ -12,7 +12,7 @@ from dsec.backends.interface import PLATFORM_FOLDER, Sandbox
 from dsec.dsecslurmd.desk import shell
 from dsec.dsecslurmd.logins import Login, find_login
 from dsec.dsecslurmd.verdict import NODE_RAN_OUT, was_starved
-from dsec.errors import DSecError, InvalidRequest, SandboxEnded, Starved
+from dsec.errors import DSecError, InvalidRequest, SandboxEnded, Starved, StorageFailed
 
 # The kernel refuses an argument of 128 KiB, and a character may take four bytes.
 _MAX_SCRIPT_ARGUMENT = 30_000
@@ -42,6 +42,20 @@ class Setting:
     cpu_millis: int
     output_bytes: int
     on_node_shortage: Callable[[], None]
+    disk_problem: Callable[[], str]
+
+    def check_disk(self) -> None:
+        """Call after a failure inside, which on a full disk is the platform's."""
+        if problem := self.disk_problem():
+            raise StorageFailed(problem)
+
+    async def start(self, key: str, spawn: Spawn) -> None:
+        try:
+            await self.sandbox.agent.spawn(key, spawn)
+        except OSError as error:
+            if error.errno == errno.ESHUTDOWN:
+                raise SandboxEnded("the sandbox has ended: its script has") from None
+            raise DSecError(f"the command could not be started: {error.strerror}") from None
 
     def path(self, path: str) -> str:
         if "\0" in path:
@@ -96,6 +110,8 @@ class Setting:
             text = f"{complaint}\n".encode()
             said = calls.Output(data=text, head_bytes=len(text), total_bytes=len(text))
             return calls.Result(exit_code=_CANNOT_EXECUTE, stderr=said)
+        if ended.code:
+            self.check_disk()
         timed_out = ended.cause is Cause.TIMEOUT
         if timed_out and baseline.cpu_seconds is not None and not killed:
             used_s = (self.sandbox.usage().cpu_seconds or 0) - baseline.cpu_seconds
