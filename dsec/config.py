@@ -27,6 +27,8 @@ class ControllerConfig(Section, frozen=True):
     max_requeues: Annotated[int, Meta(ge=0)] = 5
     # Between the SIGTERM and the SIGKILL of a task that is cancelled or requeued.
     kill_wait_s: Annotated[float, Meta(ge=0)] = 5
+    # How many images and folders one node builds at a time.
+    builds_per_node: Positive = 2
 
 
 class NodeConfig(Section, frozen=True):
@@ -66,6 +68,13 @@ class Limits(Section, frozen=True):
     collect_files: Positive = 10_000
     # Processes and threads in one sandbox.
     processes: Positive = 1024
+    # One archive or folder that a client sends.
+    upload_bytes: Positive = 64 * GIB
+    toolkits: Positive = 32
+    # Of an image, a workspace and toolkits together. OverlayFS takes 500.
+    stack_layers: Annotated[int, Meta(gt=0, le=480)] = 256
+    # The names that one task may give to snapshots of itself.
+    own_snapshots: Positive = 1000
     # All the layers of one image, workspace or toolkit, once they are decompressed.
     image_bytes: Positive = 128 * GIB
     # Files, folders and links in one layer.

@@ -5,13 +5,16 @@ controller sends `Orders`, the first of which starts with a `Welcome` or a `Reje
 
 Nothing is acknowledged but results. After a reconnection the `Hello` says what the node has, and
 the controller sends again every `Start` and `Stop` that is missing, and a `Forget` for the rest.
+It also sends again each `Build` and `Snapshot` that has no answer yet, so their answers may be lost.
 """
 
 from msgspec import Struct
 
+from dsec.api import ErrorReply, SnapshotInfo
 from dsec.config import Limits
 from dsec.ids import AttemptId
-from dsec.spec import Account, InteractiveSpec, JobSpec, Record, Stack
+from dsec.spec import Account, InteractiveSpec, JobSpec, Name, Record, Stack
+from dsec.stacks import Credentials, Digest, Packed, Packing, Work
 from dsec.states import State
 
 PATH = "/v1/link"
@@ -80,6 +83,8 @@ class Outcome(Record, frozen=True, kw_only=True):
     stdout: KeptOutput = KeptOutput()
     stderr: KeptOutput = KeptOutput()
     collected_files: int = 0
+    # Of a COMPLETED task with `Start.snapshot`. One that can't be packed is not COMPLETED.
+    snapshot: Packed | None = None
 
 
 class Heartbeat(Message, frozen=True, kw_only=True):
@@ -110,7 +115,51 @@ class Ended(Message, frozen=True, kw_only=True):
     outcome: Outcome
 
 
-Report = Heartbeat | Started | Refused | Ended
+class BuildProgress(Message, frozen=True, kw_only=True):
+    """At most a few each second."""
+
+    build_id: int
+    done_bytes: int
+    # Zero while it is unknown.
+    total_bytes: int = 0
+
+
+class Built(Message, frozen=True, kw_only=True):
+    """Answers `Build` with one of `stack`, `file` and `error`. The result is in the store."""
+
+    build_id: int
+    # From a source. The controller sets its `image`, and a folder's `workdir`.
+    stack: Stack | None = None
+    # From a `Diff` or an `Export`: its digest, under which it is kept as an upload.
+    file: Digest | None = None
+    error: str = ""
+    # The work itself is at fault, as with a bad archive or a refused password. Otherwise the
+    # platform is, as with a killed builder or a registry that is down, and it is ordered again.
+    lasting: bool = False
+
+
+class Snapshotted(Message, frozen=True, kw_only=True):
+    """Answers `Snapshot`. The error reaches the caller: `SandboxEnded` if the attempt is gone."""
+
+    snapshot_id: str
+    packed: Packed | None = None
+    error: ErrorReply | None = None
+
+
+class AskSnapshot(Message, frozen=True, kw_only=True):
+    """A sandbox asks for its own snapshot. A `Snapshot` follows, unless that is refused.
+
+    The node sends it again after a reconnection, until it has the `SnapshotAnswer`. It acts once.
+    """
+
+    # Random, and at most 64 characters.
+    request_id: str
+    attempt: AttemptId
+    name: Name
+    packing: Packing = Packing()
+
+
+Report = Heartbeat | Started | Refused | Ended | BuildProgress | Built | Snapshotted | AskSnapshot
 
 
 class Welcome(Message, frozen=True, kw_only=True):
@@ -140,8 +189,6 @@ class DefineJob(Message, frozen=True, kw_only=True):
     account: Account | None
     # With the cluster's defaults filled in.
     spec: JobSpec
-    # None for a host job.
-    stack: Stack | None
     limits: Limits
 
 
@@ -160,6 +207,13 @@ class Start(Message, frozen=True, kw_only=True):
     row: bytes | None = None
     # For an interactive task, with the cluster's defaults filled in.
     interactive: InteractiveSpec | None = None
+    # Image, workspace and toolkits in one, or None for a host job. Its `workdir` is the
+    # workspace's, else the image's; a `workdir` in the job's or the task's spec comes first.
+    stack: Stack | None = None
+    # If the task completes, pack it with the default `Packing`, into `Outcome.snapshot`.
+    snapshot: bool = False
+    # The sandbox may cause an `AskSnapshot`.
+    allow_snapshot: bool = False
 
 
 class Stop(Message, frozen=True, kw_only=True):
@@ -187,8 +241,52 @@ class Recall(Message, frozen=True, kw_only=True):
     """Refuse every attempt that still waits for room."""
 
 
+class Build(Message, frozen=True, kw_only=True):
+    """Do this work now, and answer with `Built`. The controller bounds how many run at once.
+
+    One whose id is under way is left as it is; one that has ended runs again. When a node is
+    lost its builds move to another, and its answers to them are ignored.
+    """
+
+    build_id: int
+    work: Work
+    # For the registry of a `FromRegistry`. Never on disk, in a log, or on a command line.
+    credentials: Credentials | None = None
+
+
+class Snapshot(Message, frozen=True, kw_only=True):
+    """Pack a running, sealed attempt, which runs on, and answer with `Snapshotted`.
+
+    One whose id is under way is left as it is; one that has ended is taken again.
+    """
+
+    snapshot_id: str
+    attempt: AttemptId
+    packing: Packing = Packing()
+
+
+class SnapshotAnswer(Message, frozen=True, kw_only=True):
+    """Answers `AskSnapshot`, once the name is committed. It may come twice."""
+
+    request_id: str
+    snapshot: SnapshotInfo | None = None
+    error: ErrorReply | None = None
+
+
 Order = (
-    Welcome | Rejected | Pong | DefineJob | UndefineJob | Start | Stop | Signal | Forget | Recall
+    Welcome
+    | Rejected
+    | Pong
+    | DefineJob
+    | UndefineJob
+    | Start
+    | Stop
+    | Signal
+    | Forget
+    | Recall
+    | Build
+    | Snapshot
+    | SnapshotAnswer
 )
 
 

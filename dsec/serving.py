@@ -5,7 +5,7 @@ import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 from aiohttp import web
@@ -23,6 +23,11 @@ _MAX_URL_BYTES = 256 * KIB
 _BACKLOG = 4096
 
 log = logging.getLogger(__name__)
+
+
+class Body(NamedTuple):
+    size_bytes: int
+    pieces: AsyncIterator[bytes]
 
 
 def new_app(max_request_bytes: int) -> web.Application:
@@ -57,6 +62,28 @@ def add_route(
             raise InvalidRequest(f"bad request: {error}") from None
         reply = await handle(caller, request)
         return reply if isinstance(reply, web.StreamResponse) else _json_response(reply)
+
+    app.router.add_route(route.method, route.path, respond)
+
+
+def add_put_route(
+    app: web.Application,
+    route: Route[Request, Reply],
+    identify: Callable[[web.Request], Caller],
+    handle: Callable[[Caller, Request, Body], Awaitable[Reply]],
+) -> None:
+    """The body is left for `handle` to bound and to read."""
+
+    async def respond(http: web.Request) -> web.StreamResponse:
+        caller = identify(http)
+        try:
+            request = msgspec.convert(dict(http.match_info), route.request, strict=False)
+        except msgspec.ValidationError as error:
+            raise InvalidRequest(f"bad request: {error}") from None
+        if http.content_length is None:
+            raise InvalidRequest("bad request: a PUT needs a Content-Length")
+        body = Body(http.content_length, http.content.iter_any())
+        return _json_response(await handle(caller, request, body))
 
     app.router.add_route(route.method, route.path, respond)
 

@@ -67,7 +67,11 @@ class InteractiveSpec(Record, frozen=True, kw_only=True, forbid_unknown_fields=T
 
     name: Name = ""
     labels: dict[Name, Name] = {}
+    # As in `JobSpec`.
     image: Name = HOST_IMAGE
+    workspace: Name | None = None
+    toolkits: tuple[Name, ...] = ()
+    allow_snapshot: bool = False
     env: dict[VariableName, Text] = {}
     workdir: AbsolutePath | None = None
     # NAME or UID, with :GROUP if wanted.
@@ -105,8 +109,17 @@ class JobSpec(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
     # The most tasks that run at once, or 0 for any number.
     throttle: Annotated[int, Meta(ge=0, le=10**9)] = 0
 
-    # None for a host job. A job with an image is sealed.
+    # None for a host job. A job with an image is sealed, and only then takes the next four.
+    # An image is `HOST_IMAGE`, a name, a snapshot's reference, or else a registry's reference.
+    # What every row replaces is never looked up, so it may stay as typed, with its `{column}`.
     image: Name | None = None
+    # Each is a name, or `stacks.FOLDER_PREFIX` and an upload's digest. Later ones lie on top.
+    workspace: Name | None = None
+    toolkits: tuple[Name, ...] = ()
+    # The name for a snapshot of each task that completes. In an array each needs its own.
+    snapshot: Name | None = None
+    # A task may ask for its own snapshot, from inside.
+    allow_snapshot: bool = False
     backend: Literal["container"] = "container"
     network: Literal["none", "host"] = "none"
     binds: tuple[Bind, ...] = ()
@@ -142,17 +155,29 @@ class JobSpec(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 
 class Row(Record, frozen=True, kw_only=True):
-    """A manifest row as one JSON object, with the limits that `{column}` gave its task."""
+    """A manifest row as one JSON object, with what `{column}` gave its task.
+
+    A field that is not None replaces the job's.
+    """
 
     data: Raw
     memory_bytes: MemoryBytes | None = None
     time_limit_s: TimeLimit | None = None
+    image: Name | None = None
+    workspace: Name | None = None
+    # All of the task's, with those that no column chose.
+    toolkits: tuple[Name, ...] | None = None
+    snapshot: Name | None = None
 
 
 class Stack(Record, frozen=True, kw_only=True):
-    """A sealed job's files and its image's defaults, pinned at submission."""
+    """A sealed task's files and its image's defaults, pinned at submission."""
 
+    # The name that it was asked for by, for messages.
     image: str = HOST_IMAGE
+    # The host image lies below the layers.
+    on_host: bool = False
+    # Digests, from the bottom up. One may occur twice.
     layers: tuple[str, ...] = ()
     env: dict[str, str] = {}
     workdir: str = "/"

@@ -4,11 +4,13 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from dsec.spec import HOST_IMAGE, AbsolutePath, Name, Record
+from dsec.spec import HOST_IMAGE, AbsolutePath, Name, Record, Stack
 
 Digest = Annotated[str, Meta(pattern=r"^sha256:[0-9a-f]{64}$")]
 # In the place of a workspace's or a toolkit's name: this, and the digest of an uploaded tar.
 FOLDER_PREFIX = "folder@"
+# In the place of an image's name: this, and the id of a snapshot that has no name.
+SNAPSHOT_PREFIX = "snapshot@"
 WORKSPACE_FOLDER = "/workspace"
 
 Kind = Literal["image", "workspace", "toolkit"]
@@ -28,6 +30,9 @@ class Credentials(Record, frozen=True, kw_only=True):
     username: str = ""
     password: str = ""
     identity_token: str = ""
+
+    def __repr__(self) -> str:
+        return "Credentials(...)"
 
 
 class Source(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True):
@@ -75,3 +80,39 @@ class Dropped(Record, frozen=True, kw_only=True):
 
     count: int = 0
     paths: dict[str, str] = {}
+
+
+class Packed(Record, frozen=True, kw_only=True):
+    """A snapshot whose layers are in the store.
+
+    The last layer holds just this snapshot's changes, however those below it were merged. An
+    image keeps the `on_host`, `env`, `workdir` and `user` of the sandbox's stack. The other
+    kinds have that one layer, and the stack's `workdir`.
+    """
+
+    stack: Stack
+    dropped: Dropped = Dropped()
+
+
+class Diff(Source, frozen=True, kw_only=True):
+    """Makes a file: a JSON list of `Change`, in order of path. The host image is not looked at."""
+
+    before: tuple[Digest, ...]
+    after: tuple[Digest, ...]
+
+
+class Change(Struct, frozen=True, kw_only=True):
+    change: Literal["added", "changed", "deleted"]
+    # Absolute. Bytes that are not UTF-8 are written with backslashes.
+    path: str
+
+
+class Export(Source, frozen=True, kw_only=True):
+    """Makes a file: a tar of an OCI layout, with the stack as its one image, named `tag`."""
+
+    stack: Stack
+    tag: str
+
+
+# What a build does: it makes a stack from a source, or a file from stacks.
+Work = AnySource | Diff | Export
