@@ -5,7 +5,7 @@ controller sends `Orders`, the first of which starts with a `Welcome` or a `Reje
 
 Nothing is acknowledged but results. After a reconnection the `Hello` says what the node has, and
 the controller sends again every `Start` and `Stop` that is missing, and a `Forget` for the rest.
-It also sends again each `Build` and `Snapshot` that has no answer yet, so their answers may be lost.
+It also repeats each `Build` and `Snapshot` that has no answer yet, so an answer may be lost.
 """
 
 from msgspec import Struct
