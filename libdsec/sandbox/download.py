@@ -51,6 +51,11 @@ def _choose_place(source: bytes, destination: bytes) -> tuple[bytes, Place]:
         return destination, ()
     if destination.endswith(b"/") or os.path.isdir(destination):
         return destination, (posixpath.basename(source.rstrip(b"/")),)
+    if os.path.lexists(destination) and not (
+        os.path.isfile(destination) or os.path.islink(destination)
+    ):
+        # The copy is renamed into place, which as root would replace even /dev/null.
+        raise InvalidRequest(f"{os.fsdecode(destination)!r} is neither a file nor a folder")
     folder, name = os.path.split(destination)
     return folder or b".", (name,)
 
