@@ -1,11 +1,11 @@
 """What a running controller consists of. Every handler takes this first."""
 
 import asyncio
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from dsec.config import Config
 from dsec.dsecctld.db.database import Database
+from dsec.dsecctld.identity import Tokens
 from dsec.dsecctld.jobs import LiveJob
 from dsec.dsecctld.journal import Journal
 from dsec.dsecctld.peers import Peer
@@ -26,8 +26,7 @@ class Controller:
 
     cluster: Cluster
     jobs: dict[int, LiveJob]
-    # The ids of jobs to come.
-    job_ids: Iterator[int]
+    last_job_id: int
     # One for each node of `cluster`.
     peers: dict[str, Peer]
     journal: Journal
@@ -37,6 +36,7 @@ class Controller:
     ending: asyncio.Lock = field(default_factory=asyncio.Lock)
     # The task counts of submissions that are being written. They count against the limits.
     arriving: list[int] = field(default_factory=list)
+    tokens: Tokens = field(default_factory=dict, repr=False)
     recent: dict[int, Recent] = field(default_factory=dict)
     # Set when the request with that user and idempotency key has been answered.
     requests: dict[tuple[str, str], asyncio.Event] = field(default_factory=dict)

@@ -81,10 +81,11 @@ async def create(
     try:
         await ctl.journal.commit(receipt(reply))
     except StorageFailed:
-        if job and job.header.id in ctl.cluster.jobs:  # Its caller will never learn the ids.
+        failure = ctl.journal.failure
+        if job:  # Its caller will never learn the ids, so nobody would stop them.
             async with ctl.ending:
                 ctl.journal.record(on_cancel(ctl.cluster, job.tasks, job.header.indices))
-        raise StorageFailed(f"{ctl.journal.failure}; no sandbox was created") from None
+        raise StorageFailed(f"{failure}; no sandbox was created") from None
     return reply
 
 
@@ -207,8 +208,9 @@ def _add_job(
         memory_bytes=first.memory_bytes,
         time_limit_s=first.time_limit_s,
     )
+    ctl.last_job_id += 1
     header = Header(
-        id=next(ctl.job_ids),
+        id=ctl.last_job_id,
         user=owner.user,
         project=DEFAULT_PROJECT,
         name=first.name if all(task.variant.name == first.name for task in distinct) else None,

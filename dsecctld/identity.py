@@ -61,6 +61,8 @@ class Caller:
     idempotency_key: str
     # Handing a request of this size to a thread would take longer than the work.
     is_brief: bool
+    # Empty for a caller whom the kernel named.
+    token_sha256: str
 
 
 # By the SHA-256 of each.
@@ -72,10 +74,9 @@ def identify(tokens: Tokens, scope: Scope, http: web.Request) -> Caller:
     if connection is None:
         raise ConnectionResetError
     by_unix_socket = connection.family == socket.AF_UNIX
-    if token := bearer_token(http):
-        principal = tokens.get(_sha256(token))
-        if principal is None:
-            raise Unauthenticated("this cluster does not know the token; check DSEC_TOKEN")
+    token = bearer_token(http)
+    if token_sha256 := token and _sha256(token):
+        principal = holder(tokens, token_sha256)
     elif by_unix_socket:
         principal = _unix_peer(connection)
     else:
@@ -85,7 +86,14 @@ def identify(tokens: Tokens, scope: Scope, http: web.Request) -> Caller:
             f"only the cluster's owner and root may do this, not {principal.user}"
         )
     is_brief = http.content_length is not None and http.content_length <= _BRIEF_REQUEST_BYTES
-    return Caller(principal, by_unix_socket, http.headers.get(IDEMPOTENCY_HEADER, ""), is_brief)
+    key = http.headers.get(IDEMPOTENCY_HEADER, "")
+    return Caller(principal, by_unix_socket, key, is_brief, token_sha256)
+
+
+def holder(tokens: Tokens, token_sha256: str) -> Principal:
+    if token_sha256 not in tokens:
+        raise Unauthenticated("this cluster does not know the token; check DSEC_TOKEN")
+    return tokens[token_sha256]
 
 
 def load_tokens(connection: Connection, owner_file: Path) -> Tokens:
@@ -107,7 +115,7 @@ def load_tokens(connection: Connection, owner_file: Path) -> Tokens:
         owner_file.write_text(f"{token}\n")
     return {
         row.sha256: Principal(
-            row.user_name, frozenset(map(Scope, row.scopes.split())), _listed_account(row.uid)
+            row.user_name, frozenset(map(Scope, row.scopes.split())), listed_account(row.uid)
         )
         for row in connection.execute(table.select())
     }
@@ -130,7 +138,7 @@ def _unix_peer(connection: socket.socket) -> Principal:
     return Principal(_user_name(uid), scopes, Account(uid=uid, gid=gid, groups=groups))
 
 
-def _listed_account(uid: int | None) -> Account | None:
+def listed_account(uid: int | None) -> Account | None:
     if uid is None:
         return None
     if uid == os.geteuid():

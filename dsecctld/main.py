@@ -13,7 +13,7 @@ from dsec.daemon import log_to, run_daemon
 from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.db.database import Database
 from dsec.dsecctld.db.migrations import upgrade
-from dsec.dsecctld.identity import Tokens, load_tokens
+from dsec.dsecctld.identity import load_tokens
 from dsec.dsecctld.recovery import recover
 from dsec.dsecctld.routes import build_app
 from dsec.dsecctld.watchdog import watch_nodes
@@ -56,15 +56,16 @@ async def serve(home: Home) -> None:
         ctl = await database.write(lambda connection: recover(connection, database, home, config))
         gc.freeze()
         gc.enable()
-        await _listen(ctl, tokens)
+        ctl.tokens = tokens
+        await _listen(ctl)
     finally:
         database.close()
 
 
-async def _listen(ctl: Controller, tokens: Tokens) -> None:
+async def _listen(ctl: Controller) -> None:
     """Stopping is no different from a crash: nobody has heard of what is not committed."""
     async with (
-        serving(build_app(ctl, tokens), ctl.home.socket, ctl.config.controller.listen) as tcp_url,
+        serving(build_app(ctl), ctl.home.socket, ctl.config.controller.listen) as tcp_url,
         asyncio.TaskGroup() as group,
     ):
         log.info(

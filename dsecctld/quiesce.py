@@ -19,7 +19,10 @@ async def quiesce(ctl: Controller, caller: Caller, request: Quiesce) -> Nothing:
     if placed:
         if not request.force:
             running = "1 task is" if len(placed) == 1 else f"{len(placed):,} tasks are"
-            raise Conflict(f"{running} running; wait, cancel, or use --force to requeue")
+            advice = "wait, cancel, or use --force to requeue"
+            if any(attempt.job.runs_once for attempt in placed):
+                advice += " batch tasks and end interactive and foreground ones"
+            raise Conflict(f"{running} running; {advice}")
         ctl.journal.check_writable()
     ctl.journal.record(on_quiesce(ctl.cluster))
     if placed:

@@ -3,7 +3,7 @@
 import secrets
 from collections import defaultdict
 from functools import cache
-from itertools import count, groupby
+from itertools import groupby
 from operator import itemgetter
 
 from msgspec import msgpack
@@ -53,7 +53,7 @@ def recover(connection: Connection, database: Database, home: Home, config: Conf
         secret=identity.secret,
         cluster=cluster,
         jobs=live,
-        job_ids=count(highest_id_ever(connection, jobs) + 1),
+        last_job_id=highest_id_ever(connection, jobs),
         peers=peers,
         journal=Journal(database, config.controller, cluster, live, peers, watchers),
         watchers=watchers,

@@ -11,7 +11,7 @@ from dsec.dsecctld.create import create
 from dsec.dsecctld.drain import drain
 from dsec.dsecctld.history import list_tasks, show_task
 from dsec.dsecctld.idempotency import once
-from dsec.dsecctld.identity import Caller, Scope, Tokens, identify
+from dsec.dsecctld.identity import Caller, Scope, identify
 from dsec.dsecctld.links import serve_link
 from dsec.dsecctld.listing import list_queue
 from dsec.dsecctld.nodes import list_nodes
@@ -21,10 +21,11 @@ from dsec.dsecctld.quiesce import quiesce
 from dsec.dsecctld.sandboxes import list_sandboxes, wait_for_ready
 from dsec.dsecctld.steer import steer
 from dsec.dsecctld.submit import submit
+from dsec.dsecctld.tokens import issue_token, list_tokens, revoke_tokens
 from dsec.serving import add_route, new_app
 
 
-def build_app(ctl: Controller, tokens: Tokens) -> web.Application:
+def build_app(ctl: Controller) -> web.Application:
     app = new_app(ctl.config.limits.request_bytes)
 
     def serve(
@@ -34,13 +35,13 @@ def build_app(ctl: Controller, tokens: Tokens) -> web.Application:
         ],
         scope: Scope = Scope.JOBS,
     ) -> None:
-        add_route(app, route, partial(identify, tokens, scope), partial(handle, ctl))
+        add_route(app, route, partial(identify, ctl.tokens, scope), partial(handle, ctl))
 
     async def health(caller: None, request: api.Nothing) -> api.Health:
         return api.Health(version=__version__)
 
     async def node_link(http: web.Request) -> web.StreamResponse:
-        identify(tokens, Scope.NODE, http)
+        identify(ctl.tokens, Scope.NODE, http)
         return await serve_link(ctl, http)
 
     add_route(app, api.HEALTH, lambda http: None, health)
@@ -57,6 +58,9 @@ def build_app(ctl: Controller, tokens: Tokens) -> web.Application:
     serve(api.CREATE, once(create, list[api.Created]))
     serve(api.SANDBOXES, list_sandboxes)
     serve(api.READY, wait_for_ready)
+    serve(api.TOKENS, list_tokens)
+    serve(api.ISSUE_TOKEN, once(issue_token, api.TokenInfo))
+    serve(api.REVOKE_TOKENS, once(revoke_tokens, list[api.TokenInfo]))
     serve(api.NODES, list_nodes)
     serve(api.DRAIN, once(drain, api.Nothing), Scope.ADMIN)
     serve(api.QUIESCE, quiesce, Scope.ADMIN)

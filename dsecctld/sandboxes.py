@@ -138,11 +138,12 @@ async def _describe(ctl: Controller, caller: Caller, page: list[Task]) -> list[S
                 )
         return ended
 
-    if over and not await ctl.journal.settle():
-        raise StorageFailed(f"{ctl.journal.failure}; how tasks ended is told once that is mended")
+    # What does not run may have been created or have ended in memory alone.
+    settled = all(info and info.started for info in live) or await ctl.journal.settle()
+    failure = ctl.journal.failure
     ended = await ctl.database.read(read) if over else {}
-    if not over and any(info and info.state is not State.RUNNING for info in live):
-        await ctl.journal.settle()  # Their job may not be on disk yet.
+    if not settled and len(ended) < len(over):
+        raise StorageFailed(f"{failure}; how a task ended is told once that is mended")
     # A task that is in neither has been revived since.
     return [
         info or ended.get((job.id, index)) or _info(job, index, State.PENDING)

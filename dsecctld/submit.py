@@ -16,6 +16,7 @@ from dsec.dsecctld.identity import Caller, Principal
 from dsec.dsecctld.jobs import Header, LiveJob
 from dsec.dsecctld.room import check_queue_has_room, check_some_node_could
 from dsec.dsecctld.vetting import Vetted, vet
+from dsec.errors import StorageFailed
 from dsec.indices import IndexSet
 from dsec.scheduler.jobs import on_submitted
 from dsec.spec import DEFAULT_PROJECT, Row
@@ -34,8 +35,9 @@ async def submit(
     if submission.test_only:
         return Submitted(job_id=None, task_count=task_count)
     ctl.journal.check_writable()
+    ctl.last_job_id += 1
     header = Header(
-        id=next(ctl.job_ids),
+        id=ctl.last_job_id,
         user=caller.principal.user,
         project=DEFAULT_PROJECT,
         name=vetted.spec.name,
@@ -53,6 +55,10 @@ async def submit(
     ctl.arriving.append(task_count)
     try:
         job = await ctl.database.write(write)
+    except StorageFailed:
+        if ctl.last_job_id == header.id:
+            ctl.last_job_id -= 1
+        raise
     finally:
         ctl.arriving.remove(task_count)
     if vetted.spec.hold:

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 from dsec.api import Ticket
 from dsec.dsecctld.controller import Controller
-from dsec.dsecctld.identity import Caller
+from dsec.dsecctld.identity import Caller, holder
 from dsec.dsecctld.peers import ticket_key
 from dsec.scheduler.model import Attempt
 from dsec.tickets import sign_ticket
@@ -22,6 +22,8 @@ def node_url(ctl: Controller, caller: Caller, attempt: Attempt) -> str:
 
 def ticket_for(ctl: Controller, caller: Caller, attempt: Attempt) -> Ticket | None:
     """The caller must be one who may touch the attempt's job."""
+    if caller.token_sha256:  # It may have been revoked while the request waited.
+        holder(ctl.tokens, caller.token_sha256)
     if not (url := node_url(ctl, caller, attempt)):
         return None
     expires_at = int(time.time()) + _TICKET_S

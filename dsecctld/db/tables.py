@@ -38,6 +38,7 @@ class TokenRow(SQLModel, table=True):
     uid: int | None = Field(sa_type=BigInteger)
     # Separated by spaces.
     scopes: str
+    comment: str | None
     created_at: float = Field(sa_type=Double)
 
 

@@ -15,7 +15,7 @@ import msgspec
 from dsec import api, link
 from dsec.dsecctld.main import serve
 from dsec.home import Home, socket_address
-from dsec.spec import JobSpec, Row
+from dsec.spec import InteractiveSpec, JobSpec, Row
 from dsec.states import State
 from dsec.units import GIB
 from libdsec.transport.endpoint import Endpoint
@@ -114,6 +114,27 @@ class Rig:
     async def submit(self, token="", key=None, **fields):
         return (await self.call(api.SUBMIT, submission(**fields), token=token, key=key)).job_id
 
+    async def create(self, *specs, keys=None, together=False, **options):
+        """One sandbox for each spec, given as a dict; or with `keys`, for each of those."""
+        specs = [InteractiveSpec(**spec) for spec in specs or [{}]]
+        wanted = [
+            api.WantedSandbox(spec=place % len(specs), key=key)
+            for place, key in enumerate(keys or [""] * len(specs))
+        ]
+        request = api.Creation(specs=specs, sandboxes=wanted, together=together)
+        return await self.call(api.CREATE, request, **options)
+
+    async def ready(self, *ids, wait_s=30, **options):
+        return await self.call(api.READY, ids=tuple(map(str, ids)), wait_s=wait_s, **options)
+
+    async def sandboxes(self, **fields):
+        found, cursor = [], ""
+        while True:
+            page = await self.call(api.SANDBOXES, cursor=cursor, **fields)
+            found += page.sandboxes
+            if not (cursor := page.cursor):
+                return found
+
     async def steer(self, action, *ids, **fields):
         reply = await self.call(api.STEER, action=action, ids=tuple(map(str, ids)), **fields)
         return reply.task_count
@@ -141,7 +162,13 @@ class Rig:
         )
         node = ScriptedNode(socket)
         self._stack.push_async_callback(node.hang_up)
-        offer = link.Offer(cpu_millis=cpus * 1000, memory_bytes=8 * GIB, backends=("container",))
+        offer = link.Offer(
+            cpu_millis=cpus * 1000,
+            memory_bytes=8 * GIB,
+            backends=("container",),
+            cpu_overcommit=64,
+            memory_overcommit=8,
+        )
         usual = {
             "version": link.VERSION,
             "release": "test",

@@ -24,7 +24,7 @@ async def tcp(new_rig, caplog):
 
 async def test_over_tcp_nothing_but_health_answers_without_a_token(tcp):
     _, url = tcp
-    served = build_app(SimpleNamespace(config=Config()), {}).router.routes()
+    served = build_app(SimpleNamespace(config=Config(), tokens={})).router.routes()
     targets = [(route.method, route.resource.canonical) for route in served]
     assert ("GET", link.PATH) in targets
     for method, path in targets:

@@ -5,15 +5,23 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from dsec.indices import IndexSet
-from dsec.scheduler import attempts, invariants, jobs, nodes
-from dsec.scheduler.decisions import CancelWaiting, Conclude, JobEnded, Place
+from dsec.scheduler import attempts, invariants, jobs, nodes, sharing
+from dsec.scheduler.decisions import CancelWaiting, Conclude, JobEnded, Place, RecordStart
 from dsec.states import UNFINISHED, State
+from dsec.units import GIB
 from tests.scheduler.world import World
 
 NAMES = st.sampled_from("ab")
 PICK = st.integers(0, 1000)
 INDICES = st.just(IndexSet(range(50))) | st.sets(st.integers(0, 8)).map(IndexSet)
 CPUS = {"a": 2, "b": 3}
+OVERCOMMIT = {"cpu_overcommit": 20, "memory_overcommit": 5}
+KINDS = {
+    "batch": {},
+    "oversubscribed": {},
+    "foreground": {"runs_once": True},
+    "interactive": {"runs_once": True, "interactive": True},
+}
 
 
 class Events(RuleBasedStateMachine):
@@ -25,14 +33,23 @@ class Events(RuleBasedStateMachine):
         self.cluster = self.world.cluster
         self.jobs, self.sizes = [], {}
         self.ended, self.concluded = set(), {}
+        # Tasks that a client may have talked to, and starts that are not yet committed.
+        self.seen, self.unrecorded = set(), []
 
     def book(self, decisions):
         for decision in decisions:
             match decision:
                 case Place(attempt):
-                    assert attempt.id[:2] not in self.ended
+                    assert attempt.id[:2] not in self.ended | self.seen
                     assert attempt.id.number == self.concluded.get(attempt.id[:2], 0) + 1
-                case Conclude(attempt, _, state, _):
+                case RecordStart(attempt):
+                    assert attempt.state is not State.RUNNING
+                    self.seen.add(attempt.id[:2])
+                    self.unrecorded.append(attempt)
+                case Conclude(attempt, outcome, state, _):
+                    if attempt[:2] in self.seen:
+                        assert state.is_final
+                        assert outcome.started_at is not None
                     assert attempt.number == self.concluded.get(attempt[:2], 0) + 1
                     self.concluded[attempt[:2]] = attempt.number
                     if state.is_final:
@@ -53,11 +70,12 @@ class Events(RuleBasedStateMachine):
     @initialize()
     def start(self):
         for name, cpus in CPUS.items():
-            self.world.join(name, cpus)
+            self.world.join(name, cpus, **OVERCOMMIT)
 
     @rule(
         count=st.sampled_from([1, 3, 40]),
         cpus=st.sampled_from([1, 1, 2, 3]),
+        kind=st.sampled_from(["batch", "interactive", *KINDS]),
         by_row=st.booleans(),
         nodelist=st.frozensets(NAMES),
         fields=st.fixed_dictionaries(
@@ -71,9 +89,10 @@ class Events(RuleBasedStateMachine):
             },
         ),
     )
-    def submit(self, count, cpus, by_row, nodelist, fields):
+    def submit(self, count, cpus, kind, by_row, nodelist, fields):
         row_gib = [1 + 3 * index % 8 for index in range(count)] if by_row else None
-        job = self.world.submit(count, cpus, 1, row_gib, needs={"nodelist": nodelist}, **fields)
+        needs = {"nodelist": nodelist, "shared": kind in ("oversubscribed", "interactive")}
+        job = self.world.submit(count, cpus, 1, row_gib, needs=needs, **fields | KINDS[kind])
         self.jobs.append(job)
         self.sizes[job.id] = count
         self.schedule()
@@ -87,6 +106,13 @@ class Events(RuleBasedStateMachine):
             assert attempt.node.usable
             assert attempt.needs.allows(attempt.node.name, attempt.node.offer)
             assert attempt.needs.fits(attempt.node.offer)
+            node = attempt.node
+            if attempt.needs.shared:
+                assert not node.pressure
+                assert not node.refusing
+                assert node.shared_starting <= sharing.most_starting(node.offer)
+                assert node.shared.cpu_millis <= 20 * node.offer.cpu_millis
+                assert node.shared.memory_bytes <= 5 * node.offer.memory_bytes
         had_backlog |= {attempt.node for attempt in placed if attempt.ahead}
         assert {node for node in self.cluster.nodes.values() if node.has_backlog} <= had_backlog
 
@@ -100,6 +126,28 @@ class Events(RuleBasedStateMachine):
             self.book(attempts.on_refused(self.cluster, attempt.node.name, attempt.id))
         else:
             self.book(self.world.end(attempt, event))
+
+    @precondition(placed)
+    @rule()
+    def start_all(self):
+        for attempt in self.placed():
+            self.book(attempts.on_started(self.cluster, attempt.node.name, attempt.id, 0))
+
+    @precondition(lambda self: self.unrecorded)
+    @rule()
+    def commit(self):
+        while self.unrecorded:
+            attempts.on_start_recorded(self.unrecorded.pop())
+
+    @rule(name=NAMES, pressure=st.sampled_from(["", "short of memory"]), gib=st.integers(0, 8))
+    def beat(self, name, pressure, gib):
+        self.world.beat(name, pressure=pressure, shared_memory_bytes=gib * GIB)
+
+    @precondition(lambda self: any(job.interactive for job in self.cluster.jobs.values()))
+    @rule(pick=PICK, indices=INDICES)
+    def finish(self, pick, indices):
+        found = [job for job in self.cluster.jobs.values() if job.interactive]
+        self.book(jobs.on_finish(self.cluster, found[pick % len(found)], indices))
 
     @precondition(placed)
     @rule()
@@ -122,6 +170,8 @@ class Events(RuleBasedStateMachine):
     @rule(pick=PICK)
     def revive(self, pick):
         task = sorted(self.ended)[pick % len(self.ended)]
+        if self.jobs[task[0] - 1].runs_once:
+            return
         self.ended.remove(task)
         had = {task[1]: self.concluded.get(task, 0)}
         self.book(jobs.on_revive(self.cluster, self.jobs[task[0] - 1], had))
@@ -129,7 +179,7 @@ class Events(RuleBasedStateMachine):
     @rule(name=NAMES, incarnation=st.sampled_from(["first", "second"]), keeps=st.integers(0, 5))
     def rejoin(self, name, incarnation, keeps):
         has = list(self.cluster.nodes[name].attempts)[:keeps]
-        self.book(self.world.join(name, CPUS[name], incarnation=incarnation, has=has))
+        self.book(self.world.join(name, CPUS[name], incarnation=incarnation, has=has, **OVERCOMMIT))
 
     @rule(name=NAMES, event=st.sampled_from(["drop", "lose", "drain", "undrain", "problem"]))
     def disturb(self, name, event):
@@ -151,7 +201,7 @@ class Events(RuleBasedStateMachine):
         """Once the nodes are well and nothing is held, all that could ever run does."""
         for name in CPUS:
             has = list(self.cluster.nodes[name].attempts) if name in self.cluster.nodes else []
-            self.book(self.world.join(name, 3, has=has))
+            self.book(self.world.join(name, 3, has=has, **OVERCOMMIT))
             nodes.on_drain(self.cluster, name, False)
         for job in list(self.cluster.jobs.values()):
             jobs.on_release(self.cluster, job, IndexSet(range(50)))

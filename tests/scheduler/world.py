@@ -1,10 +1,10 @@
 """Short ways to say what happens to a scheduler."""
 
 from dsec.indices import IndexSet
-from dsec.link import VERSION, Hello, Offer, Outcome
+from dsec.link import VERSION, Heartbeat, Hello, Offer, Outcome
 from dsec.scheduler import attempts, invariants, jobs, nodes
 from dsec.scheduler.cluster import Cluster
-from dsec.scheduler.decisions import Place
+from dsec.scheduler.decisions import Place, RecordStart
 from dsec.scheduler.model import Job, Needs, PerTask
 from dsec.scheduler.placement import place
 from dsec.scheduler.reasons import Reasons
@@ -45,6 +45,20 @@ class World:
         )
         jobs.on_submitted(self.cluster, job)
         return job
+
+    def create(self, count=1, cpus=1, gib=1, **fields):
+        """An interactive job."""
+        fields |= {"interactive": True, "runs_once": True}
+        return self.submit(count, cpus, gib, needs={"shared": True}, **fields)
+
+    def start(self, *placed):
+        for attempt in placed:
+            for decision in attempts.on_started(self.cluster, attempt.node.name, attempt.id, 0):
+                assert isinstance(decision, RecordStart)
+                attempts.on_start_recorded(attempt)
+
+    def beat(self, name="a", **fields):
+        return nodes.on_heartbeat(self.cluster, name, Heartbeat(load=0, **fields))
 
     def place(self):
         """The attempts that a pass placed. `decisions` then holds all that it decided."""

@@ -32,6 +32,7 @@ def upgrade() -> None:
         sa.Column("sha256", sa.String, primary_key=True),
         *_required(sa.String, "user_name", "scopes"),
         sa.Column("uid", sa.BigInteger),
+        sa.Column("comment", sa.String),
         *_required(sa.Double, "created_at"),
     )
     op.create_table(
