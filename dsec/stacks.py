@@ -95,10 +95,12 @@ class Packed(Record, frozen=True, kw_only=True):
 
 
 class Diff(Source, frozen=True, kw_only=True):
-    """Makes a file: a JSON list of `Change`, in order of path. The host image is not looked at."""
+    """Makes a file: a JSON list of `Change`, in order of path."""
 
     before: tuple[Digest, ...]
     after: tuple[Digest, ...]
+    # The host image lies below both. Without this, what was deleted from it is not listed.
+    on_host: bool = False
 
 
 class Change(Struct, frozen=True, kw_only=True):

@@ -11,12 +11,13 @@ HOSTNAME = "sandbox"
 # Taken from the host: as folders where they are folders, and as links where they are links.
 SYSTEM_FOLDERS = ("bin", "etc", "lib", "lib32", "lib64", "libx32", "opt", "sbin", "usr")
 
-_EMPTY_FOLDERS = {
+EMPTY_FOLDERS = {
     **dict.fromkeys(["dev", "home", "mnt", "proc", "run", "run/dsec", "srv", "sys"], 0o755),
     **dict.fromkeys(["var", "var/cache", "var/lib", "var/log", "workspace"], 0o755),
     **dict.fromkeys(["tmp", "var/tmp", "run/lock"], 0o1777),
     "root": 0o700,
 }
+SKELETON_LINKS = {"var/run": "../run", "var/lock": "../run/lock"}
 # Deep enough for /usr/local/lib/python3.x/dist-packages, where pip installs.
 _MIRRORED_DEPTH = {"usr": 1, "usr/local": 3}
 
@@ -32,14 +33,14 @@ def make_skeleton(plan: Plan, top: str, owner: Owner, mirror: bool) -> None:
     ids can't be mapped.
     """
     plan.make_folder(top, 0o755, owner)
-    folders = _EMPTY_FOLDERS | dict.fromkeys(real_system_folders(), 0o755)
+    folders = EMPTY_FOLDERS | dict.fromkeys(real_system_folders(), 0o755)
     for start, depth in _MIRRORED_DEPTH.items() if mirror else ():
         if start in folders:
             folders |= dict.fromkeys(_public_folders(start, depth), 0o755)
     for name, mode in folders.items():
         plan.make_folder(f"{top}/{name}", mode, owner)
     links = {name: os.readlink(f"/{name}") for name in SYSTEM_FOLDERS if os.path.islink(f"/{name}")}
-    for name, target in (links | {"var/run": "../run", "var/lock": "../run/lock"}).items():
+    for name, target in (links | SKELETON_LINKS).items():
         plan.make_symlink(f"{top}/{name}", target, owner)
     for name, (data, mode) in _etc_files().items():
         plan.make_file(f"{top}/etc/{name}", data, mode, owner)

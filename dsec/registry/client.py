@@ -144,7 +144,7 @@ class Repository:
     async def _anywhere(
         self, get: Callable[[Endpoint], Awaitable[_Result]], progress: Callable[[], int] = int
     ) -> _Result:
-        """Each round asks the mirrors and then the registry. One that got further is not counted."""
+        """Each round asks the mirrors, then the registry. One that got further is not counted."""
         tries, waited_s = 0, 0.0
         while True:
             reached, failures = progress(), []

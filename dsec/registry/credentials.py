@@ -75,7 +75,7 @@ def _look_up(logins: _Logins, registry: str) -> Credentials | None:
 
 
 def _ask_helper(helper: str, registry: str, required: bool) -> Credentials | None:
-    """A default store that is broken, as one copied from a laptop is, leaves public images usable."""
+    """A broken default helper, as in a file copied from a laptop, leaves public images usable."""
     program = f"docker-credential-{helper}"
     server = _DOCKER_HUB_KEY if registry == DOCKER_HUB else registry
     try:

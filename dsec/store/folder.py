@@ -3,6 +3,7 @@
 import fcntl
 import os
 import shutil
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import IO, NamedTuple
 
 from dsec.errors import NotFound, StorageFailed
 
-_LOCK = "sweep.lock"
+_LOCK, _TURNS = "sweep.lock", "turns.lock"
 
 
 class Listed(NamedTuple):
@@ -129,6 +130,17 @@ class FolderStore:
             descriptor = os.open(self.root / _LOCK, os.O_RDWR | os.O_CREAT, 0o600)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX if to_delete else fcntl.LOCK_SH)
+            yield
+        finally:
+            os.close(descriptor)
+
+    @contextmanager
+    def turn(self, key: str) -> Iterator[None]:
+        """Wait for other processes' turns at `key`. It saves work, and nothing relies on it."""
+        with _writing(_TURNS):
+            descriptor = os.open(self.root / _TURNS, os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.lockf(descriptor, fcntl.LOCK_EX, 1, zlib.crc32(key.encode()))
             yield
         finally:
             os.close(descriptor)

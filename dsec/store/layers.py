@@ -7,7 +7,7 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from functools import lru_cache, partial
 from itertools import accumulate, chain
 from typing import IO, NamedTuple, TypeVar
@@ -126,6 +126,10 @@ class LayerStore:
             sum(descriptor.size_bytes for descriptor in descriptors),
             sum(listed.size_bytes for listed in map(self.objects.stat, keys) if listed),
         )
+
+    def making(self, recipe: str) -> AbstractContextManager[None]:
+        """Builders that make the same layer take turns, so that the second can recall it."""
+        return self.objects.turn(_memo_key(recipe))
 
     def remember(self, recipe: str, layer: str) -> None:
         """Note that `recipe`, any text that determines a layer, gave this one."""

@@ -1,10 +1,13 @@
 """Archives that clients send, kept under their digests for nodes to build from. Calls block."""
 
 import hashlib
+from contextlib import closing
+from typing import IO
 
 from dsec.errors import InvalidRequest
 from dsec.store.folder import FolderStore
 from dsec.store.keys import UPLOADS, content_key
+from dsec.units import MIB
 
 
 def upload_key(digest: str) -> str:
@@ -39,3 +42,18 @@ class Upload:
 
     def close(self) -> None:
         self._draft.close()
+
+
+def put_upload(store: FolderStore, file: IO[bytes]) -> str:
+    """Keep a whole file, which must be able to seek, and return its digest."""
+    file.seek(0)
+    checksum = hashlib.sha256()
+    while piece := file.read(MIB):
+        checksum.update(piece)
+    digest = f"sha256:{checksum.hexdigest()}"
+    file.seek(0)
+    with closing(Upload(store, digest)) as upload:
+        while piece := file.read(MIB):
+            upload.write(piece)
+        upload.commit()
+    return digest

@@ -6,7 +6,6 @@ from typing import Literal, NamedTuple
 from dsec.fsmount.trees.merge import Place, lay_over, top_of
 from dsec.fsmount.trees.model import (
     Children,
-    Entry,
     Folder,
     TreePath,
     Whiteout,
@@ -15,36 +14,30 @@ from dsec.fsmount.trees.model import (
 
 
 class Change(NamedTuple):
-    kind: Literal["added", "modified", "deleted"]
+    kind: Literal["added", "changed", "deleted"]
     path: TreePath
-    # As it is now, or as it was if it is deleted.
-    entry: Entry
 
 
-def changes(below: Folder, layer: Folder) -> Iterator[Change]:
-    """In the order of `walk`. `below` is a result of `merge`. No file's content is read.
+def changes(before: Folder, after: Folder, parent: TreePath = ()) -> Iterator[Change]:
+    """Between a result of `merge` and more layers laid over it, in the order of `walk`.
 
-    A file that the layer holds counts as modified, and a folder only if its owner, mode or xattrs
-    differ. A deleted folder is listed without its contents.
+    No content is read: a file that those layers hold counts as changed, and a folder only if its
+    owner, mode or xattrs differ. A deleted folder is listed without its contents.
     """
-    return _compare(below, lay_over(below, layer), ())
-
-
-def _compare(before: Folder, after: Folder, parent: TreePath) -> Iterator[Change]:
     for name in sorted(before.children.keys() | after.children.keys()):
         path, old, new = (*parent, name), before.children.get(name), after.children.get(name)
         if new is None:
-            yield Change("deleted", path, before.children[name])
+            yield Change("deleted", path)
         elif new is old:
             continue
         elif isinstance(old, Folder) and isinstance(new, Folder):
             if old.metadata._replace(mtime_ns=0) != new.metadata._replace(mtime_ns=0):
-                yield Change("modified", path, new)
-            yield from _compare(old, new, path)
+                yield Change("changed", path)
+            yield from changes(old, new, path)
         else:
-            yield Change("added" if old is None else "modified", path, new)
+            yield Change("added" if old is None else "changed", path)
             if isinstance(new, Folder):
-                yield from (Change("added", *inner) for inner in walk(new, path))
+                yield from (Change("added", inner) for inner, _ in walk(new, path))
 
 
 def changes_alone(below: Folder, layer: Folder) -> Folder:
@@ -61,12 +54,12 @@ def _alone(folder: Folder, after: Folder, before: Place) -> Children:
     had = before.folder.children if before.folder else {}
     for name, entry in folder.children.items():
         if isinstance(entry, Folder):
-            merged, place = after.children[name], before.child(name)
+            merged = after.children[name]
             assert isinstance(merged, Folder)
             if entry.opaque or entry.redirect:
-                children[name] = Folder(entry.metadata, merged.children, opaque=bool(place.folder))
+                children[name] = Folder(entry.metadata, merged.children, opaque=name in had)
             else:
-                children[name] = Folder(entry.metadata, _alone(entry, merged, place))
+                children[name] = Folder(entry.metadata, _alone(entry, merged, before.child(name)))
         elif name in had or not isinstance(entry, Whiteout):
             children[name] = entry
     return children

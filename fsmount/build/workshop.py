@@ -1,0 +1,61 @@
+"""What one import works with: the store, scratch files, its limits, and its progress."""
+
+import tempfile
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO
+
+from dsec.config import Limits
+from dsec.errors import LimitExceeded
+from dsec.fsmount.build.requests import Progress
+from dsec.store.layers import LayerStore
+from dsec.units import format_size
+
+_PROGRESS_STEPS = 200
+
+
+class Workshop:
+    def __init__(
+        self, store: LayerStore, scratch: str, limits: Limits, report: Callable[[Progress], None]
+    ) -> None:
+        self.store = store
+        self.limits = limits
+        self.warnings: list[str] = []
+        self._scratch = scratch
+        self._report = report
+        self._reporting = threading.Lock()
+        self._total_bytes = self._done_bytes = self._reported_bytes = 0.0
+        self._built_bytes = 0
+
+    def scratch_file(self) -> IO[bytes]:
+        """It has no name, so it goes with the process."""
+        return tempfile.TemporaryFile(dir=self._scratch)
+
+    def check_size(self, size_bytes: int) -> None:
+        """Refuse to go on if so much more would be past the limit."""
+        if self._built_bytes + size_bytes > self.limits.image_bytes:
+            raise LimitExceeded(
+                f"it holds more than {format_size(self.limits.image_bytes)}, "
+                "which is `image_bytes` under [limits] in dsec.toml"
+            )
+
+    def count_layer(self, layer: str) -> None:
+        size_bytes = self.store.describe(layer).size_bytes
+        self.check_size(size_bytes)
+        self._built_bytes += size_bytes
+
+    def expect(self, total_bytes: int) -> None:
+        self._total_bytes = total_bytes
+        self._report(Progress(done_bytes=0, total_bytes=total_bytes))
+
+    def advance(self, done_bytes: float) -> None:
+        with self._reporting:
+            self._done_bytes = done = min(self._done_bytes + done_bytes, self._total_bytes)
+            if done - self._reported_bytes > self._total_bytes / _PROGRESS_STEPS:
+                self._reported_bytes = done
+                self._report(Progress(done_bytes=int(done), total_bytes=int(self._total_bytes)))
+
+    def advancing(self, pieces: Iterable[bytes], per_byte: float) -> Iterator[bytes]:
+        for piece in pieces:
+            yield piece
+            self.advance(len(piece) * per_byte)
