@@ -45,7 +45,7 @@ def print_job(job: api.JobInfo) -> None:
         # The job's own are only those of its first task.
         fields |= dict.fromkeys(("Name", "Labels", "CPUs", "Memory", "Time limit"))
         fields["Limits"] = f"each task has its own; see dq -j {job.job_id} -o '%i %j %C %m %l'"
-    _print_fields(fields)
+    print_fields(fields)
 
 
 def _kind(spec: JobSpec) -> str:
@@ -62,6 +62,10 @@ def _request(spec: JobSpec) -> dict[str, object]:
         "Memory": spec.memory_bytes and format_size(spec.memory_bytes),
         "Oversubscribe": "yes" if spec.oversubscribe or spec.interactive else None,
         "Time limit": format_duration(spec.time_limit_s) if spec.time_limit_s else "UNLIMITED",
+        "Workspace": spec.workspace,
+        "Toolkits": shlex.join(spec.toolkits),
+        "Snapshot": spec.snapshot,
+        "Allow snapshot": "yes" if spec.allow_snapshot else None,
         "Backend": spec.backend,
         "Network": spec.network,
         "Nice": spec.nice or None,
@@ -86,7 +90,7 @@ def print_task(detail: api.TaskDetail) -> None:
         state += " (the task's own failure)"
     elif task.state in PLATFORM_FAILURES:
         state += " (the platform's failure, not the task's)"
-    _print_fields(
+    print_fields(
         {
             "Task": task.id,
             "Name": task.name,
@@ -117,7 +121,7 @@ def print_task(detail: api.TaskDetail) -> None:
 
 def print_node(node: api.NodeInfo) -> None:
     used_memory, memory = format_size(node.used_memory_bytes), format_size(node.memory_bytes)
-    _print_fields(
+    print_fields(
         {
             "Node": node.name,
             "State": node.state,
@@ -144,7 +148,7 @@ def _oversubscribed(node: api.NodeInfo) -> str | None:
     return f"limits of {limits}, with {format_size(node.shared_used_memory_bytes)} in use"
 
 
-def _print_fields(fields: Mapping[str, object]) -> None:
+def print_fields(fields: Mapping[str, object]) -> None:
     """A line for each field that has a value."""
     width = max(map(len, fields)) + 2
     for name, value in fields.items():

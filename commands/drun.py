@@ -19,6 +19,7 @@ from dsec.commands.foreground import (
     run_in_foreground,
     running,
 )
+from dsec.commands.progress import ByteBar
 from dsec.commands.relay import Remote, relay
 from dsec.commands.submit_flags import submit_flags
 from dsec.commands.terminal import terminal_size, terminal_variables
@@ -27,9 +28,11 @@ from dsec.spec import Foreground, JobSpec
 from dsec.states import PLATFORM_FAILURES, State
 from libdsec.connections import Connections
 from libdsec.sandbox.channel import Channel
+from libdsec.stacks.sending import send_stacks
 from libdsec.submission.build import prepare_foreground
 from libdsec.submission.options import FOREGROUND_FLAGS
 from libdsec.transport.asynchronous import AsyncConnection
+from libdsec.transport.blocking import Connection
 from libdsec.transport.endpoint import find_endpoint
 from libdsec.transport.retry import WAIT_RETRY_S
 
@@ -54,12 +57,14 @@ _STATUSES = {
 def main(argv: tuple[str, ...], pty: bool, **options: object) -> int:
     """Run CMD as one task, with your input, its output and its exit code. Ctrl-C cancels it.
 
-    It is a host job unless --image seals it. No shell parses the arguments.
+    It is a host job unless --image, --workspace or --toolkit seals it. No shell parses the
+    arguments.
 
     \b
     Examples:
       drun -c 4 --mem 8G make -j4
       drun --image host --time 10s python3 - <solution.py
+      drun --image python:3.12 --workspace . pytest
       drun --pty bash
     """
     if pty and (options["output"] is not None or options["error"] is not None):
@@ -69,20 +74,22 @@ def main(argv: tuple[str, ...], pty: bool, **options: object) -> int:
         spec = prepare_foreground(argv, options, foreground, _warn)
         if pty:
             spec = replace(spec, env=terminal_variables() | spec.env)
-        return run_in_foreground(partial(_run, spec))
+        with Connection() as connection, ByteBar() as bar:
+            submission = send_stacks(connection, api.Submission(spec=spec), bar.report, _warn)
+        return run_in_foreground(partial(_run, submission))
 
 
 def _warn(message: str) -> None:
     complain("drun", f"warning: {message}")
 
 
-async def _run(spec: JobSpec, interrupt: Interrupt) -> int:
+async def _run(submission: api.Submission, interrupt: Interrupt) -> int:
     async with aclosing(Connections(find_endpoint(None, None))) as connections:
         controller = connections.controller
         # The first signal waits for this, since only its answer says what to cancel.
-        job_id = (await controller.call(api.SUBMIT, api.Submission(spec=spec))).job_id
+        job_id = (await controller.call(api.SUBMIT, submission)).job_id
         assert job_id is not None
-        async with running(_follow(connections, job_id, spec)) as following:
+        async with running(_follow(connections, job_id, submission.spec)) as following:
             try:
                 if not await is_interrupted(following, interrupt):
                     return _status_of(following.result())

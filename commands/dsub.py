@@ -8,7 +8,7 @@ import click
 from dsec import api
 from dsec.commands.entry import command, complain
 from dsec.commands.submit_flags import submit_flags
-from dsec.spec import JobSpec
+from dsec.spec import HOST_IMAGE, JobSpec
 from libdsec.submission.build import prepare
 from libdsec.submission.options import FLAGS
 from libdsec.submission.script import Script, read_script
@@ -25,12 +25,15 @@ def main(script: str | None, args: tuple[str, ...], **options: object) -> int:
     The script is copied now. Its #DSUB and #SBATCH lines set flags, and those given here win.
 
     A host job, the default, runs as you, reads your files and writes in the current folder. With
-    --image or --manifest the job is sealed: it sees its image and its binds, and no more.
+    --image, --workspace, --toolkit or --manifest the job is sealed: it sees its stack and its
+    binds, and no more. The first three and --snapshot take {column} from the manifest.
     """
     from_stdin = script == "-" or (script is None and options["wrap"] is None)
     source = _read_standard_input() if from_stdin else script
     submission, wait, parsable = prepare(source, args, options, _warn)
     with Connection() as connection:
+        if _needs_more(submission):
+            submission = _send_stacks(connection, submission)
         submitted = connection.call(api.SUBMIT, submission)
         job_id, task_count = submitted.job_id, submitted.task_count
         if job_id is None:
@@ -45,6 +48,23 @@ def main(script: str | None, args: tuple[str, ...], **options: object) -> int:
         except KeyboardInterrupt:
             complain("dsub", f"job {job_id} goes on; to cancel it, run: dcancel {job_id}")
             return 128 + signal.SIGINT
+
+
+def _needs_more(submission: api.Submission) -> bool:
+    """Whether it may name a local folder or a registry."""
+    spec = submission.spec
+    if spec.image not in (None, HOST_IMAGE) or spec.workspace or spec.toolkits:
+        return True
+    return any(row.workspace or row.toolkits for row in submission.rows)
+
+
+def _send_stacks(connection: Connection, submission: api.Submission) -> api.Submission:
+    # A plain job starts faster without these.
+    from dsec.commands.progress import ByteBar
+    from libdsec.stacks.sending import send_stacks
+
+    with ByteBar() as bar:
+        return send_stacks(connection, submission, bar.report, _warn)
 
 
 def _wait(connection: Connection, job_id: int, task_count: int) -> int:
@@ -68,5 +88,5 @@ def _read_standard_input() -> Script:
 def _describe(spec: JobSpec, task_count: int) -> str:
     tasks = "1 task" if task_count == 1 else f"{task_count:,} tasks"
     if spec.sealed:
-        return f"a sealed job of {tasks}: it sees its image and its binds, and no more."
+        return f"a sealed job of {tasks}: it sees its stack and its binds, and no more."
     return f"a host job of {tasks}: it runs as you, and can read your files."

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from libdsec.sandbox.process import Process
     from libdsec.sandbox.sandbox import Sandbox
     from libdsec.sandbox.shell import Shell
+    from libdsec.sandbox.snapshot import Snapshot
     from libdsec.sandbox.web import HttpResponse
 
 __all__ = [
@@ -55,6 +56,7 @@ __all__ = [
     "SandboxEnded",
     "SandboxOSError",
     "Shell",
+    "Snapshot",
     "StartTimeout",
     "Starved",
     "State",
@@ -78,6 +80,7 @@ _MODULES = dict.fromkeys(__all__, "dsec.errors") | {
     "Sandbox": "libdsec.sandbox.sandbox",
     "SandboxOSError": "libdsec.errors",
     "Shell": "libdsec.sandbox.shell",
+    "Snapshot": "libdsec.sandbox.snapshot",
     "StartTimeout": "libdsec.errors",
     "State": "dsec.states",
     "TaskInfo": "dsec.api",

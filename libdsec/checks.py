@@ -75,6 +75,12 @@ def user(what: str, value: object) -> str:
     return word(what, str(value) if type(value) is int else value)
 
 
+def switch(what: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise InvalidRequest(f"{what} must be True or False, not {value!r}")
+    return value
+
+
 def number(what: str, value: object, low: float, high: float) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not low <= float(value) <= high:
         raise InvalidRequest(f"{what} must be a number from {low:,} to {high:,}, not {value!r}")

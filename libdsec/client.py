@@ -13,7 +13,7 @@ from libdsec import caller, checks
 from libdsec.connections import Connections
 from libdsec.errors import ended, start_timeout
 from libdsec.job import Job
-from libdsec.run_args import DSecContainerRunArgs, encode_spec
+from libdsec.run_args import DSecContainerRunArgs, encode_spec, new_spec
 from libdsec.sandbox.channel import Channel
 from libdsec.sandbox.sandbox import Sandbox
 from libdsec.submission import SubmitOptions
@@ -71,9 +71,9 @@ class DSecClient:
 
         After `timeout` seconds this raises `StartTimeout`. That, or a cancel, withdraws the task.
         """
-        spec = encode_spec(DSecContainerRunArgs() if args is None else args)
-        key = "" if key is None else checks.key(key)
-        info = await self._connections().creator.create(spec, key, checks.timeout_s(timeout))
+        key, timeout_s = "" if key is None else checks.key(key), checks.timeout_s(timeout)
+        (spec,) = await self._specs([DSecContainerRunArgs() if args is None else args])
+        info = await self._connections().creator.create(spec, key, timeout_s)
         return Sandbox(Channel(self._connections, info), info, 0)
 
     async def run_containers(
@@ -93,10 +93,10 @@ class DSecClient:
         if isinstance(args, Iterable):
             if count is not None:
                 raise InvalidRequest("give one args and a count, or a list of args, not both")
-            specs = [encode_spec(each) for each in args]
+            specs = await self._specs(args)
         else:
-            spec = encode_spec(DSecContainerRunArgs() if args is None else args)
-            specs = [spec] * checks.integer("count", count, 0, api.MAX_CREATION_SANDBOXES)
+            count = checks.integer("count", count, 0, api.MAX_CREATION_SANDBOXES)
+            specs = await self._specs([DSecContainerRunArgs() if args is None else args]) * count
         prefix = None if key is None else checks.key(key)
         wanted = [(spec, f"{prefix}/{at}" if prefix else "") for at, spec in enumerate(specs)]
         creator = self._connections().creator
@@ -160,7 +160,7 @@ class DSecClient:
     ) -> Job:
         """Queue a job as `dsub` does. On return it is on the controller's disk."""
         controller = self._controller()
-        submission = await _build_submission(script, args, options)
+        submission = await _build_submission(self._connections(), script, args, options)
         if submission.test_only:
             raise InvalidRequest("test_only makes no job to return; call check() for that")
         submitted = await controller.call(api.SUBMIT, submission)
@@ -176,7 +176,7 @@ class DSecClient:
         """`dsub --test-only`: raise what `submit` would, or return the number of tasks."""
         controller = self._controller()
         options["test_only"] = True
-        submission = await _build_submission(script, args, options)
+        submission = await _build_submission(self._connections(), script, args, options)
         return (await controller.call(api.SUBMIT, submission)).task_count
 
     def job(self, id: int | str) -> Job:  # noqa: A002
@@ -184,6 +184,10 @@ class DSecClient:
         if not (str(id).isascii() and str(id).isdecimal()):
             raise InvalidRequest(f"{id!r} is not a job's id; write it like 12")
         return Job(int(id), self._controller)
+
+    async def _specs(self, wanted: Iterable[DSecContainerRunArgs]) -> list[bytes]:
+        specs = [new_spec(args) for args in wanted]
+        return [encode_spec(spec) for spec in await self._connections().stacks.specs(specs)]
 
     async def _find_task(self, task_id: str) -> api.SandboxInfo:
         (job_id, indices), *more = parse_selectors(task_id)
@@ -211,15 +215,19 @@ class DSecClient:
 
 
 async def _build_submission(
-    script: str | os.PathLike[str] | None, args: Sequence[str], options: SubmitOptions
+    connections: Connections,
+    script: str | os.PathLike[str] | None,
+    args: Sequence[str],
+    options: SubmitOptions,
 ) -> api.Submission:
     if unknown := sorted(options.keys() - SUBMIT_FLAGS.keys()):
         raise TypeError(f"unknown option {unknown[0]!r}; the options are {', '.join(SUBMIT_FLAGS)}")
     notes: list[str] = []
     prepared = await asyncio.to_thread(prepare, script, args, options, notes.append)
+    submission = await connections.stacks.submission(prepared.submission, notes.append)
     for note in notes:
         caller.warn(note, stacklevel=3)
-    return prepared.submission
+    return submission
 
 
 def _names(name: str | None) -> tuple[str, ...]:

@@ -13,6 +13,7 @@ from dsec.errors import DSecError
 from libdsec.control.creation import Creator
 from libdsec.control.readiness import Readiness
 from libdsec.control.tasks import TaskKey, Tasks
+from libdsec.stacks.threaded import StackSender
 from libdsec.transport.asynchronous import AsyncConnection
 from libdsec.transport.endpoint import Endpoint
 from libdsec.transport.node import NodeConnection
@@ -41,7 +42,8 @@ class Connections:
         self.controller = AsyncConnection(endpoint)
         self.tasks = Tasks(self.controller)
         self.readiness = Readiness(self.controller)
-        self.creator = Creator(self.controller, self.tasks, self.readiness)
+        self.stacks = StackSender(endpoint)
+        self.creator = Creator(self.controller, self.tasks, self.readiness, self.stacks)
         self._nodes: dict[str, NodeConnection] = {}
         self._followers: WeakSet[Follower] = WeakSet()
         self._rounds = self.loop.create_task(self._make_rounds())
@@ -61,6 +63,7 @@ class Connections:
             await asyncio.wait([self._rounds])
             for node in list(self._nodes.values()):
                 await node.aclose()
+            await self.stacks.aclose()
             await self.readiness.aclose()
             await self.tasks.aclose()
             await self.controller.aclose()

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cache
@@ -13,6 +13,7 @@ from dsec.errors import InvalidRequest
 from dsec.spec import HOST_IMAGE, InteractiveSpec
 from dsec.units import MIB, parse_time_limit
 from libdsec import checks
+from libdsec.submission.stack import name_or_folder
 
 _MAX_SECONDS = 10 * 365 * 86400
 
@@ -21,7 +22,13 @@ _MAX_SECONDS = 10 * 365 * 86400
 class DSecContainerRunArgs:
     """A container sandbox. What is None takes the cluster's default, or the image's."""
 
+    # `host`, a name, or a registry's reference, which is imported at its first use.
     container_image: str = HOST_IMAGE
+    # Each is a name or a local folder. A workspace's appears at /workspace, a toolkit's at /.
+    workspace: checks.StrPath | None = None
+    toolkits: Sequence[checks.StrPath] = ()
+    # The sandbox may run `dsnap pack self NAME`.
+    allow_snapshot: bool = False
     # Limits, not reservations. A megabyte is 2**20 bytes.
     memory_limit_mb: float | None = None
     cpu_cores_limit: float | None = None
@@ -38,15 +45,18 @@ class DSecContainerRunArgs:
     time_limit: float | timedelta | str | None = None
 
 
-def encode_spec(args: DSecContainerRunArgs) -> bytes:
-    """The `InteractiveSpec` as JSON, by which equal ones are told."""
+def new_spec(args: DSecContainerRunArgs) -> InteractiveSpec:
+    """Its folders are still paths."""
     if not isinstance(args, DSecContainerRunArgs):
         raise InvalidRequest(f"args must be a DSecContainerRunArgs, not {type(args).__name__}")
     _check_network_rules(args.network_rules or {})
-    spec = InteractiveSpec(
+    return InteractiveSpec(
         name=checks.text("name", args.name or ""),
         labels=checks.pairs("labels", args.labels or {}),
-        image=checks.word("container_image", args.container_image),
+        image=checks.word("container_image", args.container_image).removeprefix("docker://"),
+        workspace=None if args.workspace is None else _part("workspace", args.workspace),
+        toolkits=_toolkits(args.toolkits or ()),
+        allow_snapshot=checks.switch("allow_snapshot", args.allow_snapshot),
         env=checks.pairs("env", args.env or {}),
         workdir=None if args.workdir is None else _workdir(args.workdir),
         user=None if args.init_user is None else checks.user("init_user", args.init_user),
@@ -55,6 +65,10 @@ def encode_spec(args: DSecContainerRunArgs) -> bytes:
         time_limit_s=_time_limit_s(args.time_limit),
         idle_stop_s=_seconds("ttl_running_stop", args.ttl_running_stop),
     )
+
+
+def encode_spec(spec: InteractiveSpec) -> bytes:
+    """As JSON, by which equal ones are told."""
     encoded = msgspec.json.encode(spec)
     try:
         # The controller would refuse the whole request, and with it other callers' sandboxes.
@@ -62,6 +76,20 @@ def encode_spec(args: DSecContainerRunArgs) -> bytes:
     except msgspec.ValidationError as error:
         raise InvalidRequest(f"bad DSecContainerRunArgs: {error}") from None
     return encoded
+
+
+def _part(what: str, value: object) -> str:
+    checks.word(what, value)
+    try:
+        return name_or_folder(value)
+    except InvalidRequest as error:
+        raise InvalidRequest(f"{what}: {error}") from None
+
+
+def _toolkits(value: object) -> tuple[str, ...]:
+    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+        raise InvalidRequest(f"toolkits must be a list, not {type(value).__name__}")
+    return tuple(_part("toolkits", each) for each in value)
 
 
 def _workdir(value: object) -> str:

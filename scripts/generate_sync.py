@@ -70,11 +70,12 @@ def constructor(name: str, method: Method) -> str:
 
 def twin_method(method: Method) -> str:
     assert method.returns
-    returns = ast.unparse(method.returns)
+    written = ast.unparse(method.returns)
+    returns = written.strip("'")  # A class names itself in quotes.
     is_property = any(ast.unparse(each) == "property" for each in method.decorator_list)
     call = f"self._inner.{method.name}" + ("" if is_property else f"({passed_on(method.args)})")
     if item := re.fullmatch(r"AsyncGenerator\[(.+)\]", returns):
-        returns = f"Generator[{item[1]}]"
+        written = f"Generator[{item[1]}]"
         body = f"return loop.iterate({call}, {item[1] if item[1] in MODULES else 'loop.as_it_is'})"
     else:
         body = returning(
@@ -83,7 +84,7 @@ def twin_method(method: Method) -> str:
     shadows = any(argument.arg == "id" for argument in method.args.args)
     lines = [
         "@property" if is_property else "",
-        f"def {RENAMED.get(method.name, method.name)}({ast.unparse(method.args)}) -> {returns}:"
+        f"def {RENAMED.get(method.name, method.name)}({ast.unparse(method.args)}) -> {written}:"
         + ("  # noqa: A002" if shadows else ""),
         f"    {docstring(method)}",
         f"    {body}",

@@ -18,6 +18,7 @@ from libdsec.control.merging import Merger
 from libdsec.control.readiness import Readiness, Ready
 from libdsec.control.tasks import TaskKey, Tasks, key_of
 from libdsec.errors import StartTimeout, ended, start_timeout
+from libdsec.stacks.threaded import StackSender
 from libdsec.transport.asynchronous import AsyncConnection
 
 # What one merged request holds at most.
@@ -44,10 +45,13 @@ class _Order:
 
 
 class Creator:
-    def __init__(self, controller: AsyncConnection, tasks: Tasks, readiness: Readiness) -> None:
+    def __init__(
+        self, controller: AsyncConnection, tasks: Tasks, readiness: Readiness, stacks: StackSender
+    ) -> None:
         self._controller = controller
         self._tasks = tasks
         self._readiness = readiness
+        self._stacks = stacks
         self._merger = Merger(self._send_merged)
         self._open: set[_Order] = set()
         # Concurrent calls with one key share an order, so that none withdraws another's sandbox.
@@ -152,7 +156,10 @@ class Creator:
         answers: Sequence[api.Created | DSecError]
         answers = [DSecError("the client is closed")] * len(orders)
         try:
-            request = api.Creation(specs=specs, sandboxes=wanted, together=together)
+            logins = await self._stacks.logins(spec.image for spec in specs)
+            request = api.Creation(
+                specs=specs, sandboxes=wanted, together=together, credentials=logins
+            )
             answers = await self._controller.call(api.CREATE, request)
         except DSecError as error:
             answers = [error] * len(orders)

@@ -1,19 +1,21 @@
 """What can be done with a sandbox."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import NoneType
 from typing import Self
 
 from dsec import api, calls
 from dsec.errors import Conflict, InvalidRequest
+from dsec.stacks import Kind
 from dsec.states import State
 from dsec.units import GIB
 from libdsec import checks
-from libdsec.sandbox import download, files, upload, web
+from libdsec.sandbox import download, files, snapshot, upload, web
 from libdsec.sandbox.channel import Channel
 from libdsec.sandbox.command import CommandResult, checked_argv, launch, new_command, result_from
 from libdsec.sandbox.process import Process, new_terminal
 from libdsec.sandbox.shell import Shell
+from libdsec.sandbox.snapshot import Snapshot
 from libdsec.sandbox.web import HttpResponse
 
 _MAX_LIMIT = 2**62
@@ -197,6 +199,31 @@ class Sandbox:
             timeout_s=checks.timeout_s(timeout),
         )
         return web.response_from(await self._channel.call(call, calls.HttpResponse))
+
+    async def pack_diff(
+        self,
+        name: str,
+        *,
+        kind: Kind = "image",
+        exclude: str | Iterable[str] = (),
+        keep_all: bool = False,
+    ) -> Snapshot:
+        """Pack its files as they are at one moment, under `name`. It runs on.
+
+        A workspace or a toolkit is the changes alone. What matches `exclude` is dropped, and so
+        are shell histories, credentials and temporary files, unless `keep_all` is set.
+        """
+        return await snapshot.pack(self._channel, name, kind, exclude, keep_all)
+
+    async def fork(self, n: int, timeout: float | None = None) -> "list[Sandbox]":
+        """Start `n` sandboxes with its settings and all its files, but none of its processes.
+
+        If one fails to start, or has not after `timeout` seconds, all are stopped.
+        """
+        count = checks.integer("n", n, 0, api.MAX_CREATION_SANDBOXES)
+        forks = await snapshot.fork(self._channel, count, checks.timeout_s(timeout))
+        connections = self._channel.connections
+        return [Sandbox(Channel(connections, info), info, at) for at, info in enumerate(forks)]
 
     async def history(self) -> list[calls.HistoryEntry]:
         """The commands that it was sent by any client, oldest first."""

@@ -1,7 +1,6 @@
 """Builds a `Submission` from a script, its directives and the caller's options."""
 
 import os
-import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -12,13 +11,14 @@ from msgspec.structs import replace
 from dsec.api import Submission
 from dsec.errors import InvalidRequest
 from dsec.indices import IndexSet
-from dsec.spec import HOST_IMAGE, Foreground, JobSpec, Row
+from dsec.spec import Foreground, JobSpec, Row
 from libdsec.submission import paths, values
 from libdsec.submission.directives import read_directives
 from libdsec.submission.environment import exported
 from libdsec.submission.options import SUBMIT_FLAGS, StrPath, SubmitOptions
 from libdsec.submission.script import Script, open_script, run_arguments, wrap_command
 from libdsec.submission.settings import Setting, Settings
+from libdsec.submission.stack import StackOptions, takes_column
 
 _Item = TypeVar("_Item")
 Warn = Callable[[str], None]
@@ -37,7 +37,10 @@ class Prepared(NamedTuple):
 def build_submission(
     script: StrPath | None = None, args: Sequence[str] = (), **options: Unpack[SubmitOptions]
 ) -> Submission:
-    """What `dsub [OPTIONS] SCRIPT [ARGS]` would send. Its warnings become `UserWarning`s."""
+    """What `dsub [OPTIONS] SCRIPT [ARGS]` would send, with each folder still a path.
+
+    Its warnings become `UserWarning`s.
+    """
     if unknown := sorted(options.keys() - SUBMIT_FLAGS.keys()):
         raise TypeError(f"unknown option {unknown[0]!r}; the options are {', '.join(SUBMIT_FLAGS)}")
     notes: list[str] = []
@@ -53,9 +56,10 @@ def prepare(
     given = [Setting(key, value) for key, value in options.items() if value is not None]
     script = _script(source, Settings((), given))
     settings = Settings([] if source is None else read_directives(script, warn), given)
-    spec = _base_spec(script, args, settings)
+    stack = StackOptions(settings, warn)
+    spec = stack.for_job(_base_spec(script, args, settings))
     spec = _with_resources(spec, settings)
-    spec, rows = _with_tasks(spec, settings, warn)
+    spec, rows = _with_tasks(spec, settings, stack, warn)
     spec = _with_host_files(spec, settings, warn)
     submission = Submission(spec=spec, rows=rows, test_only=_is_on(settings, "test_only"))
     return Prepared(submission, _is_on(settings, "wait"), _is_on(settings, "parsable"))
@@ -66,9 +70,10 @@ def prepare_foreground(
 ) -> JobSpec:
     """The job of drun: one task that runs `argv`, once."""
     settings = Settings((), [Setting(k, v) for k, v in options.items() if v is not None])
-    spec = _base_spec(run_arguments(argv[0]), argv, settings)
+    stack = StackOptions(settings, warn)
+    spec = stack.for_job(_base_spec(run_arguments(argv[0]), argv, settings))
     spec = _with_resources(replace(spec, foreground=foreground, requeue=False), settings)
-    spec, _ = _with_tasks(spec, settings, warn)
+    spec, _ = _with_tasks(spec, settings, stack, warn)
     return _with_host_files(spec, settings, warn)
 
 
@@ -90,9 +95,6 @@ def _script(source: StrPath | Script | None, given: Settings) -> Script:
 def _base_spec(script: Script, args: Sequence[str], settings: Settings) -> JobSpec:
     if isinstance(args, str):
         raise InvalidRequest("the script's arguments are a list, not one string")
-    image = settings.get("image", lambda value: values.name(values.filled(value)))
-    if image is None and "manifest" in settings and not _is_on(settings, "host_job"):
-        image = HOST_IMAGE
     return JobSpec(
         name=settings.get("job_name", values.name) or script.name,
         comment=settings.get("comment", values.name) or "",
@@ -100,7 +102,6 @@ def _base_spec(script: Script, args: Sequence[str], settings: Settings) -> JobSp
         script=script.body,
         args=tuple(map(values.text, args)),
         submit_host=os.uname().nodename,
-        image=image,
         backend=settings.get("backend", values.one_of("container")) or "container",
         network=settings.get("network", values.one_of("none", "host")) or "none",
         inputs=_last_of_each(settings.every("input", values.inputs), lambda file: file.path),
@@ -119,8 +120,7 @@ def _last_of_each(items: list[_Item], key: Callable[[_Item], str]) -> tuple[_Ite
 
 
 def _takes_column(settings: Settings, key: str) -> bool:
-    value = settings.last(key).value if key in settings else None
-    return isinstance(value, str) and re.search(r"\{[^{}]+\}", value) is not None
+    return key in settings and takes_column(settings.last(key).value)
 
 
 def _with_resources(spec: JobSpec, settings: Settings) -> JobSpec:
@@ -146,7 +146,9 @@ def _with_resources(spec: JobSpec, settings: Settings) -> JobSpec:
     )
 
 
-def _with_tasks(spec: JobSpec, settings: Settings, warn: Warn) -> tuple[JobSpec, list[Row]]:
+def _with_tasks(
+    spec: JobSpec, settings: Settings, stack: StackOptions, warn: Warn
+) -> tuple[JobSpec, list[Row]]:
     indices, throttle = settings.get("array", values.array) or (None, 0)
     templates = {key: settings.last(key) for key in ("mem", "time") if _takes_column(settings, key)}
     rows: list[Row] = []
@@ -154,7 +156,8 @@ def _with_tasks(spec: JobSpec, settings: Settings, warn: Warn) -> tuple[JobSpec,
         from libdsec.submission.manifest import manifest_rows  # A plain job starts faster without.
 
         columns = [file.column for file in spec.inputs]
-        rows = manifest_rows(settings.last("manifest").value, indices, columns, templates, warn)
+        manifest = settings.last("manifest").value
+        rows = manifest_rows(manifest, indices, columns, templates, warn, stack)
         indices = indices or IndexSet(range(len(rows)))
     elif spec.inputs or templates:
         setting = settings.last("input") if spec.inputs else next(iter(templates.values()))

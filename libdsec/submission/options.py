@@ -55,7 +55,20 @@ class SubmitOptions(TypedDict, total=False):
     nodes: Annotated[str | int | None, Flag("A task runs on one node.", "1", "N")]
     ntasks: Annotated[str | int | None, Flag("A task runs its script once.", "1", "n")]
 
-    image: Annotated[str | None, Flag("Make a sealed job on this image, such as host.", "NAME")]
+    image: Annotated[
+        str | None,
+        Flag("Make a sealed job on this image: host, a name, python:3.12 or {column}.", "IMAGE"),
+    ]
+    workspace: Annotated[
+        StrPath | None,
+        Flag("Lay this on the image, and start there. A folder is at /workspace.", "NAME|DIR"),
+    ]
+    toolkit: Annotated[
+        StrPath | Iterable[StrPath] | None,
+        Flag("Lay this on top. A folder merges at /.", "NAME|DIR", repeats=True),
+    ]
+    snapshot: Annotated[str | None, Flag("Pack the sandbox when the task completes.", "NAME")]
+    allow_snapshot: Annotated[bool | None, Flag("Let a task run `dsnap pack self NAME`.")]
     host_job: Annotated[bool | None, Flag("Make a host job, even with a manifest.")]
     backend: Annotated[Literal["container"] | None, Flag("The kind of sandbox.", "container")]
     network: Annotated[
@@ -115,6 +128,7 @@ FLAGS = SUBMIT_FLAGS | {
 # drun's. One task that runs once, with no row and no script, has no use for the rest.
 _FOREGROUND_HELP = {
     "job_name": "By default, the program's name.",
+    "image": "Make a sealed job on this image: host, a name or python:3.12.",
     "mem": "Memory: 512M or 4G. MiB if bare.",
     "time": "Time limit: minutes, MM:SS, [D-]HH:MM:SS or 10s.",
     "output": "Write output to this file, and print none.",

@@ -9,7 +9,12 @@ from libdsec.submission.options import long_flag
 _Value = TypeVar("_Value")
 
 # In a script, the command line or a call, only one of a pair may be set.
-_RIVALS = (("mem", "mem_per_cpu"), ("image", "host_job"))
+_RIVALS = (
+    ("mem", "mem_per_cpu"),
+    ("image", "host_job"),
+    ("workspace", "host_job"),
+    ("toolkit", "host_job"),
+)
 
 
 class Setting(NamedTuple):

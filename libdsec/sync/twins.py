@@ -5,6 +5,7 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Any, Self, Unpack, cast
 
 from dsec import api, calls
+from dsec.stacks import Kind
 from dsec.states import State
 from dsec.units import GIB
 from libdsec import checks
@@ -15,6 +16,7 @@ from libdsec.sandbox.command import CommandResult
 from libdsec.sandbox.process import Process as AsyncProcess
 from libdsec.sandbox.sandbox import Sandbox as AsyncSandbox
 from libdsec.sandbox.shell import Shell as AsyncShell
+from libdsec.sandbox.snapshot import Snapshot
 from libdsec.sandbox.web import HttpResponse
 from libdsec.submission import SubmitOptions
 from libdsec.sync import loop
@@ -320,6 +322,28 @@ class Sandbox:
                 key=key,
             )
         )
+
+    def pack_diff(
+        self,
+        name: str,
+        *,
+        kind: Kind = "image",
+        exclude: str | Iterable[str] = (),
+        keep_all: bool = False,
+    ) -> Snapshot:
+        """Pack its files as they are at one moment, under `name`. It runs on.
+
+        A workspace or a toolkit is the changes alone. What matches `exclude` is dropped, and so
+        are shell histories, credentials and temporary files, unless `keep_all` is set.
+        """
+        return loop.run(self._inner.pack_diff(name, kind=kind, exclude=exclude, keep_all=keep_all))
+
+    def fork(self, n: int, timeout: float | None = None) -> "list[Sandbox]":
+        """Start `n` sandboxes with its settings and all its files, but none of its processes.
+
+        If one fails to start, or has not after `timeout` seconds, all are stopped.
+        """
+        return [Sandbox(each) for each in loop.run(self._inner.fork(n, timeout))]
 
     def history(self) -> list[calls.HistoryEntry]:
         """The commands that it was sent by any client, oldest first."""

@@ -2,7 +2,8 @@
 
 import socket
 import time
-from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from collections.abc import Callable, Iterable
+from http.client import HTTPConnection, HTTPException, HTTPSConnection, IncompleteRead
 from typing import Self
 
 from dsec.api import Reply, Request, Route
@@ -12,6 +13,10 @@ from dsec.units import MIB
 from libdsec.transport.endpoint import find_endpoint
 from libdsec.transport.retry import DEFAULT_RETRY_S, Retry
 from libdsec.transport.wire import CONNECT_TIMEOUT_S, HttpRequest, decode_reply, encode_request
+
+
+class _LocalFailure(Exception):
+    """Carries an `OSError` of the caller's past the retries, which are for the connection's."""
 
 
 class Connection:
@@ -44,6 +49,65 @@ class Connection:
     ) -> Reply:
         """The daemon's reply, or the `DSecError` that it raised."""
         message = encode_request(self._endpoint, route, request)
+        # In pieces, so that the timeout bounds a stall and not the whole upload.
+        body = memoryview(message.body or b"")
+        pieces = [body[start : start + MIB] for start in range(0, len(body), MIB)]
+        return self._persist(route, message, lambda: self._exchange(message, pieces), retry_s)
+
+    def put(
+        self,
+        route: Route[Request, Reply],
+        request: Request,
+        size_bytes: int,
+        pieces: Callable[[], Iterable[bytes]],
+    ) -> Reply:
+        """Like `call`, with a body that `pieces` gives from its start, for each try."""
+        message = encode_request(self._endpoint, route, request)
+        message.headers["Content-Length"] = str(size_bytes)
+        return self._persist(route, message, lambda: self._exchange(message, pieces()), None)
+
+    def download(
+        self,
+        route: Route[Request, bytes],
+        request: Request,
+        write: Callable[[bytes, int, int], None],
+    ) -> None:
+        """`write` gets each piece once, with how many bytes of how many have come."""
+        message = encode_request(self._endpoint, route, request)
+        written_bytes = 0
+
+        def exchange() -> tuple[int, bytes]:
+            nonlocal written_bytes
+            self._http.sock.settimeout(message.timeout_s)
+            self._http.request(message.method, message.target, None, message.headers)
+            response = self._http.getresponse()
+            if response.status != 200:
+                return response.status, response.read()
+            total_bytes, read_bytes = response.length or 0, 0
+            while piece := response.read(MIB):
+                read_bytes += len(piece)
+                if read_bytes > written_bytes:
+                    try:
+                        write(piece[written_bytes - read_bytes :], read_bytes, total_bytes)
+                    except OSError as error:
+                        raise _LocalFailure(error) from None
+                    written_bytes = read_bytes
+            if read_bytes < total_bytes:
+                raise IncompleteRead(b"", total_bytes - read_bytes)
+            return response.status, b""
+
+        try:
+            self._persist(route, message, exchange, None)
+        except _LocalFailure as failure:
+            raise failure.args[0] from None
+
+    def _persist(
+        self,
+        route: Route[Request, Reply],
+        message: HttpRequest,
+        exchange: Callable[[], tuple[int, bytes]],
+        retry_s: float | None,
+    ) -> Reply:
         retry_s = self._retry_s if retry_s is None else retry_s
         retry = Retry(self._endpoint, message, retry_s, has_answered=self._has_answered)
         while True:
@@ -51,7 +115,11 @@ class Connection:
             try:
                 self._connect()
                 connected = True
-                status, body = self._exchange(message)
+                try:
+                    status, body = exchange()
+                except BaseException:
+                    self.close()  # What is left of it would be taken for the next call's.
+                    raise
                 self._has_answered = True
                 return decode_reply(self._endpoint, route, status, body)
             except DSecError as error:
@@ -63,7 +131,7 @@ class Connection:
                 else:
                     pause_s = retry.after_drop(error)
             except KeyboardInterrupt:
-                self.close()  # Its answer would be taken for the next call's.
+                self.close()
                 raise
             time.sleep(pause_s)
 
@@ -78,11 +146,10 @@ class Connection:
         with socket_address(self._endpoint.socket_path) as address:
             self._http.sock.connect(address)
 
-    def _exchange(self, message: HttpRequest) -> tuple[int, bytes]:
+    def _exchange(
+        self, message: HttpRequest, pieces: Iterable[bytes | memoryview]
+    ) -> tuple[int, bytes]:
         self._http.sock.settimeout(message.timeout_s)
-        # In pieces, so that the timeout bounds a stall and not the whole upload.
-        body = memoryview(message.body or b"")
-        pieces = [body[start : start + MIB] for start in range(0, len(body), MIB)]
         cut_short = False
         try:
             self._http.request(message.method, message.target, pieces or None, message.headers)

@@ -9,7 +9,7 @@ from libdsec import DSecContainerRunArgs, InvalidRequest, run_args
 
 
 def spec_of(**fields):
-    encoded = run_args.encode_spec(DSecContainerRunArgs(**fields))
+    encoded = run_args.encode_spec(run_args.new_spec(DSecContainerRunArgs(**fields)))
     return msgspec.json.decode(encoded, type=InteractiveSpec)
 
 

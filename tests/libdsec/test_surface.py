@@ -13,7 +13,7 @@ def test_the_public_names_are_these():
     errors = {"DSecError", "SandboxOSError", "StartTimeout"}
     jobs = {"DSecClient", "Job", "LocalCluster", "Progress", "State", "TaskInfo"}
     sandboxes = {"DSecContainerRunArgs", "Process", "Sandbox", "Shell"}
-    answers = {"CommandResult", "HistoryEntry", "HttpResponse"}
+    answers = {"CommandResult", "HistoryEntry", "HttpResponse", "Snapshot"}
     assert set(libdsec.__all__) == ERRORS | errors | jobs | sandboxes | answers
 
 
@@ -32,7 +32,9 @@ def test_a_misspelt_name_is_an_attribute_error():
     assert not hasattr(libdsec, "DsecClient")
 
 
-@pytest.mark.parametrize("command", ["dq", "dacct", "dcancel", "dinfo", "dlog", "dcp", "dctl"])
+@pytest.mark.parametrize(
+    "command", ["dq", "dacct", "dcancel", "dinfo", "dlog", "dcp", "dctl", "dimage", "dsnap"]
+)
 def test_a_command_starts_without_the_slow_imports(command):
     code = f"import sys, dsec.commands.{command}; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())

@@ -1,7 +1,6 @@
-"""Picks the rows that become tasks, and gives each the limits that `{column}` asks for."""
+"""Picks the rows that become tasks, and gives each what `{column}` asks for."""
 
 import os
-import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 
 import msgspec
@@ -15,8 +14,8 @@ from libdsec.submission import values
 from libdsec.submission.manifest.json_rows import encode_rows, fields_of
 from libdsec.submission.manifest.source import MAX_MANIFEST_BYTES, read_file
 from libdsec.submission.settings import Setting
+from libdsec.submission.stack import COLUMN, StackOptions
 
-_COLUMN = re.compile(r"\{([^{}]+)\}")
 _MAX_LISTED_COLUMNS = 20
 
 
@@ -26,11 +25,12 @@ def manifest_rows(
     input_columns: Collection[str],
     templates: Mapping[str, Setting],
     warn: Callable[[str], None],
+    stack: StackOptions | None = None,
 ) -> list[Row]:
     """The rows at `indices`, or all. `templates` holds `mem` and `time`, if they name columns."""
-    columns = [*input_columns]
+    columns = [*input_columns, *(stack.columns if stack else ())]
     for template in templates.values():
-        columns += _COLUMN.findall(str(template.value))
+        columns += COLUMN.findall(str(template.value))
     if isinstance(source, str | os.PathLike):
         name = values.os_text(source)
         numbered, place = read_file(name, columns, warn), f"{name} line"
@@ -53,7 +53,7 @@ def manifest_rows(
         if (size_bytes := size_bytes + len(data)) > MAX_MANIFEST_BYTES:
             raise LimitExceeded(f"the rows of {name} are over {format_size(MAX_MANIFEST_BYTES)}")
         try:
-            rows.append(_row(data, columns, templates) if columns else Row(data=Raw(data)))
+            rows.append(_row(data, columns, templates, stack) if columns else Row(data=Raw(data)))
         except InvalidRequest as error:
             raise InvalidRequest(f"{place} {number}: {error}") from None
     if not count:
@@ -63,17 +63,20 @@ def manifest_rows(
     return rows
 
 
-def _row(data: bytes, columns: list[str], templates: Mapping[str, Setting]) -> Row:
+def _row(
+    data: bytes, columns: list[str], templates: Mapping[str, Setting], stack: StackOptions | None
+) -> Row:
     fields = fields_of(data)
     for column in columns:
         if column not in fields:
             present = ", ".join(map(repr, list(fields)[:_MAX_LISTED_COLUMNS])) or "none"
             raise InvalidRequest(f"there is no column {column!r}; the row has {present}")
-    return Row(
+    row = Row(
         data=Raw(data),
         memory_bytes=_limit(templates.get("mem"), fields, values.memory_bytes),
         time_limit_s=_limit(templates.get("time"), fields, values.time_limit_s),
     )
+    return stack.for_row(row, fields) if stack else row
 
 
 def _limit(
@@ -82,7 +85,7 @@ def _limit(
     if template is None:
         return None
     try:
-        return parse(_COLUMN.sub(lambda found: _text(fields[found[1]]), str(template.value)))
+        return parse(COLUMN.sub(lambda found: _text(fields[found[1]]), str(template.value)))
     except InvalidRequest as error:
         raise InvalidRequest(f"--{template.key} {template.value}: {error}") from None
 

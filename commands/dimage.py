@@ -1,0 +1,195 @@
+"""`dimage`: imports, packs and removes images, workspaces and toolkits."""
+
+import os
+import shutil
+import sys
+import tempfile
+from contextlib import ExitStack
+from typing import IO
+
+import click
+
+from dsec import api
+from dsec.commands import names
+from dsec.commands.display import inert, print_json
+from dsec.commands.entry import complain, group
+from dsec.commands.progress import ByteBar, wait_for_build
+from dsec.commands.selection import json_option
+from dsec.errors import InvalidRequest
+from dsec.registry.credentials import find_credentials
+from dsec.registry.reference import parse_reference
+from dsec.stacks import FromArchive, FromFolder
+from dsec.units import format_size
+from libdsec.stacks.uploads import upload_file, upload_folder
+from libdsec.submission import paths
+from libdsec.transport.blocking import Connection
+
+_REGISTRY_PREFIX = "docker://"
+
+
+@group("dimage")
+def main() -> None:
+    """Import, pack and remove images, workspaces and toolkits. A NAME may end in :TAG.
+
+    \b
+    Examples:
+      dimage import docker://python:3.12 python
+      dimage pack ./repo repo:v2 --at /workspace
+      dsub --image python --workspace repo:v2 --wrap pytest
+    """
+
+
+@main.command("import")
+@click.argument("source")
+@click.argument("name")
+@click.option("--tag", default="", metavar="TAG", help="Which image, if the archive has several.")
+@json_option
+def import_(source: str, name: str, tag: str, as_json: bool) -> None:
+    """Import an image, and name it. A name that exists is moved.
+
+    SOURCE is docker://REF, an OCI layout, a `docker save` archive or a tarball of a root
+    filesystem, compressed or not. With - the archive is read from standard input.
+
+    \b
+    Examples:
+      dimage import docker://python:3.12 python
+      dimage import rootfs.tar.gz debian:12
+      docker save app | dimage import - app
+    """
+    with Connection() as connection:
+        with ByteBar() as bar:
+            if source.startswith(_REGISTRY_PREFIX):
+                if tag:
+                    raise click.UsageError("--tag is for archives; write docker://REPOSITORY:TAG")
+                registry = parse_reference(source).registry
+                login = find_credentials(registry)
+                request = api.Import(
+                    name=name,
+                    source=source.removeprefix(_REGISTRY_PREFIX),
+                    credentials={registry: login} if login else {},
+                )
+            else:
+                upload = _upload_archive(connection, source, bar)
+                request = api.Import(name=name, source=FromArchive(upload=upload, tag=tag))
+            _build(connection, request, "Importing", bar)
+        _print_result(connection, "Imported", name, as_json)
+
+
+@main.command()
+@click.argument("folder", metavar="DIR")
+@click.argument("name")
+@click.option("--at", default="/", metavar="PATH", help="Where its files appear. By default, /.")
+@json_option
+def pack(folder: str, name: str, at: str, as_json: bool) -> None:
+    """Pack a local folder as one layer, to use as a workspace or a toolkit.
+
+    \b
+    Examples:
+      dimage pack ./tools tools:v2
+      dimage pack ./repo repo --at /workspace
+    """
+    folder, at = paths.host_folder(folder), paths.sandbox_path(at)
+    with Connection() as connection:
+        with ByteBar() as bar:
+            source = FromFolder(upload=upload_folder(connection, folder, bar.report, _warn), at=at)
+            _build(connection, api.Import(name=name, source=source), "Packing", bar)
+        _print_result(connection, "Packed", name, as_json)
+
+
+@main.command("list")
+@click.option("-h", "--noheader", is_flag=True, help="Print only the names' lines.")
+@json_option
+def list_(noheader: bool, as_json: bool) -> None:
+    """List your names, and those that an admin shares.
+
+    \b
+    Example:
+      dimage list --json
+    """
+    names.list_names(only_snapshots=False, as_json=as_json, show_headers=not noheader)
+
+
+@main.command()
+@click.argument("name")
+@json_option
+def show(name: str, as_json: bool) -> None:
+    """Show what a name stands for: its layers, and its defaults.
+
+    \b
+    Example:
+      dimage show python:3.12
+    """
+    names.show_name(name, as_json)
+
+
+@main.command()
+@click.argument("removed", nargs=-1, required=True, metavar="NAME...")
+def rm(removed: tuple[str, ...]) -> None:
+    """Remove names. Jobs keep what they were submitted with, and `gc` frees the room.
+
+    \b
+    Example:
+      dimage rm tools:v1 tools:v2
+    """
+    names.remove_names(removed, only_snapshots=False)
+
+
+@main.command()
+@json_option
+def gc(as_json: bool) -> None:
+    """Free the layers that no name, job or sandbox needs. For admins.
+
+    \b
+    Example:
+      dimage rm tools:v1 && dimage gc
+    """
+    with Connection() as connection:
+        freed = connection.call(api.GC, api.Nothing())
+    if as_json:
+        print_json(freed)
+        return
+    layers, uploads = names.counted(freed.layers, "layer"), names.counted(freed.uploads, "upload")
+    click.echo(f"Freed {format_size(freed.freed_bytes)}: {layers} and {uploads}")
+
+
+def _upload_archive(connection: Connection, source: str, bar: ByteBar) -> str:
+    if os.path.isdir(source):
+        if not any(os.path.exists(f"{source}/{mark}") for mark in ("oci-layout", "manifest.json")):
+            raise InvalidRequest(f"{source} is not an OCI layout; `dimage pack` takes any folder")
+        return upload_folder(connection, paths.host_folder(source), bar.report, _warn)
+    if source != "-" and not os.path.exists(source):
+        raise InvalidRequest(f"there is no file {source}; for a registry, write docker://{source}")
+    with ExitStack() as stack:
+        file: IO[bytes] = (
+            sys.stdin.buffer if source == "-" else stack.enter_context(open(source, "rb"))
+        )
+        if file.isatty():
+            raise click.UsageError("pipe an archive in, or name its file")
+        if not file.seekable():
+            # It is read twice. /tmp is often in memory, where an image may not fit.
+            room = os.environ.get("TMPDIR") or "/var/tmp"
+            piped, file = file, stack.enter_context(tempfile.TemporaryFile(dir=room))
+            shutil.copyfileobj(piped, file)
+        return upload_file(connection, source, file, bar.report)
+
+
+def _build(connection: Connection, request: api.Import, verb: str, bar: ByteBar) -> None:
+    build = connection.call(api.IMPORT, request)
+    try:
+        wait_for_build(connection, build, verb, bar)
+    except KeyboardInterrupt:
+        complain("dimage", f"the cluster goes on, and will name it {request.name}")
+        raise
+
+
+def _print_result(connection: Connection, verb: str, name: str, as_json: bool) -> None:
+    image = connection.call(api.IMAGE, api.ImageRef(name=name))
+    if as_json:
+        print_json(names.with_all_dropped(image))
+    else:
+        size = f"{names.counted(image.layer_count, 'layer')}, {format_size(image.size_bytes)}"
+        click.echo(inert(f"{verb} {image.name}: {size}"))
+
+
+def _warn(message: str) -> None:
+    complain("dimage", f"warning: {message}")

@@ -1,0 +1,94 @@
+"""What `dimage` and `dsnap` do alike with names: list, show and remove them."""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from dsec import api
+from dsec.commands.details import print_fields
+from dsec.commands.display import inert, print_json, print_json_list, print_table
+from dsec.stacks import Dropped
+from dsec.units import format_size
+from libdsec.transport.blocking import Connection
+
+
+def list_names(*, only_snapshots: bool, as_json: bool, show_headers: bool) -> None:
+    with Connection() as connection:
+        names = _find_names(connection, only_snapshots or None)
+        if as_json:
+            print_json_list(names)
+            return
+        origin = "TASK" if only_snapshots else "SOURCE"
+        titles = ("NAME", "KIND", "LAYERS", "SIZE", "CREATED", "USER", origin)
+        rows = (
+            [
+                *(each.name, each.kind, each.layer_count, format_size(each.size_bytes)),
+                *(each.created_at, each.user, each.task if only_snapshots else each.source),
+            ]
+            for each in names
+        )
+        print_table(titles, rows, show_headers=show_headers)
+
+
+def _find_names(connection: Connection, snapshots: bool | None) -> Iterator[api.ImageInfo]:
+    cursor = ""
+    while True:
+        page = connection.call(api.IMAGES, api.ImageQuery(snapshots=snapshots, cursor=cursor))
+        yield from page.images
+        if not (cursor := page.cursor):
+            return
+
+
+def show_name(name: str, as_json: bool) -> None:
+    with Connection() as connection:
+        image = connection.call(api.IMAGE, api.ImageRef(name=name))
+    if as_json:
+        print_json(with_all_dropped(image))
+        return
+    stored = format_size(image.stored_bytes)
+    print_fields(
+        {
+            "Name": image.name,
+            "Kind": image.kind,
+            "Owner": f"{image.user}, shared with everyone" if image.shared else image.user,
+            "Source": f"snapshot of task {image.task}" if image.task else image.source,
+            "Created": image.created_at,
+            "Digest": image.digest,
+            "Size": f"{format_size(image.size_bytes)}, {stored} in the store",
+            "Lies on": "the host image" if image.on_host else None,
+            "Folder": image.workdir,
+            "Runs as": image.run_as if image.kind == "image" else None,
+        }
+    )
+    if image.env:
+        print("\nEnvironment:")
+        for variable, value in image.env.items():
+            print(inert(f"  {variable}={value}"))
+    print()
+    layers = [(layer.digest, format_size(layer.size_bytes)) for layer in image.layers]
+    print_table(("LAYER, FROM THE BOTTOM", "SIZE"), layers)
+    if image.dropped.count:
+        print()
+        print_dropped(image.dropped)
+
+
+def with_all_dropped(report: api.ImageDetail | api.SnapshotInfo) -> dict[str, object]:
+    """For JSON, where every field is present even if nothing was dropped."""
+    return msgspec.structs.asdict(report) | {"dropped": msgspec.structs.asdict(report.dropped)}
+
+
+def print_dropped(dropped: Dropped) -> None:
+    print(f"Dropped {counted(dropped.count, 'file')}:")
+    for path, reason in dropped.paths.items():
+        print(inert(f"  {path} ({reason})"))
+    if dropped.count > len(dropped.paths):
+        print("  and the rest, which are not listed")
+
+
+def remove_names(names: tuple[str, ...], *, only_snapshots: bool) -> None:
+    with Connection() as connection:
+        connection.call(api.REMOVE, api.Removal(names=names, only_snapshots=only_snapshots))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

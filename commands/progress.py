@@ -1,0 +1,64 @@
+"""A progress bar for bytes that are read, sent or built, and the wait for a build."""
+
+import sys
+import time
+from typing import TYPE_CHECKING, NoReturn, Self
+
+from dsec import api
+from dsec.errors import DSecError
+from libdsec.transport.blocking import Connection
+from libdsec.transport.retry import WAIT_RETRY_S
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
+
+# Work that ends sooner gets no bar, and never loads tqdm.
+_DELAY_S = 0.3
+# The controller answers at once when the build ends, so this only paces the bar.
+_REDRAW_S = 0.25
+
+
+class ByteBar:
+    """On standard error, if that is a terminal. It is gone at the end of the `with` block."""
+
+    def __init__(self) -> None:
+        self.is_shown = sys.stderr.isatty()
+        self._since = time.monotonic()
+        self._bar: tqdm[NoReturn] | None = None
+        self._verb = ""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def report(self, verb: str, done_bytes: int, total_bytes: int) -> None:
+        """A total of zero is unknown."""
+        if not self.is_shown or time.monotonic() - self._since < _DELAY_S:
+            return
+        if self._bar is None:
+            from tqdm import tqdm
+
+            self._bar = tqdm(
+                unit="B", unit_scale=True, unit_divisor=1024, leave=False, miniters=0, desc=verb
+            )
+        self._bar.total = total_bytes or None
+        if verb != self._verb or done_bytes < self._bar.n:
+            self._verb = verb
+            self._bar.set_description(verb, refresh=False)
+            self._bar.reset()
+        self._bar.update(done_bytes - self._bar.n)
+
+
+def wait_for_build(connection: Connection, build: api.BuildInfo, verb: str, bar: ByteBar) -> None:
+    query = api.BuildQuery(
+        build_id=build.build_id, wait_s=_REDRAW_S if bar.is_shown else api.MAX_WAIT_S
+    )
+    while build.state in ("waiting", "running"):
+        shown = verb if build.state == "running" else "Waiting for a node"
+        bar.report(shown, build.done_bytes, build.total_bytes)
+        build = connection.call(api.BUILD, query, retry_s=WAIT_RETRY_S)
+    if build.state == "failed":
+        raise DSecError(build.error)
