@@ -69,10 +69,8 @@ async def open_repository(
         cookie_jar=aiohttp.DummyCookieJar(),
         auto_decompress=False,
     ) as session:
-        mirrors = [
-            URL(m if "://" in m else f"https://{m}") for m in config.mirrors.get(registry, ())
-        ]
-        home = URL(f"https://{_DOCKER_HUB_HOST if registry == DOCKER_HUB else registry}")
+        mirrors = [_url(mirror) for mirror in config.mirrors.get(registry, ())]
+        home = _url(_DOCKER_HUB_HOST if registry == DOCKER_HUB else registry)
         yield Repository(
             # The login is for the registry alone.
             [Endpoint(session, mirror, name, None) for mirror in mirrors],
@@ -80,6 +78,13 @@ async def open_repository(
             may_be_plain(home, config),
             patience_s,
         )
+
+
+def _url(address: str) -> URL:
+    try:
+        return URL(address if "://" in address else f"https://{address}")
+    except ValueError as error:
+        raise InvalidRequest(f"{address!r} is not a registry's address: {error}") from None
 
 
 class Repository:

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 
 from msgspec import Struct
 
@@ -18,6 +18,7 @@ _BLOCK_BYTES = 4 * KIB
 _MIN_BYTES, _MAX_BYTES, _CUT_ONE_IN = 128 * KIB, 2 * MIB, 64
 # The fastest level already removes the padding of small files, and keeps up with a disk.
 _ZSTD_LEVEL = 1
+_DAMAGED = ".damaged"
 
 
 class Chunk(Struct, frozen=True, array_like=True):
@@ -55,30 +56,27 @@ def put_chunk(store: FolderStore, content: bytes) -> Chunk:
     chunk = Chunk(digest_of(content), len(content))
     with store.locked():
         present = store.touch(chunk.key)
-    with suppress(StorageFailed):
-        if present and _unpack(store, chunk) == content:
-            return chunk
-    with closing(store.draft(chunk.key)) as draft:
-        draft.write(zstd.compress(content, _ZSTD_LEVEL))
-        draft.publish()
+    if not (present and _unpack(store, chunk) == content):
+        store.publish(chunk.key, zstd.compress(content, _ZSTD_LEVEL))
+    store.delete(chunk.key + _DAMAGED)
     return chunk
 
 
 def read_chunk(store: FolderStore, chunk: Chunk) -> bytes:
     content = _unpack(store, chunk)
-    if digest_of(content) != chunk.digest:
-        raise _damaged(chunk)
-    return content
+    if content is not None and digest_of(content) == chunk.digest:
+        return content
+    with suppress(StorageFailed):
+        store.publish(chunk.key + _DAMAGED, b"")
+    raise StorageFailed(f"{chunk.key} in the store is damaged or missing")
 
 
-def _unpack(store: FolderStore, chunk: Chunk) -> bytes:
-    try:
+def seems_sound(store: FolderStore, chunk: Chunk) -> bool:
+    """It is there, and no read has found it damaged."""
+    return store.stat(chunk.key) is not None and store.stat(chunk.key + _DAMAGED) is None
+
+
+def _unpack(store: FolderStore, chunk: Chunk) -> bytes | None:
+    with suppress(NotFound, zstd.ZstdError):
         return zstd.ZstdDecompressor().decompress(store.read(chunk.key), chunk.size_bytes)
-    except NotFound as error:
-        raise StorageFailed(f"{error}, though a layer needs it") from None
-    except zstd.ZstdError:
-        raise _damaged(chunk) from None
-
-
-def _damaged(chunk: Chunk) -> StorageFailed:
-    return StorageFailed(f"{chunk.key} in the store is damaged: it does not match its digest")
+    return None

@@ -5,7 +5,7 @@ import os
 import shutil
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -89,6 +89,11 @@ class FolderStore:
 
     def draft(self, key: str) -> Draft:
         return Draft(self.root, key)
+
+    def publish(self, key: str, data: bytes) -> None:
+        with closing(self.draft(key)) as draft:
+            draft.write(data)
+            draft.publish()
 
     def sync(self, keys: Iterable[str]) -> None:
         """Put on disk that these keys were published or deleted."""

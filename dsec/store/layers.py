@@ -7,7 +7,7 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, suppress
 from functools import lru_cache, partial
 from itertools import accumulate, chain
 from typing import IO, NamedTuple, TypeVar
@@ -16,7 +16,7 @@ import msgspec
 from msgspec import Struct
 
 from dsec.errors import NotFound, StorageFailed, Unsupported
-from dsec.store.chunks import Chunk, cut, put_chunk, read_chunk
+from dsec.store.chunks import Chunk, cut, put_chunk, read_chunk, seems_sound
 from dsec.store.folder import FolderStore
 from dsec.store.keys import LAYERS, MEMOS, content_key, digest_of
 
@@ -85,12 +85,11 @@ class LayerStore:
         )
         layer = digest_of(encoded)
         key = content_key(LAYERS, layer)
-        with closing(self.objects.draft(key)) as draft, self.objects.locked():
+        with self.objects.locked():
             # A sweep either sees this descriptor, or began before these touches.
             if not all(map(self.objects.touch, keys)):
                 raise StorageFailed("the store was swept while a layer was written; try again")
-            draft.write(encoded)
-            draft.publish()
+            self.objects.publish(key, encoded)
         self.objects.sync([key])
         return layer
 
@@ -133,17 +132,16 @@ class LayerStore:
 
     def remember(self, recipe: str, layer: str) -> None:
         """Note that `recipe`, any text that determines a layer, gave this one."""
-        with closing(self.objects.draft(_memo_key(recipe))) as draft:
-            draft.write(layer.encode())
-            draft.publish()
+        self.objects.publish(_memo_key(recipe), layer.encode())
 
     def recall(self, recipe: str) -> str | None:
-        """The layer that `recipe` gave, touched, if the store still has it."""
-        try:
+        """The layer that `recipe` gave, touched. None if it must be made again, as to repair it."""
+        with suppress(NotFound, StorageFailed):
             layer = self.objects.read(_memo_key(recipe)).decode()
-        except NotFound:
-            return None
-        return layer if self.touch(layer) else None
+            chunks = self.describe(layer).chunks if self.touch(layer) else ()
+            if chunks and all(seems_sound(self.objects, chunk) for chunk in chunks):
+                return layer
+        return None
 
 
 def _memo_key(recipe: str) -> str:
