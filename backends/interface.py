@@ -10,6 +10,7 @@ from dsec.backends.agent.protocol import Agent
 from dsec.plan import Owner
 from dsec.qos.limits import Allowance, OomKills, Usage
 from dsec.spec import Account, Bind, Stack
+from dsec.stacks import Packed, Packing
 
 # In every sandbox, for the platform's files. It is in memory, and no part of the stack.
 PLATFORM_FOLDER = "/run/dsec"
@@ -42,6 +43,17 @@ class SandboxSpec(Struct, frozen=True, kw_only=True):
     surroundings: Surroundings
     allowance: Allowance
     output_files: OutputFiles = OutputFiles()
+
+
+class SnapshotSpec(Struct, frozen=True, kw_only=True):
+    # The one that the sandbox was started with.
+    stack: Stack
+    packing: Packing
+    # Where relative globs start, and where its user's histories and credentials are.
+    workdir: str
+    home: str
+    most_bytes: int
+    most_files: int
 
 
 class User(Struct, frozen=True):
@@ -81,6 +93,9 @@ class Sandbox(Protocol):
     def usage(self) -> Usage: ...
 
     def oom_kills(self) -> OomKills: ...
+
+    async def snapshot(self, spec: SnapshotSpec) -> Packed:
+        """Put its files, as they are at one moment, in the store. It runs on."""
 
     async def stop(self) -> None:
         """Kill all that runs in it. `Backend.remove` then takes what is left."""

@@ -2,7 +2,7 @@
 
 import tomllib
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -41,6 +41,13 @@ class NodeConfig(Section, frozen=True):
     # How many times its size a node lets interactive and oversubscribed tasks' limits add up to.
     cpu_overcommit: Annotated[float, Meta(ge=1, le=10**6)] = 64
     memory_overcommit: Annotated[float, Meta(ge=1, le=10**6)] = 8
+    # How layers are shown: mounted from their files, mounted on loop devices, or unpacked.
+    layers: Literal["auto", "file", "loop", "unpacked"] = "auto"
+    # The most that the layers on a node's disk may add up to.
+    layer_cache_bytes: Positive = 256 * GIB
+    # How many layers stay mounted between starts. Each makes every start a little slower.
+    mounted_layers: Positive = 64
+    build_timeout_s: Seconds = 4 * 3600
 
 
 class Defaults(Section, frozen=True):
@@ -75,6 +82,9 @@ class Limits(Section, frozen=True):
     stack_layers: Annotated[int, Meta(gt=0, le=480)] = 256
     # The names that one task may give to snapshots of itself.
     own_snapshots: Positive = 1000
+    # The changes in one snapshot, with the holes of sparse files, and how many files they are.
+    snapshot_bytes: Annotated[int, Meta(gt=0, le=2**43)] = 16 * GIB
+    snapshot_files: Positive = 1_000_000
     # All the layers of one image, workspace or toolkit, once they are decompressed.
     image_bytes: Positive = 128 * GIB
     # Files, folders and links in one layer.

@@ -48,6 +48,8 @@ class NodeHome:
         self.socket = path / "node.sock"
         self.identity = path / "identity.json"
         self.sandboxes = path / "sandboxes"
+        # Its cache of the store's layers.
+        self.layers = path / "layers"
         # Lists the cgroups that the node made, for as long as any of them exists.
         self.cgroups = path / "cgroups"
 

@@ -9,7 +9,7 @@ import struct
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from enum import IntEnum, IntFlag, auto
 
-from dsec.frames import pack
+from dsec.frames import pack, string_list
 
 NO_SLOT = -1
 SLOT_COUNT = 256
@@ -78,6 +78,14 @@ class _Op(IntEnum):
     LANDLOCK_NEW = auto()
     LANDLOCK_ALLOW = auto()
     LANDLOCK_ENFORCE = auto()
+    MAKE_NODE = auto()
+    LINK = auto()
+    SET_TIME = auto()
+    SET_OWNER = auto()
+    MOUNT_IMAGE = auto()
+    AWAIT_TEXT = auto()
+    FINALLY = auto()
+    COPY_OUT = auto()
 
 
 _NUMBERS = struct.Struct("<5q")
@@ -143,8 +151,52 @@ class Plan:
     def make_device(self, path: str, number: int) -> None:
         self._add(_Op.MAKE_DEVICE, f"make {path}", number, path=path)
 
-    def set_xattr(self, path: str, name: str, value: str) -> None:
-        self._add(_Op.SET_XATTR, f"set {name} on {path}", path=path, other=name, text=value)
+    def make_node(self, path: str, mode: int, device: int = 0) -> None:
+        """`mode` holds the type, too."""
+        self._add(_Op.MAKE_NODE, f"make {path}", mode, device, path=path)
+
+    def link(self, path: str, original: str) -> None:
+        self._add(_Op.LINK, f"make {path}", path=path, other=original)
+
+    def append(self, slot: int, data: bytes) -> None:
+        self._add(_Op.WRITE, "write a file", slot, text=data)
+
+    def set_xattr(self, path: str, name: str, value: str | bytes, if_able: bool = False) -> None:
+        purpose = f"set {name} on {path}"
+        self._add(_Op.SET_XATTR, purpose, if_able, path=path, other=name, text=value)
+
+    def set_owner(self, path: str, owner: Owner) -> None:
+        self._add(_Op.SET_OWNER, f"change the owner of {path}", 0, *owner, path=path)
+
+    def set_time(self, path: str, mtime_ns: int) -> None:
+        self._add(_Op.SET_TIME, f"set the time of {path}", *divmod(mtime_ns, 10**9), path=path)
+
+    def await_text(self, path: str, text: str, patience_ms: int) -> None:
+        """Read the start of a file until it holds `text`, or fail with ETIME."""
+        self._add(_Op.AWAIT_TEXT, f"wait for {text} in {path}", patience_ms, path=path, text=text)
+
+    def finally_run(self, last: "Plan") -> None:
+        """Run `last` after the rest of this plan, however that ends."""
+        self._add(_Op.FINALLY, "clean up", text=bytes(last))
+
+    def copy_out(
+        self,
+        slot: int,
+        upper: str,
+        merged: str,
+        folder: str,
+        *,
+        globs: Sequence[str],
+        most_bytes: int,
+        most_entries: int,
+    ) -> None:
+        """Add the writable layer of `folder` to an index in `slot`, and contents in the next.
+
+        Renamed folders are read from the mount at `merged`. What `globs` match has no content.
+        Past the limits, which span the plan, it fails with EFBIG and EMLINK. It changes folder.
+        """
+        numbers, text = (slot, most_bytes, most_entries), string_list((folder, *globs))
+        self._add(_Op.COPY_OUT, "copy the changes", *numbers, path=upper, other=merged, text=text)
 
     def chmod(self, path: str, mode: int) -> None:
         self._add(_Op.CHMOD, f"change the mode of {path}", mode, path=path)
@@ -184,6 +236,10 @@ class Plan:
         """Mount a filesystem of type `kind`, or with `Mount.BIND` the path `kind`."""
         purpose = f"mount {kind} on {path}"
         self._add(_Op.MOUNT, purpose, flags, path=path, other=kind, text=options, harmless=harmless)
+
+    def mount_image(self, image: str, path: str, by_loop_device: bool) -> None:
+        purpose = "mount a layer" + (" on a loop device" if by_loop_device else " from its file")
+        self._add(_Op.MOUNT_IMAGE, purpose, by_loop_device, path=path, other=image)
 
     def clone_tree(
         self,

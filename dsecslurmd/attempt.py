@@ -11,7 +11,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from dsec.backends.interface import Backend, Sandbox, SandboxSpec
+from dsec.backends.agent.channel import AgentLost
+from dsec.backends.interface import Backend, Sandbox, SandboxSpec, SnapshotSpec
 from dsec.dsecslurmd.desk.commands import Commands
 from dsec.dsecslurmd.desk.ledger import Ledger
 from dsec.dsecslurmd.desk.setting import Defaults, Setting
@@ -20,17 +21,21 @@ from dsec.dsecslurmd.idleness import Idleness
 from dsec.dsecslurmd.job import Job
 from dsec.dsecslurmd.logins import Login
 from dsec.dsecslurmd.record import Record
+from dsec.dsecslurmd.snapshots import Snapshots, install_dsnap
 from dsec.dsecslurmd.verdict import NODE_RAN_OUT, Verdict, judge_failure
-from dsec.errors import DSecError, SandboxEnded
+from dsec.errors import DSecError, InvalidRequest, SandboxEnded
 from dsec.ids import AttemptId
 from dsec.link import Ended, Outcome, Report, Start, Started
 from dsec.qos.limits import Allowance
+from dsec.stacks import Packed, Packing
 from dsec.states import State
 from dsec.store.folder import FolderStore
 
 # How long a sandbox may take over a step that should be quick, before it counts as hung.
 _PATIENCE_S = 300
 _REMOVAL_RETRY_S = 30
+# How much longer a start may take when it has layers to fetch.
+_FETCH_PATIENCE_S = 3600
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +47,7 @@ class Facilities:
     backend: Backend
     store: FolderStore
     ledger: Ledger
+    snapshots: Snapshots
     tasks: asyncio.TaskGroup
     sandboxes_folder: str
     report: Callable[[Report], None]
@@ -52,6 +58,8 @@ class Facilities:
 
 
 class Attempt(ABC):
+    _dsnap: asyncio.Task[None] | None = None
+
     def __init__(self, node: Facilities, job: Job, start: Start) -> None:
         self.id = start.attempt
         self.job = job
@@ -134,6 +142,30 @@ class Attempt(ABC):
             self._commands = Commands(setting, book, self.idleness, self._node.tasks)
         return self._commands
 
+    async def snapshot(self, packing: Packing) -> Packed:
+        await self.settled.wait()
+        sandbox, limits = self.sandbox, self.job.limits
+        if sandbox is None or self.outcome:
+            raise self.ended_error()
+        if self.start.stack is None:
+            raise InvalidRequest("a host job has no snapshot; submit it with --image to seal it")
+        defaults = self._defaults(sandbox)
+        spec = SnapshotSpec(
+            stack=self.start.stack,
+            packing=packing,
+            workdir=defaults.workdir,
+            home=defaults.variables["HOME"],
+            most_bytes=limits.snapshot_bytes,
+            most_files=limits.snapshot_files,
+        )
+        try:
+            with self.idleness:
+                return await sandbox.snapshot(spec)
+        except DSecError as error:
+            if self.outcome or isinstance(error, AgentLost):
+                raise self.ended_error() from None
+            raise
+
     async def live(self, record: Record | None) -> None:
         try:
             async with asyncio.timeout(_PATIENCE_S) as self._deadline:
@@ -147,6 +179,8 @@ class Attempt(ABC):
             outcome = self._outcome(Verdict(State.NODE_FAIL, f"internal error: {error!r}"))
         self._deadline = None
         self.idleness.disarm()
+        if self._dsnap:
+            self._dsnap.cancel()
         self.outcome = outcome
         self.settled.set()
         self._node.release(self.id)
@@ -159,6 +193,8 @@ class Attempt(ABC):
         await remove_sandbox(self._node.backend, str(self.id))
 
     async def _begin(self) -> Outcome:
+        if self.start.stack and self.start.stack.layers:
+            self._expect_within(_FETCH_PATIENCE_S)
         self.sandbox = await self._node.backend.start(
             SandboxSpec(
                 name=str(self.id),
@@ -167,6 +203,9 @@ class Attempt(ABC):
                 output_files=output_files(self.job, self.id.task_index),
             )
         )
+        if self.start.allow_snapshot:
+            await install_dsnap(self.sandbox.agent)
+            self._serve_dsnap(self.sandbox)
         return await self._launch(self.sandbox)
 
     async def _recover(self, record: Record) -> Outcome:
@@ -175,9 +214,15 @@ class Attempt(ABC):
             return record.outcome
         self.sandbox = await self._node.backend.recover(str(self.id), record.handle)
         await self.sandbox.agent.hello()
+        if self.start.allow_snapshot:
+            self._serve_dsnap(self.sandbox)
         if self._node.ledger.has_book(str(self.id)):
             await self.commands().recover()
         return await self._resume(self.sandbox, record)
+
+    def _serve_dsnap(self, sandbox: Sandbox) -> None:
+        most = self.job.limits.own_snapshots
+        self._dsnap = self._node.snapshots.serve_dsnap(self.id, sandbox.agent, most)
 
     def _started(self, at: float) -> None:
         self.started_at = at

@@ -15,12 +15,13 @@ from dsec.dsecslurmd import harvest
 from dsec.dsecslurmd.attempt import Attempt
 from dsec.dsecslurmd.desk.setting import Defaults
 from dsec.dsecslurmd.job import Job
-from dsec.dsecslurmd.logins import Login
+from dsec.dsecslurmd.logins import Login, find_login
 from dsec.dsecslurmd.record import Record, save_record
-from dsec.dsecslurmd.variables import INPUT_PATH, TOOLS_FOLDER, task_variables
+from dsec.dsecslurmd.variables import INPUT_PATH, TOOLS_FOLDER, completed, task_variables
 from dsec.dsecslurmd.verdict import Verdict, judge_exit
-from dsec.errors import InvalidRequest
+from dsec.errors import DSecError, InvalidRequest, LimitExceeded
 from dsec.link import INLINE_OUTPUT_BYTES, KeptOutput, Outcome
+from dsec.stacks import Packing
 from dsec.states import OWN_FAILURES, State
 
 SCRIPT_PATH = f"{PLATFORM_FOLDER}/script"
@@ -53,9 +54,16 @@ class BatchAttempt(Attempt):
 
     def _defaults(self, sandbox: Sandbox) -> Defaults:
         variables = self.job.variables | task_variables(self.job.definition, self.start)
-        return Defaults(Login(sandbox.user), self.job.workdir, variables)
+        login = self._login or Login(sandbox.user)
+        if self._login or self.start.allow_snapshot:
+            given = {name: variables[name] for name in self.job.spec.env}
+            variables = completed(variables, login.variables, self.start, given)
+        return Defaults(login, self.job.workdir, variables)
 
     async def _launch(self, sandbox: Sandbox) -> Outcome:
+        stack = self.start.stack
+        if stack and stack.user not in ("", "root"):
+            self._login = await find_login(sandbox, stack.user)
         await self._stage(sandbox)
         if self._stop_grace_s is not None:
             return self._outcome(Verdict(State.CANCELLED))
@@ -64,16 +72,22 @@ class BatchAttempt(Attempt):
         spec = self.job.spec
         argv = (*(() if spec.script.startswith(b"#!") else ("/bin/sh",)), SCRIPT_PATH, *spec.args)
         job = self.job.without_script
-        record = Record(job=job, start=self.start, handle=sandbox.handle, argv=argv)
+        record = Record(
+            job=job, start=self.start, handle=sandbox.handle, argv=argv, login=self._login
+        )
         save_record(self._folder, record)
         return await self._resume(sandbox, record)
 
     async def _stage(self, sandbox: Sandbox) -> None:
-        job, owner = self.job, sandbox.user.owner
+        job, owner = self.job, (self._login or sandbox).user.owner
         purpose = f"make the folder {job.workdir}"
         try:
             if job.spec.sealed and job.workdir != "/":
                 await sandbox.agent.make_entry(job.workdir, "folder", "", owner)
+            if self._login:
+                # The script writes its result there.
+                purpose = f"hand over {PLATFORM_FOLDER}"
+                await sandbox.agent.set_attributes(PLATFORM_FOLDER, True, None, None, owner, b"")
             for path, data, mode in _files(job, self.start.row):
                 purpose = f"write {path}"
                 await sandbox.agent.write_file(path, data, mode, owner)
@@ -105,7 +119,7 @@ class BatchAttempt(Attempt):
             programs=argv[:1],
             arguments=argv[1:],
             env=self._defaults(sandbox).variables,
-            confinement=sandbox.confinement(sandbox.user, self.job.workdir),
+            confinement=sandbox.confinement((self._login or sandbox).user, self.job.workdir),
             bounds=Bounds(
                 timeout_s=limit_s,
                 head_bytes=limits.output_bytes // 2,
@@ -140,6 +154,15 @@ class BatchAttempt(Attempt):
             complaint = complaint or excess
         if complaint and verdict.state is State.COMPLETED:
             verdict = Verdict(State.FAILED, complaint)
+        snapshot = None
+        if self.start.snapshot and verdict.state is State.COMPLETED:
+            self._expect_within(None)
+            try:
+                snapshot = await self.snapshot(Packing())
+            except DSecError as error:
+                state = State.FAILED if isinstance(error, LimitExceeded) else State.NODE_FAIL
+                verdict = Verdict(state, f"can't take its snapshot: {error}")
+            self._expect_within(0)
         if verdict.state in OWN_FAILURES and (problem := self._node.disk_problem()):
             verdict = Verdict(State.NODE_FAIL, problem)
         return Outcome(
@@ -154,6 +177,7 @@ class BatchAttempt(Attempt):
             stdout=await self._keep(sandbox, "stdout", ended.stdout),
             stderr=await self._keep(sandbox, "stderr", ended.stderr),
             collected_files=collected,
+            snapshot=snapshot,
         )
 
     async def _keep(self, sandbox: Sandbox, stream: Stream, first: Chunk) -> KeptOutput:

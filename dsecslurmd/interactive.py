@@ -13,7 +13,7 @@ from dsec.dsecslurmd.desk.setting import Defaults
 from dsec.dsecslurmd.job import Job
 from dsec.dsecslurmd.logins import Login, find_login
 from dsec.dsecslurmd.record import Record, save_record
-from dsec.dsecslurmd.variables import interactive_variables
+from dsec.dsecslurmd.variables import completed, interactive_variables
 from dsec.dsecslurmd.verdict import Verdict
 from dsec.link import Outcome, Start
 from dsec.spec import InteractiveSpec
@@ -42,13 +42,15 @@ class InteractiveAttempt(Attempt):
     def _defaults(self, sandbox: Sandbox) -> Defaults:
         login = self._login or Login(sandbox.user)
         variables = interactive_variables(self.job.definition, self.start)
-        return Defaults(login, self._workdir, variables | login.variables | self._spec.env)
+        if self._spec.user:
+            # The image's HOME is for the image's user.
+            variables |= login.variables
+        variables = completed(variables, login.variables, self.start, self._spec.env)
+        return Defaults(login, self._workdir, variables)
 
     async def _launch(self, sandbox: Sandbox) -> Outcome:
-        stack = self.job.definition.stack
-        self._login = await find_login(
-            sandbox, self._spec.user or (stack.user if stack else "root")
-        )
+        stack = self.start.stack
+        self._login = await find_login(sandbox, self._spec.user or (stack and stack.user) or "root")
         if self._workdir != "/":
             try:
                 await sandbox.agent.make_entry(self._workdir, "folder", "", self._login.user.owner)

@@ -8,31 +8,53 @@ import msgspec
 from dsec.backends.interface import Surroundings
 from dsec.dsecslurmd.variables import job_variables
 from dsec.link import DefineJob
-from dsec.spec import Bind
+from dsec.spec import Bind, Stack
+
+# Neighbouring tasks mostly share a stack, or one of a few.
+_MAX_VARIANTS = 16
 
 
 class Job:
-    def __init__(self, definition: DefineJob, node_name: str) -> None:
+    def __init__(
+        self,
+        definition: DefineJob,
+        node_name: str,
+        stack: Stack | None = None,
+        known_since: float | None = None,
+    ) -> None:
+        self.stack = stack
+        self._variants: list[Job] = []
         self.definition = definition
         self.spec = spec = definition.spec
         self.limits = definition.limits
         self.node_name = node_name
         self.reserves_nothing = spec.interactive or spec.oversubscribe
-        self.workdir = spec.workdir or (definition.stack.workdir if definition.stack else "/")
+        self.workdir = spec.workdir or (stack.workdir if stack else "/")
         writable = (
             () if spec.sealed else dict.fromkeys(filter(None, (spec.submit_dir, spec.workdir)))
         )
         self.surroundings = Surroundings(
-            stack=definition.stack,
+            stack=stack,
             account=definition.account,
             binds=(*(Bind(source=path, target=path) for path in writable), *spec.binds),
             network=spec.network,
-            known_since=time.monotonic(),
+            known_since=known_since or time.monotonic(),
         )
+
+    def on(self, stack: Stack | None) -> "Job":
+        """The same job, for its tasks that have this stack."""
+        if stack is None:
+            return self
+        for variant in self._variants:
+            if variant.stack == stack:
+                return variant
+        variant = Job(self.definition, self.node_name, stack, self.surroundings.known_since)
+        self._variants = [variant, *self._variants[: _MAX_VARIANTS - 1]]
+        return variant
 
     @cached_property
     def variables(self) -> dict[str, str]:
-        return job_variables(self.definition, self.node_name)
+        return job_variables(self.definition, self.stack, self.node_name)
 
     @cached_property
     def without_script(self) -> DefineJob:

@@ -82,7 +82,8 @@ def _capacity(cpus: float | None, mem: str | None) -> Demand:
 
 
 async def _serve(home: Home, node_home: NodeHome, capacity: Demand) -> None:
-    config = load_config(home.config).node
+    settings = load_config(home.config)
+    config = settings.node
     identity = load_identity(node_home.identity)
     async with AsyncExitStack() as stack:
         backend = await stack.enter_async_context(open_containers(home.path, node_home, config))
@@ -94,7 +95,7 @@ async def _serve(home: Home, node_home: NodeHome, capacity: Demand) -> None:
         tasks = await stack.enter_async_context(asyncio.TaskGroup())
         node = Node(
             node_home,
-            config,
+            settings,
             capacity,
             Pressure(backend.pool, capacity),
             backend=backend,

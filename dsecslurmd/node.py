@@ -8,15 +8,17 @@ from collections.abc import Callable
 
 from dsec import link
 from dsec.backends.interface import Backend
-from dsec.config import NodeConfig
+from dsec.config import Config
 from dsec.dsecslurmd.admission import Admission, Demand
 from dsec.dsecslurmd.attempt import Attempt, Facilities, remove_sandbox
 from dsec.dsecslurmd.batch import BatchAttempt
+from dsec.dsecslurmd.builds import Builds
 from dsec.dsecslurmd.desk.ledger import Ledger
 from dsec.dsecslurmd.interactive import InteractiveAttempt
 from dsec.dsecslurmd.job import Job
 from dsec.dsecslurmd.pressure import Pressure
 from dsec.dsecslurmd.record import Record, load_record
+from dsec.dsecslurmd.snapshots import Snapshots
 from dsec.home import NodeHome
 from dsec.ids import AttemptId
 from dsec.store.folder import FolderStore
@@ -32,7 +34,7 @@ class Node:
     def __init__(
         self,
         home: NodeHome,
-        config: NodeConfig,
+        settings: Config,
         capacity: Demand,
         pressure: Pressure,
         *,
@@ -41,7 +43,7 @@ class Node:
         ledger: Ledger,
         tasks: asyncio.TaskGroup,
     ) -> None:
-        self.name = home.path.name
+        self.name, config = home.path.name, settings.node
         # Those that have a sandbox, or are getting one.
         self.attempts: dict[AttemptId, Attempt] = {}
         self._waiting: dict[AttemptId, Attempt] = {}
@@ -58,10 +60,13 @@ class Node:
         self._min_free_disk_bytes = config.min_free_disk_bytes
         self._send: Callable[[link.Report], None] | None = None
         self._timer: asyncio.TimerHandle | None = None
+        self._builds = Builds(settings, str(store.root), str(home.path), tasks, self._report)
+        self._snapshots = Snapshots(tasks, self._report)
         self._facilities = Facilities(
             backend=backend,
             store=store,
             ledger=ledger,
+            snapshots=self._snapshots,
             tasks=tasks,
             sandboxes_folder=str(home.sandboxes),
             report=self._report,
@@ -75,7 +80,8 @@ class Node:
         async with asyncio.TaskGroup() as removals:
             for name in os.listdir(folder):
                 if record := load_record(f"{folder}/{name}"):
-                    attempt = self._new_attempt(Job(record.job, self.name), record.start)
+                    job = Job(record.job, self.name, record.start.stack)
+                    attempt = self._new_attempt(job, record.start)
                     self._admission(attempt).hold(attempt.id, _demand(attempt))
                     self._begin(attempt, record)
                 else:
@@ -119,6 +125,7 @@ class Node:
         self.beat()
         for attempt in self.attempts.values():
             attempt.report()
+        self._snapshots.ask_again()
 
     def disconnected(self) -> None:
         """Nothing starts without a link. The controller sends again what it still wants here."""
@@ -142,6 +149,13 @@ class Node:
                     self._stop(order)
                 case link.Signal() if order.attempt in self.attempts:
                     self.attempts[order.attempt].signal(order.number)
+                case link.Build():
+                    self._builds.obey(order)
+                case link.Snapshot():
+                    attempt = self.attempts.get(order.attempt)
+                    self._snapshots.obey(order, attempt.snapshot if attempt else None)
+                case link.SnapshotAnswer():
+                    self._snapshots.answered(order)
                 case link.Recall():
                     self._admit()
                     for key in list(self._waiting):
@@ -168,7 +182,7 @@ class Node:
 
     def _start(self, order: link.Start) -> None:
         if order.attempt not in self.attempts and order.attempt not in self._waiting:
-            attempt = self._new_attempt(self._jobs[order.attempt.job_id], order)
+            attempt = self._new_attempt(self._jobs[order.attempt.job_id].on(order.stack), order)
             self._waiting[attempt.id] = attempt
             deadline = time.monotonic() + link.HOLD_S
             self._admission(attempt).enqueue(attempt.id, _demand(attempt), deadline)

@@ -26,8 +26,10 @@ _FIXES = {
         "Install uidmap, then as root: "
         "usermod --add-subuids 200000-265535 --add-subgids 200000-265535 USER",
     ),
+    "EROFS": ("layers", "Run as root, on Linux 5.19 or later, with the erofs module."),
     "Landlock": ("host sockets", "Use a kernel with version 9 of Landlock, enabled."),
 }
+_MOUNTED = {"layers-file": "straight from their files", "layers-loop": "on loop devices"}
 
 
 async def findings(home: Home, config: NodeConfig) -> list[Finding]:
@@ -48,8 +50,12 @@ async def findings(home: Home, config: NodeConfig) -> list[Finding]:
     who = "as root" if os.geteuid() == 0 else "without root"
     detail = f"A sealed sandbox starts {who}, on Linux {platform.release()}."
     found = [Finding(topic="containers", verdict="ok", detail=detail)]
-    if features:
-        found.append(Finding(topic="cgroups", verdict="ok", detail=f"Using {', '.join(features)}."))
+    for feature in features:
+        if feature.startswith("cgroup"):
+            found.append(Finding(topic="cgroups", verdict="ok", detail=f"Using {feature}."))
+        elif feature in _MOUNTED:
+            detail = f"Mounted as EROFS, {_MOUNTED[feature]}."
+            found.append(Finding(topic="layers", verdict="ok", detail=detail))
     for sentence in lacks:
         topic, remedy = next(entry for word, entry in _FIXES.items() if word in sentence)
         found.append(Finding(topic=topic, verdict="limited", detail=sentence, fix=remedy))

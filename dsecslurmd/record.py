@@ -21,8 +21,8 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     handle: bytes
     # For a batch task.
     argv: tuple[str, ...] = ()
-    # For an interactive one.
     login: Login | None = None
+    # For an interactive one.
     started_at: float | None = None
     # Its end, which has no script and no agent to keep it.
     outcome: Outcome | None = None

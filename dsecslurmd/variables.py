@@ -7,6 +7,7 @@ from dsec.backends.interface import PLATFORM_FOLDER
 from dsec.ids import task_id
 from dsec.indices import IndexSet
 from dsec.link import DefineJob, Start
+from dsec.spec import Stack
 from dsec.units import MIB
 
 INPUT_PATH = f"{PLATFORM_FOLDER}/input.json"
@@ -19,13 +20,13 @@ _SEALED_DEFAULTS = {"PATH": _SYSTEM_PATH, "HOME": "/root", "LANG": "C.UTF-8"}
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "PYTHON_CPU_COUNT", "GOMAXPROCS", "RAYON_NUM_THREADS")
 
 
-def job_variables(job: DefineJob, node_name: str) -> dict[str, str]:
+def job_variables(job: DefineJob, stack: Stack | None, node_name: str) -> dict[str, str]:
     """What all the tasks of a batch job have."""
     spec = job.spec
     cpus = math.ceil((spec.cpu_millis or 1000) / 1000)
     variables = dict.fromkeys(_THREAD_COUNTS, str(cpus))
-    if job.stack:
-        variables |= _SEALED_DEFAULTS | job.stack.env | spec.env
+    if stack:
+        variables |= _SEALED_DEFAULTS | stack.env | spec.env
     else:
         variables |= spec.env
         variables["PATH"] = f"{TOOLS_FOLDER}:{spec.env.get('PATH', _SYSTEM_PATH)}"
@@ -69,8 +70,22 @@ def task_variables(job: DefineJob, start: Start) -> dict[str, str]:
 def interactive_variables(job: DefineJob, start: Start) -> dict[str, str]:
     """None of Slurm's, by which some frameworks would take the sandbox for a cluster."""
     variables = dict.fromkeys(_THREAD_COUNTS, str(math.ceil(start.cpu_millis / 1000)))
-    variables |= _SEALED_DEFAULTS | (job.stack.env if job.stack else {})
+    variables |= _SEALED_DEFAULTS | (start.stack.env if start.stack else {})
     return variables | {"DSEC_JOB_ID": _own_id(job, start)}
+
+
+def completed(
+    variables: dict[str, str], login: dict[str, str], start: Start, given: dict[str, str]
+) -> dict[str, str]:
+    """With the user's HOME and names, unless the image or the job sets them, and with `dsnap`."""
+    image = start.stack.env if start.stack else {}
+    variables = (
+        variables | {name: text for name, text in login.items() if name not in image} | given
+    )
+    if start.allow_snapshot:
+        # First, since on the host image the `dsnap` of the node itself may be in sight.
+        variables["PATH"] = f"{TOOLS_FOLDER}:{variables['PATH']}"
+    return variables
 
 
 def _own_id(job: DefineJob, start: Start) -> str:

@@ -1,5 +1,6 @@
 """Stacks read-only layers under a sandbox's writable one."""
 
+import os
 from typing import NamedTuple
 
 from dsec.plan import Mount, Owner, Plan
@@ -16,6 +17,18 @@ class Subtree(NamedTuple):
     layers: tuple[str, ...]
     # If not, its one layer is bound read-only, with all that is mounted below it.
     writable: bool = True
+    # The mount's root has the metadata of its writable layer, which these give it.
+    upper_steps: bytes = b""
+
+    @property
+    def upper(self) -> str:
+        return f"upper.{self.folder}" if self.folder else "upper"
+
+
+def writable_layers(sandbox_folder: str) -> dict[str, str]:
+    """The path of each, by its subtree's folder, the root's first."""
+    names = sorted(name for name in os.listdir(sandbox_folder) if name.startswith("upper"))
+    return {name.partition(".")[2]: f"{sandbox_folder}/{name}" for name in names}
 
 
 def mount_root(
@@ -34,6 +47,7 @@ def mount_root(
             continue
         suffix = subtree.folder and f".{subtree.folder}"
         plan.make_folder(f"upper{suffix}", 0o755, owner)
+        plan.extend(subtree.upper_steps)
         plan.make_folder(f"work{suffix}", 0o700)
         folders = f"lowerdir={':'.join(subtree.layers)},upperdir=upper{suffix},workdir=work{suffix}"
         plan.mount("overlay", target, Mount.NO_DEVICES, f"{folders},{options}")

@@ -8,6 +8,7 @@ from pathlib import Path
 from dsec.plan import Owner, Plan
 
 HOSTNAME = "sandbox"
+NETWORK_FILES = ("hostname", "hosts", "resolv.conf")
 # Taken from the host: as folders where they are folders, and as links where they are links.
 SYSTEM_FOLDERS = ("bin", "etc", "lib", "lib32", "lib64", "libx32", "opt", "sbin", "usr")
 
@@ -46,14 +47,21 @@ def make_skeleton(plan: Plan, top: str, owner: Owner, mirror: bool) -> None:
         plan.make_file(f"{top}/etc/{name}", data, mode, owner)
 
 
-def _etc_files() -> dict[str, tuple[bytes, int]]:
-    """Files of the sandbox's own. The host's secret ones can't be read, yet programs need them."""
+def network_files(own_network: bool) -> dict[str, bytes]:
+    """The platform's files in /etc. Only a sandbox on the host's network learns of the host's."""
     own_addresses = f"127.0.0.1 localhost\n::1 localhost\n127.0.1.1 {HOSTNAME}\n".encode()
     return {
-        "hostname": (f"{HOSTNAME}\n".encode(), 0o644),
-        "hosts": (own_addresses + _public_file("/etc/hosts"), 0o644),
+        "hostname": f"{HOSTNAME}\n".encode(),
+        "hosts": own_addresses + (b"" if own_network else _public_file("/etc/hosts")),
         # On the host this is often a link into /run.
-        "resolv.conf": (_public_file("/etc/resolv.conf"), 0o644),
+        "resolv.conf": b"" if own_network else _public_file("/etc/resolv.conf"),
+    }
+
+
+def _etc_files() -> dict[str, tuple[bytes, int]]:
+    """Files of the sandbox's own. The host's secret ones can't be read, yet programs need them."""
+    return {
+        **{name: (data, 0o644) for name, data in network_files(own_network=False).items()},
         "shadow": (b"".join(name + b":*:::::::\n" for name in _names("/etc/passwd")), 0o600),
         "gshadow": (b"".join(name + b":*::\n" for name in _names("/etc/group")), 0o600),
         "sudoers": (b"root ALL=(ALL:ALL) ALL\n", 0o440),

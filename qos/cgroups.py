@@ -42,13 +42,13 @@ def claim_tree(name: str, ledger: Path) -> CgroupTree:
     """Make the node's cgroups, each noted in `ledger` first so that a crash leaves none unknown."""
     own = own_cgroups()
     if "" in own and (controllers := _usable_v2_controllers(own[""])):
-        _note(ledger, [own[""] / name])
+        note_tops(ledger, [own[""] / name])
         try:
             return _claim_v2(own[""] / name, controllers)
         except OSError as error:
             log.warning("can't use the cgroup %s: %s", own[""], error)
     tops = {c: own[c] / name for c in V1_CONTROLLERS if c in own and os.access(own[c], os.W_OK)}
-    _note(ledger, list(tops.values()))
+    note_tops(ledger, list(tops.values()))
     for top in tops.values():
         (top / "sandboxes" / SHARED).mkdir(parents=True, exist_ok=True)
     if "cpu" in tops and not (tops["cpu"] / "cpu.cfs_quota_us").exists():
@@ -93,7 +93,7 @@ def _keep_quotas_on(top: Path, quota_file: str) -> None:
     (top / "anchor" / quota_file).write_text("1000")
 
 
-def _note(ledger: Path, tops: list[Path]) -> None:
+def note_tops(ledger: Path, tops: list[Path]) -> None:
     if new := [top for top in tops if top not in noted_tops(ledger)]:
         with ledger.open("a") as file:
             file.writelines(f"{top}\n" for top in dict.fromkeys(new))

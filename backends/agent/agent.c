@@ -86,7 +86,8 @@ static handler *const HANDLERS[] = {
     handle_signal,      handle_read_output, handle_write_file,     handle_read_file,
     handle_list_folder, handle_write_input, handle_resize,         handle_release,
     handle_stat,        handle_make_entry,  handle_set_attributes, handle_run_in_shell,
-    handle_connect,
+    handle_connect,     handle_pause,       handle_resume,         handle_await_dsnap,
+    handle_answer_dsnap,
 };
 
 // Returns false if the request must wait.
@@ -138,6 +139,7 @@ static bool answer_waiting(void) {
 
 static void disconnect(void) {
     watch_close(&node);
+    continue_processes();
     node_has_more = false;
     buffer_clear(&received);
     buffer_clear(&unsent);

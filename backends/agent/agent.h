@@ -17,6 +17,11 @@ handler handle_wait, handle_signal, handle_read_output, handle_write_input, hand
     handle_release;
 handler handle_write_file, handle_read_file, handle_list_folder, handle_stat, handle_make_entry,
     handle_set_attributes;
+handler handle_pause, handle_resume, handle_await_dsnap, handle_answer_dsnap;
+
+void continue_processes(void);
+// The program's other life, as a command inside a sandbox.
+int run_dsnap(int argc, char **argv);
 
 // The most that one reply carries of a file or a stream.
 enum { MAX_CHUNK_BYTES = 1 << 20 };

@@ -120,3 +120,20 @@ int64_t longest_run_delay_ns(const struct family *family) {
     for_each_thread(family, note_run_delay, &longest);
     return longest;
 }
+
+struct state_visit {
+    state_visitor *visit;
+    void *context;
+};
+
+static void visit_state(pid_t pid, int thread_folder, void *context) {
+    const struct state_visit *wanted = context;
+    char line[LINE_BYTES];
+    const char *after_name = read_line(thread_folder, "stat", line) ? strrchr(line, ')') : NULL;
+    if (after_name && after_name[1])
+        wanted->visit(pid, after_name[2], wanted->context);
+}
+
+void for_each_state(state_visitor *visit, void *context) {
+    for_each_thread(NULL, visit_state, &(struct state_visit){visit, context});
+}

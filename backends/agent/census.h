@@ -28,3 +28,7 @@ int open_family_namespace(pid_t pid);
 int signal_family(const struct family *family, int number);
 // The longest that any of its threads has stood ready to run without a CPU.
 int64_t longest_run_delay_ns(const struct family *family);
+
+// Visits each thread but the agent's, with its process and the letter of its state.
+typedef void state_visitor(pid_t pid, char state, void *context);
+void for_each_state(state_visitor *visit, void *context);

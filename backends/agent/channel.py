@@ -25,6 +25,8 @@ class Channel(asyncio.Protocol):
         self._received = bytearray()
         self._asked: dict[int, asyncio.Future[Fields]] = {}
         self._last_id = 0
+        self._held: list[bytes] = []
+        self._write: Callable[[bytes], None] = self._held.append
         self._why_lost = "the sandbox's agent has died"
         self.closed = asyncio.Event()
         self.on_closed: Callable[[str], None] | None = None
@@ -42,7 +44,7 @@ class Channel(asyncio.Protocol):
             return reply
         self._last_id = self._last_id % 0xFFFFFFFF + 1
         self._asked[self._last_id] = reply
-        self._transport.write(HEADER.pack(len(fields), self._last_id, verb, wait_ms) + fields)
+        self._write(HEADER.pack(len(fields), self._last_id, verb, wait_ms) + fields)
         return reply
 
     def tell(self, verb: int, fields: bytes = b"") -> None:
@@ -51,11 +53,24 @@ class Channel(asyncio.Protocol):
         if not reply.cancel():
             reply.exception()
 
+    def hold(self) -> None:
+        """Keep later requests back, in order."""
+        self._write = self._held.append
+
+    def release(self, first: int) -> asyncio.Future[Fields]:
+        """Ask `first`, and then send what was held."""
+        held, self._held, self._write = self._held, [], self._transport.write
+        reply = self.ask(first)
+        if not self._transport.is_closing():
+            self._transport.writelines(held)
+        return reply
+
     def close(self) -> None:
         self._transport.abort()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._write = self._transport.write
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.closed.set()

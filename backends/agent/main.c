@@ -135,6 +135,8 @@ static _Noreturn void exec_launcher(void) {
 }
 
 int main(int argc, char **argv) {
+    if (argc && !strcmp(basename(argv[0]), "dsnap"))
+        return run_dsnap(argc, argv);
     if (argc < 2)
         run_launcher();
     if (!strcmp(argv[1], "--userns")) {

@@ -1,4 +1,7 @@
 // The steps that build a sandbox's tree of mounts.
+#include <linux/loop.h>
+#include <stdio.h>
+#include <sys/ioctl.h>
 #include <sys/mount.h>
 #include <sys/stat.h>
 
@@ -19,6 +22,34 @@ enum { RECURSIVE = 1, IDMAP_IF_ABLE = 2 };
 int step_mount(const struct step *step) {
     // `other` is the filesystem type, or the source of a bind.
     return mount(step->other, step->path, step->other, step->a, step->text.data);
+}
+
+// The device frees itself when its last user goes, be that this descriptor or a mount.
+static int open_loop_device(const char *file, char device[32]) {
+    enum { ATTEMPTS = 64 };
+    scoped_fd backing = open(file, O_RDONLY | O_CLOEXEC);
+    scoped_fd control = backing < 0 ? -1 : open("/dev/loop-control", O_RDWR | O_CLOEXEC);
+    struct loop_config config = {.fd = backing,
+                                 .info.lo_flags = LO_FLAGS_READ_ONLY | LO_FLAGS_AUTOCLEAR};
+    for (int attempt = 0; control >= 0 && attempt < ATTEMPTS; attempt++) {
+        int number = ioctl(control, LOOP_CTL_GET_FREE);
+        snprintf(device, 32, "/dev/loop%d", number);
+        scoped_fd loop = number < 0 ? -1 : open(device, O_RDONLY | O_CLOEXEC);
+        if (loop >= 0 && ioctl(loop, LOOP_CONFIGURE, &config) == 0)
+            return take_fd(&loop);
+        // Busy if someone else took it first.
+        if (errno != EBUSY)
+            break;
+    }
+    return -1;
+}
+
+int step_mount_image(const struct step *step) {
+    char device[32];
+    scoped_fd loop = step->a ? open_loop_device(step->other, device) : -1;
+    if (step->a && loop < 0)
+        return -1;
+    return mount(step->a ? device : step->other, step->path, "erofs", MS_RDONLY | MS_NODEV, "");
 }
 
 static int set_attributes(int tree, int recursive, uint64_t attributes, int userns) {

@@ -78,7 +78,8 @@ static int step_make_device(const struct step *step) {
 }
 
 static int step_set_xattr(const struct step *step) {
-    return lsetxattr(step->path, step->other, step->text.data, step->text.length, 0);
+    int result = lsetxattr(step->path, step->other, step->text.data, step->text.length, 0);
+    return result < 0 && step->a && errno == ENOTSUP ? 0 : result;
 }
 
 static int step_chmod(const struct step *step) {
@@ -136,6 +137,38 @@ static int step_umask(const struct step *step) {
     return 0;
 }
 
+static int step_make_node(const struct step *step) {
+    return mknod(step->path, step->a, step->b);
+}
+
+static int step_link(const struct step *step) {
+    return linkat(AT_FDCWD, step->other, AT_FDCWD, step->path, 0);
+}
+
+static int step_set_time(const struct step *step) {
+    struct timespec times[] = {{step->a, step->b}, {step->a, step->b}};
+    return utimensat(AT_FDCWD, step->path, times, AT_SYMLINK_NOFOLLOW);
+}
+
+static int step_await_text(const struct step *step) {
+    scoped_fd fd = open(step->path, O_RDONLY | O_CLOEXEC);
+    for (int64_t waited_us = 0, pause_us = 50; waited_us < step->a * 1000; waited_us += pause_us) {
+        char text[256] = {0};
+        if (fd < 0 || pread(fd, text, sizeof text - 1, 0) < 0)
+            return -1;
+        if (strstr(text, step->text.data))
+            return 0;
+        usleep(pause_us += pause_us < 5000 ? pause_us : 0);
+    }
+    return errno = ETIME, -1;
+}
+
+// `run_plan` acts on it.
+static int step_finally(const struct step *step) {
+    (void)step;
+    return 0;
+}
+
 // In the order of plan.py's `_Op`. New steps go last: a running agent may be a release behind.
 static step_function *const STEPS[] = {
     step_close,          step_open,
@@ -155,6 +188,10 @@ static step_function *const STEPS[] = {
     step_become,         step_capabilities,
     step_seccomp,        step_landlock_new,
     step_landlock_allow, step_landlock_enforce,
+    step_make_node,      step_link,
+    step_set_time,       set_owner,
+    step_mount_image,    step_await_text,
+    step_finally,        step_copy_out,
 };
 
 int run_plan(struct text plan, struct text *failed) {
@@ -172,6 +209,12 @@ int run_plan(struct text plan, struct text *failed) {
         *failed = read_text(&reader);
         if (reader.bad || op >= sizeof STEPS / sizeof *STEPS)
             return EPROTO;
+        if (STEPS[op] == step_finally) {
+            int error = run_plan((struct text){reader.at, reader.end - reader.at}, failed);
+            struct text failed_last;
+            int last_error = run_plan(step.text, &failed_last);
+            return error || !last_error ? error : (*failed = failed_last, last_error);
+        }
         if (STEPS[op](&step) < 0 && (errno > 62 || !(harmless_errnos >> errno & 1)))
             return errno;
     }

@@ -18,6 +18,10 @@ enum { MAX_UNSENT_INPUT_BYTES = 1 << 20 };
 static struct process *processes;
 static bool has_children;
 
+struct process *first_process(void) {
+    return processes;
+}
+
 struct process *find_process(const char *key) {
     struct process *process = processes;
     while (process && (!process->key || strcmp(process->key, key)))

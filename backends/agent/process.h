@@ -48,6 +48,7 @@ struct process {
     int64_t started_ms, duration_ms, started_realtime_ns, run_delay_ns;
 };
 
+struct process *first_process(void);
 struct process *find_process(const char *key);
 
 // The steps of every request that starts something. `new_process` reads the fields that they

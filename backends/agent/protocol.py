@@ -5,7 +5,7 @@ A command has a key, and one that the agent does not have raises `ProcessLookupE
 
 import asyncio
 import errno
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from enum import IntEnum, auto
 from typing import Literal, TypeVar
 
@@ -21,6 +21,7 @@ from dsec.units import MIB
 
 # A command that waits for its reader also keeps what was in its pipe when it ended.
 _LARGEST_PIPE_BYTES = MIB
+_MAX_DSNAP_BYTES = 60_000
 _WATCHING, _CONSUMING, _GIVING_UP = range(3)
 _ENTRY_KINDS = {"folder": 0, "symlink": 1, "hardlink": 2}
 
@@ -45,6 +46,10 @@ class Verb(IntEnum):
     SET_ATTRIBUTES = auto()
     RUN_IN_SHELL = auto()
     CONNECT = auto()
+    PAUSE = auto()
+    RESUME = auto()
+    AWAIT_DSNAP = auto()
+    ANSWER_DSNAP = auto()
 
 
 class Agent:
@@ -73,6 +78,26 @@ class Agent:
     async def connect(self, key: str, bounds: Bounds, port: int, data: bytes) -> None:
         """Send `data` to a port on loopback. What comes back is the stdout of `key`."""
         await self.channel.ask(Verb.CONNECT, pack(key) + bytes(bounds) + pack(port, data))
+
+    async def pause(self, by_signal: bool, wait_s: float) -> bool:
+        """Hold all later requests until `resume`, and say whether any process runs.
+
+        By then each is in its cgroups, and with `by_signal` has stopped.
+        """
+        reply = self.channel.ask(Verb.PAUSE, pack(by_signal), int(wait_s * 1000))
+        self.channel.hold()
+        return bool(await _parsed(reply, Fields.number))
+
+    async def resume(self) -> None:
+        await self.channel.release(first=Verb.RESUME)
+
+    def await_dsnap(self) -> Awaitable[tuple[int, bytes]]:
+        """The number of a `dsnap` inside, and the name that it asks for. It is sent at once."""
+        return _parsed(self.channel.ask(Verb.AWAIT_DSNAP), lambda got: (got.count(), got.data()))
+
+    def answer_dsnap(self, number: int, exit_code: int, text: str) -> None:
+        answer = bytes([exit_code]) + text.encode(errors="replace")[:_MAX_DSNAP_BYTES]
+        self.channel.tell(Verb.ANSWER_DSNAP, pack(number, answer))
 
     async def has(self, key: str) -> bool:
         try:

@@ -11,10 +11,12 @@ from dsec.backends.agent.channel import AgentLost
 from dsec.backends.agent.launcher import connect
 from dsec.backends.agent.messages import Confinement
 from dsec.backends.agent.protocol import Agent
+from dsec.backends.container.packer import Packer, Subject
 from dsec.backends.container.recipe import command_steps
-from dsec.backends.interface import User
+from dsec.backends.interface import SnapshotSpec, User
 from dsec.plan import Owner, Plan
 from dsec.qos.limits import Limiter, Limits, OomKills, OomWatch, Usage
+from dsec.stacks import Packed
 
 # How long an agent gets to answer or to exit, before it counts as hung.
 AGENT_PATIENCE_S = 30
@@ -28,10 +30,14 @@ class Handle(msgspec.Struct, frozen=True, kw_only=True):
     owner: Owner
     id_count: int
     sink_slots: tuple[int, int]
+    # What it holds in the node's cache of layers.
+    held: tuple[str, ...] = ()
 
 
 class Container:
-    def __init__(self, agent: Agent, socket_path: str, handle: Handle, limiter: Limiter) -> None:
+    def __init__(
+        self, agent: Agent, socket_path: str, handle: Handle, limiter: Limiter, packer: Packer
+    ) -> None:
         self.agent = agent
         self.user = User(*handle.owner)
         self.id_count = handle.id_count
@@ -39,16 +45,18 @@ class Container:
         self._socket_path = socket_path
         self._handle = handle
         self._limiter = limiter
+        self._packer = packer
         self._oom_watch = OomWatch(handle.limits, limiter.pool)
 
     @classmethod
-    async def recover(cls, socket_path: str, saved: bytes, limiter: Limiter) -> "Container":
-        handle = msgspec.msgpack.decode(saved, type=Handle)
+    async def recover(
+        cls, socket_path: str, handle: Handle, limiter: Limiter, packer: Packer
+    ) -> "Container":
         agent = await reach(socket_path)
         if agent is None:
             raise AgentLost("the sandbox died while its node's daemon was away")
         limiter.adopt(handle.limits)
-        return cls(agent, socket_path, handle, limiter)
+        return cls(agent, socket_path, handle, limiter, packer)
 
     @property
     def handle(self) -> bytes:
@@ -65,6 +73,10 @@ class Container:
 
     def oom_kills(self) -> OomKills:
         return self._oom_watch.kills()
+
+    async def snapshot(self, spec: SnapshotSpec) -> Packed:
+        folder, handle = os.path.dirname(self._socket_path), self._handle
+        return await self._packer.pack(Subject(folder, self.agent, handle.pid, handle.limits), spec)
 
     async def stop(self) -> None:
         self._limiter.release(self._handle.limits)

@@ -5,28 +5,36 @@ import hashlib
 import logging
 import os
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from pathlib import Path
+
+import msgspec
 
 from dsec.backends.agent.launcher import Launcher
 from dsec.backends.container import host_sockets, kernel_folders, recipe, syscalls
 from dsec.backends.container.container import Container, Handle, dismiss, reach
 from dsec.backends.container.idmaps import ID_COUNT, Ids
+from dsec.backends.container.packer import Packer
 from dsec.backends.container.remover import Remover
 from dsec.backends.interface import SandboxSpec, Surroundings
 from dsec.config import NodeConfig
 from dsec.errors import Unsupported
-from dsec.fsmount.host_image import HostAccess, HostImage
-from dsec.home import NodeHome
+from dsec.fsmount.host_image import HostAccess, HostImage, View
+from dsec.fsmount.owners import Owners
+from dsec.fsmount.stacker import Root, Stacker
+from dsec.home import Home, NodeHome
 from dsec.plan import Mount, Plan
 from dsec.qos import cgroups
+from dsec.qos.freezer import Freezer
 from dsec.qos.limits import Allowance, Limiter
 from dsec.spec import Stack
+from dsec.store.folder import FolderStore
+from dsec.store.layers import LayerStore
 from dsec.units import MIB
 
 _PROBE = SandboxSpec(
     name="probe",
-    surroundings=Surroundings(stack=Stack(), account=None),
+    surroundings=Surroundings(stack=Stack(on_host=True), account=None),
     allowance=Allowance(cpu_millis=1000, memory_bytes=64 * MIB, processes=16),
 )
 
@@ -41,10 +49,12 @@ async def open_containers(
     name = f"dsec-{node.path.name}-{hashlib.sha256(bytes(node.path)).hexdigest()[:8]}"
     try:
         tree = cgroups.claim_tree(name, node.cgroups)
-        backend = ContainerBackend(recipe.Site(Ids.find(config.first_id), home), node, tree)
+        site = recipe.Site(Ids.find(config.first_id), home)
+        backend = ContainerBackend(site, node, tree, config, name)
         try:
             yield backend
         finally:
+            backend.stacker.close()
             backend.close()
             backend.pool.close()
     finally:
@@ -55,7 +65,14 @@ async def open_containers(
 class ContainerBackend:
     name = "container"
 
-    def __init__(self, site: recipe.Site, node: NodeHome, tree: cgroups.CgroupTree) -> None:
+    def __init__(
+        self,
+        site: recipe.Site,
+        node: NodeHome,
+        tree: cgroups.CgroupTree,
+        config: NodeConfig,
+        cgroup_name: str,
+    ) -> None:
         self._site = site
         self._folder = str(node.sandboxes)
         self._mounts = node.path / "mounts"
@@ -65,13 +82,18 @@ class ContainerBackend:
         tops, groups = cgroups.noted_tops(node.cgroups), ("", f"/{cgroups.SHARED}")
         parents = [f"{top}/sandboxes{group}" for top in tops for group in groups]
         self._remover = Remover(self._run, parents, self._folder)
+        owners = Owners(site.ids.privileged, site.ids.first, site.ids.count)
+        store = LayerStore(FolderStore(Home(site.home).store))
+        self.stacker = Stacker(node.layers, store, config, owners, self._run)
+        self._freezer = Freezer(cgroup_name, node.cgroups, self._remover.add_parent)
+        self._packer = Packer(self.stacker, self._freezer, self._run)
         self._launcher: Launcher | None = None
         self._starting_launcher = asyncio.Lock()
         self._idmapped = site.ids.privileged
 
     @property
     def features(self) -> list[str]:
-        return self._limiter.features
+        return [*self._limiter.features, f"layers-{self.stacker.way}"]
 
     @property
     def lacks(self) -> list[str]:
@@ -82,6 +104,8 @@ class ContainerBackend:
             "image shows all of its folders that you can read.": not self._site.ids.has_range,
             "No Landlock for Unix sockets: a host job or a bind can reach a socket outside /run "
             "and /tmp that was made after its job started.": not host_sockets.blocks_every_socket(),
+            "No EROFS mounts: a layer is unpacked before its first use on a node, which takes "
+            "longer.": self.stacker.way == "unpacked",
         }
         return [*self._limiter.lacks, *(text for text, applies in gaps.items() if applies)]
 
@@ -101,13 +125,15 @@ class ContainerBackend:
             self._idmapped = False
             self.close()
             await self.probe()
+        else:
+            await self.stacker.probe(self._idmapped)
 
     async def start(self, spec: SandboxSpec) -> Container:
         launcher, seen = await self._live_launcher(), spec.surroundings
         folder = f"{self._folder}/{spec.name}"
         limits = self._limiter.grant(spec.name, spec.allowance)
         try:
-            async with self._host.view(seen.known_since) if seen.stack else nullcontext() as view:
+            async with self._root(spec) as view:
                 plan = Plan()
                 plan.chdir(folder)
                 limits.create(plan)
@@ -125,21 +151,34 @@ class ContainerBackend:
             owner=recipe.owner_inside(seen),
             id_count=self._site.ids.count if seen.stack else 0,
             sink_slots=recipe.sink_slots(spec.output_files),
+            held=view.held if isinstance(view, Root) else (),
         )
-        return Container(agent, self._socket(spec.name), handle, self._limiter)
+        return Container(agent, self._socket(spec.name), handle, self._limiter, self._packer)
 
     async def recover(self, name: str, handle: bytes) -> Container:
-        return await Container.recover(self._socket(name), handle, self._limiter)
+        saved = msgspec.msgpack.decode(handle, type=Handle)
+        self.stacker.cache.hold(name, saved.held)
+        self._freezer.thaw(name, saved.limits)
+        return await Container.recover(self._socket(name), saved, self._limiter, self._packer)
 
     async def remove(self, name: str) -> None:
         if agent := await reach(self._socket(name)):
             await dismiss(agent)
+        self.stacker.cache.release(name)
         await self._remover.remove(name)
 
     def close(self) -> None:
         if self._launcher:
             self._launcher.close()
         self._launcher = None
+
+    def _root(self, spec: SandboxSpec) -> AbstractAsyncContextManager[View | Root | None]:
+        seen = spec.surroundings
+        if seen.stack is None:
+            return nullcontext()
+        if not seen.stack.layers:
+            return self._host.view(seen.known_since)
+        return self.stacker.root(spec.name, seen.stack, seen.network == "none", seen.known_since)
 
     def _socket(self, name: str) -> str:
         return f"{self._folder}/{name}/agent.sock"
@@ -180,4 +219,5 @@ class ContainerBackend:
             id_map=ids.sealed_map if self._idmapped else None,
         )
         self._host = HostImage(access, self._mounts, recipe.MOUNTS, launcher.run)
+        self.stacker.use_launcher(self._host, self._mounts, recipe.MOUNTS, launcher.run)
         return launcher

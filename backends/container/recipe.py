@@ -16,6 +16,7 @@ from dsec.errors import InvalidRequest, LimitExceeded, Unsupported
 from dsec.fsmount.host_image import View
 from dsec.fsmount.overlay import mount_root
 from dsec.fsmount.skeleton import HOSTNAME, SYSTEM_FOLDERS
+from dsec.fsmount.stacker import Root
 from dsec.plan import ABSENT, NO_SLOT, SLOT_COUNT, Mount, Namespace, Owner, Plan
 from dsec.qos.limits import SLOTS_USED
 from dsec.spec import Account, Bind
@@ -78,7 +79,9 @@ def open_output_files(plan: Plan, site: Site, seen: Surroundings, files: OutputF
 
 
 @lru_cache(maxsize=64)
-def isolation_steps(site: Site, seen: Surroundings, view: View | None, memory_bytes: int) -> bytes:
+def isolation_steps(
+    site: Site, seen: Surroundings, view: View | Root | None, memory_bytes: int
+) -> bytes:
     """From a clone that sees all that the launcher does, to an agent."""
     plan = Plan()
     own_network = seen.network == "none"
@@ -104,7 +107,9 @@ def isolation_steps(site: Site, seen: Surroundings, view: View | None, memory_by
     kernel_folders.mount_kernel_folders(plan, MOUNTS, _ROOT, memory_bytes)
     size_bytes = memory_bytes + _PLATFORM_FILES_BYTES
     options = f"mode=755,uid={owner[0]},gid={owner[1]},size={size_bytes}"
-    plan.mount("tmpfs", _ROOT + PLATFORM_FOLDER, _DATA_ONLY, options)
+    # No symlink of an image may be followed while the host's root is still this one.
+    platform_folder = view.platform_folder if isinstance(view, Root) else PLATFORM_FOLDER
+    plan.mount("tmpfs", _ROOT + platform_folder, _DATA_ONLY, options)
     if own_network:
         _bring_up_loopback(plan, site.ids if view else None)
     plan.new_userns(_USERNS, f"{_ROOT}/proc", *maps)
@@ -115,7 +120,8 @@ def isolation_steps(site: Site, seen: Surroundings, view: View | None, memory_by
     plan.pivot(_ROOT)
     plan.umask(0o022)
     _attach_binds(plan, binds, owner)
-    _hide_from(plan, site, binds, whole_host=not view)
+    on_host = not isinstance(view, Root) or view.on_host
+    _hide_from(plan, site, binds, whole_host=not view, on_host=on_host)
     if not view:
         plan.mount("tmpfs", "/run", Mount.REMOUNT | Mount.BIND | Mount.READ_ONLY | _DATA_ONLY)
     if binds or not view or not own_network:
@@ -200,9 +206,9 @@ def _attach_binds(plan: Plan, binds: list[Bind], owner: Owner) -> None:
         plan.act_as(0, 0)
 
 
-def _hide_from(plan: Plan, site: Site, binds: list[Bind], whole_host: bool) -> None:
+def _hide_from(plan: Plan, site: Site, binds: list[Bind], whole_host: bool, on_host: bool) -> None:
     """Cover the cluster's home and the host's sockets, wherever they show."""
-    shown = ["/"] if whole_host else [f"/{name}" for name in SYSTEM_FOLDERS]
+    shown = ["/"] if whole_host else [f"/{name}" for name in SYSTEM_FOLDERS if on_host]
     windows = {path: path for path in shown} | {bind.target: bind.source for bind in binds}
 
     def places(path: PurePosixPath) -> set[str]:

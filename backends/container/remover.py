@@ -17,6 +17,9 @@ class Remover:
         self._folder = folder
         self._gathering: tuple[list[str], asyncio.Future[bool]] | None = None
 
+    def add_parent(self, cgroup: str) -> None:
+        self._cgroup_parents.append(cgroup)
+
     async def remove(self, name: str) -> None:
         """The first caller runs the plan for all who come while it waits."""
         if self._gathering:

@@ -1,0 +1,167 @@
+"""Takes snapshots: copies the writable layer out while all is at rest, then makes a layer of it."""
+
+import asyncio
+import errno
+import os
+from contextlib import ExitStack
+from functools import partial
+from typing import IO, NamedTuple
+from weakref import WeakValueDictionary
+
+from msgspec.structs import replace
+
+from dsec.backends.agent.protocol import Agent
+from dsec.backends.interface import SnapshotSpec
+from dsec.errors import Conflict, DSecError, LimitExceeded, StorageFailed
+from dsec.fsmount.cache import in_thread
+from dsec.fsmount.composition import read_fitted
+from dsec.fsmount.dropping import Rule, rules_for
+from dsec.fsmount.overlay import writable_layers
+from dsec.fsmount.stacker import Stacker
+from dsec.fsmount.trees.depth import add_layer
+from dsec.fsmount.trees.model import MAX_PATH_DEPTH, show_path
+from dsec.fsmount.trees.stored import put_tree
+from dsec.fsmount.writable_layer import Changes
+from dsec.plan import Plan, RunPlan
+from dsec.qos.freezer import Freezer, freeze_for_the_rest, gather
+from dsec.qos.limits import Limits
+from dsec.spec import Stack
+from dsec.stacks import Packed
+from dsec.units import format_size
+
+_AT_ONCE = 4
+_PAUSE_PATIENCE_S = 10
+_INDEX, _CONTENTS = 0, 1
+
+
+class Subject(NamedTuple):
+    """The container that is packed."""
+
+    folder: str
+    agent: Agent
+    pid: int
+    limits: Limits
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.folder)
+
+
+class Packer:
+    def __init__(self, stacker: Stacker, freezer: Freezer, run: RunPlan) -> None:
+        self._stacker = stacker
+        self._freezer = freezer
+        self._run = run
+        self._turns = asyncio.Semaphore(_AT_ONCE)
+        self._busy: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    async def pack(self, subject: Subject, spec: SnapshotSpec) -> Packed:
+        async with self._busy.setdefault(subject.folder, asyncio.Lock()), self._turns:
+            fitted, etc = await self._base(spec.stack)
+            rules = rules_for(spec.packing, etc, spec.workdir, spec.home)
+            with ExitStack() as files:
+                try:
+                    uppers = writable_layers(subject.folder)
+                    copy = [_scratch_file(files, subject.folder) for _ in (_INDEX, _CONTENTS)]
+                    await self._copy(subject, spec, rules, uppers, copy)
+                except OSError as error:
+                    raise _explained(error, spec) from None
+                return await in_thread(partial(self._store, spec, fitted, rules, uppers, copy))
+
+    async def _base(self, stack: Stack) -> tuple[tuple[str, ...], str]:
+        """The layers as they are mounted, since the changes are to those, and where /etc is."""
+        if not stack.layers:
+            return (), "/etc"
+        found = await self._stacker.composition(stack, own_network=True)
+        derived = set(found.fitted) - set(stack.layers)
+        if derived and not await in_thread(lambda: all(map(self._stacker.store.touch, derived))):
+            found = await self._stacker.composition(stack, own_network=True, fresh=True)
+        return found.fitted, show_path(found.etc)
+
+    async def _copy(
+        self,
+        subject: Subject,
+        spec: SnapshotSpec,
+        rules: list[Rule],
+        uppers: dict[str, str],
+        copy: list[IO[bytes]],
+    ) -> None:
+        plan, limits = Plan(), subject.limits
+        for slot, file in enumerate(copy):
+            plan.open(slot, file.name, os.O_WRONLY)
+            plan.remove_tree(file.name)
+        by_cgroup = self._freezer.can_freeze(limits)
+        try:
+            if await subject.agent.pause(not by_cgroup, _PAUSE_PATIENCE_S) and by_cgroup:
+                cgroup = self._freezer.prepare(subject.name, limits)
+                if limits.version == 1:
+                    await in_thread(partial(gather, limits, cgroup))
+                freeze_for_the_rest(plan, cgroup, limits.version)
+            for folder, upper in uppers.items():
+                # Only under root can a folder be renamed in place.
+                is_privileged = self._stacker.owners.privileged
+                plan.copy_out(
+                    _INDEX,
+                    upper,
+                    f"/proc/{subject.pid}/root/{folder}" if is_privileged else "",
+                    folder,
+                    globs=[rule.glob for rule in rules],
+                    most_bytes=spec.most_bytes,
+                    most_entries=spec.most_files,
+                )
+            await self._run(plan)
+        except DSecError:
+            self._freezer.thaw(subject.name, limits)
+            raise
+        finally:
+            # Its answer also shows that the agent lived throughout, so the pid was its own.
+            await subject.agent.resume()
+
+    def _store(
+        self,
+        spec: SnapshotSpec,
+        fitted: tuple[str, ...],
+        rules: list[Rule],
+        uppers: dict[str, str],
+        copy: list[IO[bytes]],
+    ) -> Packed:
+        store, stack = self._stacker.store, spec.stack
+        below = partial(read_fitted, store, fitted, stack.on_host)
+        changes = Changes(self._stacker.owners, rules, below)
+        changes.read(copy[_INDEX].read(), copy[_CONTENTS].fileno())
+        dropped = changes.drop()
+        for folder in filter(None, uppers):
+            changes.drop_untouched(folder)
+        if spec.packing.kind == "image":
+            stack = replace(stack, layers=add_layer(store, fitted, put_tree(store, changes.tree)))
+        else:
+            changes.fit_any_image()
+            stack = Stack(layers=(put_tree(store, changes.tree),), workdir=stack.workdir)
+        return Packed(stack=stack, dropped=dropped)
+
+
+def _scratch_file(files: ExitStack, folder: str) -> IO[bytes]:
+    """It has a name only until the plan has opened it."""
+    path = f"{folder}/copy-{os.urandom(8).hex()}"
+    file = files.enter_context(open(path, "x+b"))  # noqa: SIM115
+    files.callback(lambda: os.path.lexists(path) and os.unlink(path))  # type: ignore[func-returns-value]
+    return file
+
+
+def _explained(error: OSError, spec: SnapshotSpec) -> DSecError:
+    advice = "remove some, or exclude them"
+    match error.errno:
+        case errno.EFBIG:
+            return LimitExceeded(
+                f"the changed files are over the limit of {format_size(spec.most_bytes)} "
+                f"(limits.snapshot_bytes), with the holes of sparse ones; {advice}"
+            )
+        case errno.EMLINK:
+            return LimitExceeded(
+                f"over {spec.most_files} files have changed (limits.snapshot_files); remove some"
+            )
+        case errno.ENAMETOOLONG:
+            return LimitExceeded(f"a changed path has over {MAX_PATH_DEPTH} names; remove it")
+        case errno.ETIME:
+            return Conflict("the sandbox's processes did not come to rest; try again")
+    return StorageFailed(f"can't {error.filename or 'copy the changes'}: {error.strerror}")
