@@ -24,15 +24,21 @@ class Swept(NamedTuple):
 
 
 def sweep(
-    store: FolderStore, layers: Collection[str], uploads: Collection[str], idle_s: float
+    store: FolderStore,
+    layers: Collection[str],
+    uploads: Collection[str],
+    idle_s: float,
+    now_ns: int | None = None,
 ) -> Swept:
     """Keep these layers and uploads, and all that was written or touched in the last `idle_s`.
 
     A build touches all that it reuses. So `idle_s` must reach back to the start of the oldest
     build or snapshot whose result is not among `layers`. Whoever comes to need an old layer or
     upload while this runs must touch it first. It blocks.
+
+    `idle_s` counts back from `now_ns`: the store's time before the needs were looked up.
     """
-    now_ns = store.now_ns()
+    now_ns = now_ns or store.now_ns()
     before_ns = now_ns - int(idle_s * 1e9)
 
     def delete(unneeded: Iterable[Listed]) -> list[Listed]:

@@ -1,6 +1,5 @@
 """Carries out one request."""
 
-import asyncio
 from collections.abc import Callable
 from functools import reduce
 from itertools import takewhile
@@ -60,4 +59,4 @@ def _import(shop: Workshop, source: AnySource, request: Request) -> Stack:
     # aiohttp takes longer to load than a workspace takes to build.
     from dsec.fsmount.build.pull import pull
 
-    return asyncio.run(pull(shop, source, request.credentials, request.registry))
+    return pull(shop, source, request.credentials, request.registry)

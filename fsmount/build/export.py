@@ -119,6 +119,8 @@ def _add_blob(target: IO[bytes], media_type: str, pieces: Iterable[bytes]) -> Bl
 def _plain_header(path: str, size_bytes: int) -> bytes:
     member = TarInfo(path)
     member.size = size_bytes
+    # skopeo unpacks the archive with its owners, and without root fails on another's.
+    member.uid, member.gid = os.geteuid(), os.getegid()
     # This format has any size in one block.
     return member.tobuf(tarfile.GNU_FORMAT)
 

@@ -21,7 +21,13 @@ from dsec.stacks import Credentials, FromRegistry
 _CONCURRENT_DOWNLOADS = 3
 
 
-async def pull(
+def pull(
+    shop: Workshop, source: FromRegistry, credentials: Credentials | None, config: RegistryConfig
+) -> Stack:
+    return asyncio.run(_pull(shop, source, credentials, config))
+
+
+async def _pull(
     shop: Workshop, source: FromRegistry, credentials: Credentials | None, config: RegistryConfig
 ) -> Stack:
     async with open_repository(source.registry, source.repository, credentials, config) as remote:
