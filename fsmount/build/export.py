@@ -61,6 +61,7 @@ def export(store: LayerStore, stack: Stack, name: str, target: IO[bytes]) -> Non
             f"{name} lies on the image `host`, which is the node's own files and is not exported; "
             "start from an imported image, or pack the changes alone with --as"
         )
+    target.write(_plain_header("blobs/", 0) + _plain_header("blobs/sha256/", 0))
     layers, below = [], merge([])
     for layer in stack.layers:
         tree = read_tree(store, layer)
@@ -119,6 +120,8 @@ def _add_blob(target: IO[bytes], media_type: str, pieces: Iterable[bytes]) -> Bl
 def _plain_header(path: str, size_bytes: int) -> bytes:
     member = TarInfo(path)
     member.size = size_bytes
+    if path.endswith("/"):
+        member.type, member.mode = tarfile.DIRTYPE, 0o755
     # skopeo unpacks the archive with its owners, and without root fails on another's.
     member.uid, member.gid = os.geteuid(), os.getegid()
     # This format has any size in one block.

@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from dsec.fsmount.erofs.reader import read_image
 from dsec.fsmount.erofs.writer import lay_out
 from dsec.fsmount.trees.host import host_tree
-from dsec.fsmount.trees.merge import lay_over, merge
+from dsec.fsmount.trees.merge import merge
 from dsec.fsmount.trees.model import Folder
-from dsec.fsmount.trees.relocate import relocate
 from dsec.store.layers import LayerStore
 
 
@@ -26,14 +25,3 @@ def read_stack(store: LayerStore, layers: Iterable[str], on_host: bool) -> Folde
     """The merged tree, as a sandbox of these layers sees it."""
     bottom = [host_tree()] if on_host else []
     return merge([*bottom, *(read_tree(store, layer) for layer in layers)])
-
-
-def fit_layers(store: LayerStore, below: Folder, layers: Iterable[str]) -> tuple[str, ...]:
-    """The layers of a workspace and toolkits, each relocated if it must be to lie over `below`."""
-    fitted = []
-    for layer in layers:
-        tree = read_tree(store, layer)
-        moved = relocate(tree, below)
-        fitted.append(layer if moved is tree else put_tree(store, moved))
-        below = lay_over(below, moved)
-    return tuple(fitted)

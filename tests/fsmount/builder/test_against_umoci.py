@@ -155,3 +155,10 @@ def test_a_diff_on_the_host_image_knows_its_files(builder):
         {"change": "deleted", "path": "/etc/group"},
         {"change": "changed", "path": "/etc/passwd"},
     ]
+
+
+def test_a_diff_of_unrelated_stacks_leaves_out_what_is_equal(builder):
+    trees = (folder({"same": b"1", "link": link("same"), "other": data}) for data in (b"a", b"b"))
+    before, after = ((put_tree(builder.store, tree),) for tree in trees)
+    listed = json.loads(builder.file(Diff(before=before, after=after)))
+    assert listed == [{"change": "changed", "path": "/other"}]

@@ -7,7 +7,7 @@ from dsec.fsmount.trees.host import host_tree
 from dsec.fsmount.trees.merge import merge
 from dsec.fsmount.trees.model import WHITEOUT, find
 from dsec.fsmount.trees.relocate import relocate
-from dsec.fsmount.trees.stored import fit_layers, put_tree, read_stack
+from dsec.fsmount.trees.stored import put_tree, read_stack
 from dsec.store.folder import FolderStore
 from dsec.store.layers import LayerStore
 from tests.support.trees import contents, folder, link
@@ -56,12 +56,9 @@ def test_files_that_would_land_on_each_other_are_refused():
         over_debian(folder({"var": {"loop": {"a": b""}}}))
 
 
-def test_a_toolkit_is_fitted_to_the_host_and_to_the_toolkits_below_it(store):
-    trees = [{"current": link("/opt")}, {"current": {"a": b"1"}, "var": {"run": {"b": b"2"}}}]
-    layers = [put_tree(store, folder(tree)) for tree in trees]
-    fitted = fit_layers(store, merge([host_tree(), folder({"opt": {}})]), layers)
-    assert fitted[0] == layers[0]
-    assert contents(read_stack(store, fitted[1:], False)) == {"opt/a": b"1", "run/b": b"2"}
+def test_a_layer_is_fitted_to_the_host_image():
+    fitted = relocate(folder({"var": {"run": {"pid": b"1"}}}), merge([host_tree()]))
+    assert contents(fitted) == {"run/pid": b"1"}
 
 
 def test_the_host_tree_has_only_public_files():
