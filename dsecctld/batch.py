@@ -8,9 +8,10 @@ from typing import NamedTuple, assert_never
 from msgspec import msgpack
 
 from dsec import link
-from dsec.dsecctld.db.changes import Cancellation, Changes, attempt_key
+from dsec.dsecctld.db.changes import Changes, TaskSnapshot, WaitingEnd, attempt_key
 from dsec.dsecctld.jobs import LiveJob
 from dsec.dsecctld.peers import Outbox, Peer
+from dsec.indices import IndexSet
 from dsec.scheduler import decisions as decided
 from dsec.scheduler.model import Attempt
 from dsec.states import State
@@ -69,10 +70,9 @@ class Batch:
             case decided.Recall(node):
                 self.send(node, link.Recall())
             case decided.CancelWaiting(job_id, indices):
-                job = self.jobs[job_id]
-                cancellation = Cancellation(job_id, indices, job.sequence + 1, time.time())
-                self.changes.cancelled.append(cancellation)
-                self._count_ends(job, State.CANCELLED, None, len(indices))
+                self._end_waiting(job_id, indices, State.CANCELLED, None)
+            case decided.FailWaiting(job_id, indices, reason):
+                self._end_waiting(job_id, indices, State.BOOT_FAIL, reason)
             case decided.Revive(job_id, indices):
                 self.changes.revived.append((job_id, indices))
                 self.changes.job_ends[job_id] = None
@@ -91,6 +91,8 @@ class Batch:
             cpu_millis=attempt.needs.cpu_millis,
             memory_bytes=attempt.needs.memory_bytes,
             time_limit_s=job.time_limit_s(attempt.id.task_index),
+            snapshot=job.header.terms.snapshot,
+            allow_snapshot=job.header.terms.allows_snapshot(attempt.id.task_index),
         )
         self.send(attempt.node.name, start, job.header.terms.largest_row_bytes)
 
@@ -112,6 +114,10 @@ class Batch:
         self.touched.add(job_id)
         if final:
             self._count_ends(job, conclusion.state, outcome.exit_code, 1)
+        if conclusion.state is State.COMPLETED and job.header.terms.snapshot and outcome.snapshot:
+            user, task = job.header.user, job.header.id_of(index)
+            snapshot = TaskSnapshot(conclusion.attempt, user, task, outcome.snapshot)
+            self.changes.snapshots.append(snapshot)
         self.changes.outcomes.append(
             {
                 **attempt_key(conclusion.attempt),
@@ -140,6 +146,14 @@ class Batch:
                 **conclusion.tries._asdict(),
             }
         )
+
+    def _end_waiting(
+        self, job_id: int, indices: IndexSet, state: State, reason: str | None
+    ) -> None:
+        job = self.jobs[job_id]
+        end = WaitingEnd(job_id, indices, state, reason, job.sequence + 1, time.time())
+        self.changes.waiting_ends.append(end)
+        self._count_ends(job, state, None, len(indices))
 
     def _count_ends(self, job: LiveJob, state: State, exit_code: int | None, count: int) -> None:
         job.sequence += count

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from dsec.config import Config
 from dsec.dsecctld.db.database import Database
 from dsec.dsecctld.identity import Tokens
+from dsec.dsecctld.images.catalog import Catalog
 from dsec.dsecctld.jobs import LiveJob
 from dsec.dsecctld.journal import Journal
 from dsec.dsecctld.peers import Peer
@@ -31,6 +32,8 @@ class Controller:
     peers: dict[str, Peer]
     journal: Journal
     watchers: Watchers
+
+    catalog: Catalog = field(default_factory=Catalog)
 
     # Held by whatever may end a task, so that a holder can read ended tasks and miss none.
     ending: asyncio.Lock = field(default_factory=asyncio.Lock)

@@ -9,25 +9,30 @@ from functools import cache, partial
 from typing import NamedTuple
 
 from msgspec import msgpack
+from msgspec.structs import replace
 from sqlalchemy import Connection, bindparam, select
 
 from dsec.api import MAX_CREATION_SANDBOXES, Created, Creation, ErrorReply
-from dsec.config import Defaults
+from dsec.config import Config
 from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.db.database import chunks
 from dsec.dsecctld.db.tables import attempts, sandbox_keys, tasks
 from dsec.dsecctld.idempotency import Receipt
 from dsec.dsecctld.identity import Caller, Principal
+from dsec.dsecctld.images.pinning import pinning
+from dsec.dsecctld.images.pins import Pin
+from dsec.dsecctld.images.waiting import admit
 from dsec.dsecctld.jobs import Header, LiveJob, Terms, Variant
 from dsec.dsecctld.recent import Recent, remember
 from dsec.dsecctld.room import check_queue_has_room, check_some_node_could, queue_refusal
-from dsec.dsecctld.vetting import label_texts, vet_interactive
+from dsec.dsecctld.vetting import label_texts, stack_count, vet_interactive
 from dsec.errors import DSecError, InvalidRequest, LimitExceeded, StorageFailed
 from dsec.indices import IndexSet
 from dsec.link import DefineJob
 from dsec.scheduler.jobs import on_cancel, on_submitted
 from dsec.scheduler.model import Needs
-from dsec.spec import DEFAULT_PROJECT, InteractiveSpec, JobSpec, Stack
+from dsec.spec import DEFAULT_PROJECT, InteractiveSpec, JobSpec
+from dsec.stacks import StackNames
 from dsec.states import State
 
 # A key is taken unless its task has ended without a start.
@@ -60,24 +65,29 @@ class _Vetted(NamedTuple):
     spec: InteractiveSpec
     encoded: bytes
     variant: Variant
+    names: StackNames
+    pin: Pin = Pin()
 
 
 async def create(
     ctl: Controller, caller: Caller, request: Creation, receipt: Receipt
 ) -> list[Created]:
     _check_shape(ctl, request)
-    vet = partial(_vet, request.specs, ctl.config.defaults)
+    vet = partial(_vet, request.specs, ctl.config)
     specs = _that_could_run(ctl, vet() if caller.is_brief else await asyncio.to_thread(vet))
-    if keys := {wanted.key for wanted in request.sandboxes if wanted.key}:
-        # With the lock held and the journal settled, no key is taken or freed unseen.
-        async with ctl.ending:
-            await ctl.journal.settle()
-            ctl.journal.check_writable()
-            read = partial(_taken_keys, caller.principal.user, keys)
-            taken = await ctl.database.read(read, brief=caller.is_brief)
-            reply, job = _enqueue(ctl, caller.principal, request, specs, taken)
-    else:
-        reply, job = _enqueue(ctl, caller.principal, request, specs, {})
+    stacks = dict.fromkeys(spec.names for spec in specs if isinstance(spec, _Vetted))
+    async with pinning(ctl, caller.principal.user, stacks, request.credentials) as pins:
+        specs = [_pinned(spec, pins) for spec in specs]
+        if keys := {wanted.key for wanted in request.sandboxes if wanted.key}:
+            # With the lock held and the journal settled, no key is taken or freed unseen.
+            async with ctl.ending:
+                await ctl.journal.settle()
+                ctl.journal.check_writable()
+                read = partial(_taken_keys, caller.principal.user, keys)
+                taken = await ctl.database.read(read, brief=caller.is_brief)
+                reply, job = _enqueue(ctl, caller.principal, request, specs, taken)
+        else:
+            reply, job = _enqueue(ctl, caller.principal, request, specs, {})
     try:
         await ctl.journal.commit(receipt(reply))
     except StorageFailed:
@@ -101,10 +111,10 @@ def _check_shape(ctl: Controller, request: Creation) -> None:
         raise InvalidRequest(f"a sandbox names a spec beyond the {len(request.specs)} given")
 
 
-def _vet(specs: list[InteractiveSpec], defaults: Defaults) -> list[_Vetted | DSecError]:
+def _vet(specs: list[InteractiveSpec], config: Config) -> list[_Vetted | DSecError]:
     def vet(given: InteractiveSpec) -> _Vetted | DSecError:
         try:
-            spec = vet_interactive(given, defaults)
+            spec = vet_interactive(given, config)
         except DSecError as error:
             return error
         assert spec.cpu_millis
@@ -116,8 +126,10 @@ def _vet(specs: list[InteractiveSpec], defaults: Defaults) -> list[_Vetted | DSe
             cpu_millis=spec.cpu_millis,
             memory_bytes=spec.memory_bytes,
             time_limit_s=spec.time_limit_s,
+            allow_snapshot=spec.allow_snapshot,
         )
-        return _Vetted(spec, _encode(spec), variant)
+        names = StackNames(image=spec.image, workspace=spec.workspace, toolkits=spec.toolkits)
+        return _Vetted(spec, _encode(spec), variant, names)
 
     return [vet(spec) for spec in specs]
 
@@ -137,6 +149,15 @@ def _that_could_run(ctl: Controller, specs: list[_Vetted | DSecError]) -> list[_
         else refusal(spec.variant.cpu_millis, spec.variant.memory_bytes) or spec
         for spec in specs
     ]
+
+
+def _pinned(
+    spec: _Vetted | DSecError, pins: dict[StackNames, Pin | DSecError]
+) -> _Vetted | DSecError:
+    if isinstance(spec, DSecError):
+        return spec
+    pin = pins[spec.names]
+    return spec._replace(pin=pin) if isinstance(pin, Pin) else pin
 
 
 def _taken_keys(user: str, keys: set[str], connection: Connection) -> dict[str, str]:
@@ -197,6 +218,8 @@ def _add_job(
     distinct = list({task.encoded: task for task in new}.values())
     places = {task.encoded: place for place, task in enumerate(distinct)}
     first, indices, alike = distinct[0].variant, IndexSet(range(len(new))), len(distinct) == 1
+    stacks = {task.names: task.pin for task in distinct}
+    numbers, pins = {names: number for number, names in enumerate(stacks)}, list(stacks.values())
     spec = JobSpec(
         name=first.name,
         labels=distinct[0].spec.labels if alike else {},
@@ -204,6 +227,8 @@ def _add_job(
         script=b"",
         array=str(indices) if is_array else None,
         image=distinct[0].spec.image,
+        workspace=distinct[0].spec.workspace,
+        toolkits=distinct[0].spec.toolkits,
         cpu_millis=first.cpu_millis,
         memory_bytes=first.memory_bytes,
         time_limit_s=first.time_limit_s,
@@ -223,11 +248,12 @@ def _add_job(
             time_limit_s=first.time_limit_s,
             backend=spec.backend,
             largest_row_bytes=max(map(len, places)),
-            variants=tuple(task.variant for task in distinct),
+            stack_count=stack_count(list(stacks)),
+            variants=tuple(replace(t.variant, stack_number=numbers[t.names]) for t in distinct),
             task_variants=() if alike else tuple(places[task.encoded] for task in new),
         ),
     )
-    rows = header.rows(spec, owner.account, Stack())
+    rows = header.rows(spec, owner.account, pins)
     rows.specs = [
         {"job_id": header.id, "variant": place, "spec": encoded}
         for encoded, place in places.items()
@@ -248,12 +274,14 @@ def _add_job(
         project=header.project,
         account=owner.account,
         spec=spec,
-        stack=Stack(),
         limits=ctl.config.limits,
     )
-    remember(ctl.recent, Recent(definition, [t.spec for t in distinct]), sum(map(len, places)))
+    if all(pin.is_ready for pin in pins):
+        recent = Recent(definition, [t.spec for t in distinct], [pin.stack() for pin in pins])
+        remember(ctl.recent, recent, sum(map(len, places)) + len(_encode(recent.stacks)))
     job = ctl.jobs[header.id] = LiveJob.without_tasks(header, None)
     job.tasks.ready = IndexSet(range(len(new)))
     on_submitted(ctl.cluster, job.tasks)
+    admit(ctl, job, dict(enumerate(pins)), indices)
     ctl.journal.record_job(rows)
     return job

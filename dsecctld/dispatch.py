@@ -1,4 +1,4 @@
-"""Sends a node its orders, adding the job definitions, rows and specs that stay on disk."""
+"""Sends a node its orders, adding the job definitions, rows, specs and stacks that stay on disk."""
 
 import asyncio
 from collections import defaultdict
@@ -14,7 +14,8 @@ from sqlalchemy import Connection, bindparam, select
 from dsec import link
 from dsec.config import Limits
 from dsec.dsecctld.controller import Controller
-from dsec.dsecctld.db.tables import definitions, interactive_specs, jobs, manifest_rows
+from dsec.dsecctld.db.tables import definitions, interactive_specs, job_stacks, jobs, manifest_rows
+from dsec.dsecctld.images.pins import HOST_STACK, decode_pin
 from dsec.dsecctld.peers import Outbox
 from dsec.dsecctld.recent import Recent
 from dsec.spec import Account, InteractiveSpec, JobSpec, Stack
@@ -30,7 +31,6 @@ _DEFINITION = (
         jobs.c.user_name,
         jobs.c.project,
         definitions.c.account,
-        definitions.c.stack,
         definitions.c.spec,
     )
     .join(definitions)
@@ -43,6 +43,10 @@ _ROWS = select(manifest_rows.c.task_index, manifest_rows.c.data).where(
 _SPECS = select(interactive_specs.c.variant, interactive_specs.c.spec).where(
     interactive_specs.c.job_id == bindparam("job"),
     interactive_specs.c.variant.in_(bindparam("variants", expanding=True)),
+)
+_PINS = select(job_stacks.c.number, job_stacks.c.pin).where(
+    job_stacks.c.job_id == bindparam("job"),
+    job_stacks.c.number.in_(bindparam("numbers", expanding=True)),
 )
 _decode_spec = msgpack.Decoder(InteractiveSpec).decode
 
@@ -58,6 +62,8 @@ class _Frame:
         self.rows: dict[int, list[int]] = defaultdict(list)
         # The variant of each interactive task, by job and index.
         self.variants: dict[int, dict[int, int]] = defaultdict(dict)
+        # The number of each task's stack, likewise.
+        self.stacks: dict[int, dict[int, int]] = defaultdict(dict)
         size_bytes = 0
         while (
             outbox.orders
@@ -78,6 +84,10 @@ class _Frame:
                     self.variants[job_id][index] = terms.variant_of(index)
                 elif row_bytes:
                     self.rows[job_id].append(index)
+                if terms.stack_count:
+                    self.stacks[job_id][index] = ctl.jobs[job_id].stack_number(index)
+                elif terms.sealed:
+                    order = replace(order, stack=HOST_STACK)
                 size_bytes += row_bytes
             elif isinstance(order, link.UndefineJob):
                 if order.job_id not in outbox.defined:
@@ -87,14 +97,20 @@ class _Frame:
 
     def from_memory(self, recent: dict[int, Recent]) -> list[link.Order] | None:
         """None if anything has to be read."""
-        if self.rows or not recent.keys() >= set(chain(self.define.values(), self.variants)):
+        job_ids = set(chain(self.define.values(), self.variants, self.stacks))
+        if self.rows or not recent.keys() >= job_ids:
             return None
         specs = {
             (job_id, variant): recent[job_id].specs[variant]
             for job_id, variants in self.variants.items()
             for variant in variants.values()
         }
-        return self._completed(lambda job_id: recent[job_id].definition, {}, specs)
+        stacks = {
+            (job_id, number): recent[job_id].stacks[number]
+            for job_id, numbers in self.stacks.items()
+            for number in numbers.values()
+        }
+        return self._completed(lambda job_id: recent[job_id].definition, {}, specs, stacks)
 
     def from_disk(self, limits: Limits, connection: Connection) -> list[link.Order]:
         rows = {
@@ -109,13 +125,21 @@ class _Frame:
                 _SPECS, {"job": job_id, "variants": list(set(variants.values()))}
             )
         }
-        return self._completed(lambda job_id: _definition(connection, job_id, limits), rows, specs)
+        stacks = {
+            (job_id, number): decode_pin(pin).stack()
+            for job_id, numbers in self.stacks.items()
+            for number, pin in connection.execute(
+                _PINS, {"job": job_id, "numbers": list(set(numbers.values()))}
+            )
+        }
+        return self._completed(partial(_definition, connection, limits=limits), rows, specs, stacks)
 
     def _completed(
         self,
         definition: Callable[[int], link.DefineJob],
         rows: dict[tuple[int, int], bytes],
         specs: dict[tuple[int, int], InteractiveSpec],
+        stacks: dict[tuple[int, int], Stack],
     ) -> list[link.Order]:
         orders: list[link.Order] = []
         for position, order in enumerate(self.orders):
@@ -127,6 +151,8 @@ class _Frame:
                     order = replace(order, row=rows[job_id, index])
                 elif job_id in self.variants:
                     order = replace(order, interactive=specs[job_id, self.variants[job_id][index]])
+                if job_id in self.stacks:
+                    order = replace(order, stack=stacks[job_id, self.stacks[job_id][index]])
             orders.append(order)
         return orders
 
@@ -158,6 +184,5 @@ def _definition(connection: Connection, job_id: int, limits: Limits) -> link.Def
         project=row.project,
         account=msgpack.decode(row.account, type=Account | None),
         spec=msgpack.decode(row.spec, type=JobSpec),
-        stack=msgpack.decode(row.stack, type=Stack | None),
         limits=limits,
     )

@@ -14,7 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from sqlalchemy import Connection, bindparam, select
 
-from dsec.api import Submission
+from dsec.api import Creation, Import, Submission
 from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.db.changes import Values
 from dsec.dsecctld.db.database import chunks
@@ -86,5 +86,7 @@ def _sha256(request: Struct) -> str:
         for rows in chunks(request.rows):
             digest.update(_encode(rows))
         request = replace(request, rows=[])
+    if isinstance(request, Submission | Creation | Import):  # A hash could give away a password.
+        request = replace(request, credentials={})
     digest.update(_encode(request))
     return digest.hexdigest()

@@ -10,10 +10,11 @@ from msgspec import msgpack
 
 from dsec.dsecctld.db.changes import Changes
 from dsec.dsecctld.db.database import AnyRow
+from dsec.dsecctld.images.pins import Pin
 from dsec.ids import task_id
 from dsec.indices import IndexSet
 from dsec.scheduler.model import Job, Needs, PerTask
-from dsec.spec import Account, JobSpec, Record, Stack
+from dsec.spec import Account, JobSpec, Record
 from dsec.states import State
 
 # How many tasks have ended in each state with each exit code.
@@ -29,6 +30,8 @@ class Variant(Record, frozen=True, kw_only=True):
     cpu_millis: int
     memory_bytes: int
     time_limit_s: int
+    stack_number: int = 0
+    allow_snapshot: bool = False
 
 
 class Terms(Record, frozen=True, kw_only=True):
@@ -53,6 +56,12 @@ class Terms(Record, frozen=True, kw_only=True):
     largest_row_bytes: int = 0
     oversubscribe: bool = False
     foreground: bool = False
+    sealed: bool = True
+    # Its rows in `job_stacks`. Zero for a host job, and where every task has the host image alone.
+    stack_count: int = 0
+    # Each task is packed if it completes.
+    snapshot: bool = False
+    allow_snapshot: bool = False
     # An interactive job's different specs, which override the job's name, labels and limits.
     variants: tuple[Variant, ...] = ()
     # By index, the place of each task's among them. Empty unless there are several.
@@ -69,6 +78,9 @@ class Terms(Record, frozen=True, kw_only=True):
     def variant_of(self, index: int) -> int:
         return self.task_variants[index] if self.task_variants else 0
 
+    def allows_snapshot(self, index: int) -> bool:
+        return (self.variants[self.variant_of(index)] if self.variants else self).allow_snapshot
+
     @property
     def needs(self) -> Needs:
         where = frozenset(self.nodelist), frozenset(self.exclude)
@@ -79,10 +91,11 @@ class Terms(Record, frozen=True, kw_only=True):
 
 
 class RowLimits(Record, frozen=True, kw_only=True):
-    """A value for each task in order, or none where no row sets that limit."""
+    """A value for each task in order, or none where no row sets its own."""
 
     memory_bytes: list[int] = []
     time_limit_s: list[int] = []
+    stack_numbers: list[int] = []
 
 
 _decode_terms = msgpack.Decoder(Terms).decode
@@ -130,7 +143,7 @@ class Header:
     def id_of(self, index: int) -> str:
         return task_id(self.id, index if self.terms.is_array else None)
 
-    def rows(self, spec: JobSpec, account: Account | None, stack: Stack | None) -> Changes:
+    def rows(self, spec: JobSpec, account: Account | None, pins: list[Pin]) -> Changes:
         """The rows of a new job, as far as every job has them."""
         indices = str(self.indices)
         job = {
@@ -148,10 +161,10 @@ class Header:
             "row_limits": None,
             "manifest_columns": msgpack.encode([]),
             "account": msgpack.encode(account),
-            "stack": msgpack.encode(stack),
             "spec": msgpack.encode(spec),
         }
-        return Changes(jobs=[job], definitions=[definition])
+        pin_rows = [pins[number].row(self.id, number) for number in range(self.terms.stack_count)]
+        return Changes(jobs=[job], definitions=[definition], pins=pin_rows)
 
 
 @dataclass(slots=True, eq=False)
@@ -161,6 +174,7 @@ class LiveJob:
     header: Header
     tasks: Job
     task_time_limit_s: PerTask | None
+    task_stack_number: PerTask | None
     # Counts only what has been committed.
     ended: Tally = field(default_factory=Counter)
     # The last number that was given to the end of a task, and the last one that was committed.
@@ -187,7 +201,11 @@ class LiveJob:
             interactive=terms.interactive,
         )
         time_limits_s = limits.time_limit_s or [variant.time_limit_s for variant in variants]
-        return cls(header, tasks, per_task(time_limits_s))
+        stack_numbers = limits.stack_numbers or [variant.stack_number for variant in variants]
+        return cls(header, tasks, per_task(time_limits_s), per_task(stack_numbers))
+
+    def stack_number(self, index: int) -> int:
+        return self.task_stack_number[index] if self.task_stack_number else 0
 
     def time_limit_s(self, index: int) -> int:
         if self.task_time_limit_s is None:

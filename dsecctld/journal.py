@@ -73,6 +73,7 @@ class Journal:
         changes.jobs += rows.jobs
         changes.definitions += rows.definitions
         changes.specs += rows.specs
+        changes.pins += rows.pins
         changes.keys += rows.keys
         self.record()
 
@@ -123,8 +124,8 @@ class Journal:
         """For each job, the tasks that have ended in memory alone."""
         ends: dict[int, IndexSet] = defaultdict(IndexSet)
         for batch in (*self._closed, self._open):
-            for job_id, indices, _, _ in batch.changes.cancelled:
-                ends[job_id] |= indices
+            for end in batch.changes.waiting_ends:
+                ends[end.job_id] |= end.indices
             for task in batch.changes.tasks:
                 if task["final_attempt"]:
                     ends[task["job_id"]].add(task["task_index"])

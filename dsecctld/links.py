@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from dsec import link
 from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.dispatch import dispatch, send
+from dsec.dsecctld.images import building, snapshots
 from dsec.dsecctld.peers import Outbox, Peer, ticket_key
 from dsec.errors import StorageFailed
 from dsec.scheduler import attempts, nodes
@@ -147,6 +148,8 @@ def _join(ctl: Controller, hello: link.Hello, outbox: Outbox) -> None:
         hello = peer.hello
     ctl.journal.record(nodes.on_joined(ctl.cluster, hello, time.time()))
     ctl.journal.record_node(name)
+    building.on_node_joined(ctl, name)
+    snapshots.on_node_joined(ctl, name)
 
 
 async def _listen(
@@ -192,7 +195,17 @@ def _on_report(ctl: Controller, name: str, outbox: Outbox, report: link.Report) 
                 log.info("node %s: %s", name, report.pressure or "its pressure is over")
             if nodes.on_heartbeat(ctl.cluster, name, report):
                 ctl.journal.record()
-            return []
+            if ctl.catalog.queues:  # The node may have become usable.
+                ctl.catalog.due.set()
+        case link.BuildProgress():
+            building.on_progress(ctl.catalog, name, report)
+        case link.Built():
+            building.on_answer(ctl, name, report)
+        case link.Snapshotted():
+            snapshots.on_answer(ctl.catalog, name, report)
+        case link.AskSnapshot():
+            ctl.catalog.asks.put_nowait((name, report))
+    return []
 
 
 def _sound(outcome: link.Outcome) -> link.Outcome:

@@ -11,7 +11,7 @@ from dsec.dsecctld.jobs import LiveJob
 from dsec.dsecctld.selection import Selection
 from dsec.indices import IndexSet
 from dsec.scheduler.model import NO_TRIES, Attempt
-from dsec.scheduler.reasons import HELD, RESOURCES, Reasons
+from dsec.scheduler.reasons import HELD, IMPORTING, RESOURCES, Reasons
 from dsec.states import State
 
 # The reason of a task that has ended, while the database can't take its result.
@@ -44,7 +44,7 @@ def _entries(
 def _of_job(job: LiveJob, indices: IndexSet, reasons: Reasons) -> Iterator[QueueEntry]:
     tasks = job.tasks
     placed = [tasks.placed[index] for index in sorted(tasks.placed) if index in indices]
-    waiting = {HELD: tasks.held}
+    waiting = {HELD: tasks.held, IMPORTING: tasks.importing}
     if tasks.ready:
         waiting[reasons.of_ready(tasks)] = tasks.ready
     if ahead := [attempt.id.task_index for attempt in placed if attempt.state is State.PENDING]:

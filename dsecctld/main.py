@@ -14,6 +14,9 @@ from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.db.database import Database
 from dsec.dsecctld.db.migrations import upgrade
 from dsec.dsecctld.identity import load_tokens
+from dsec.dsecctld.images.building import run_builds
+from dsec.dsecctld.images.snapshots import answer_sandboxes
+from dsec.dsecctld.images.waiting import resume
 from dsec.dsecctld.recovery import recover
 from dsec.dsecctld.routes import build_app
 from dsec.dsecctld.watchdog import watch_nodes
@@ -57,6 +60,7 @@ async def serve(home: Home) -> None:
         gc.freeze()
         gc.enable()
         ctl.tokens = tokens
+        await resume(ctl)
         await _listen(ctl)
     finally:
         database.close()
@@ -77,6 +81,8 @@ async def _listen(ctl: Controller) -> None:
         )
         group.create_task(ctl.journal.run())
         group.create_task(watch_nodes(ctl))
+        group.create_task(run_builds(ctl))
+        group.create_task(answer_sandboxes(ctl))
 
 
 if __name__ == "__main__":

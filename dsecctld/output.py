@@ -73,14 +73,17 @@ async def read_collected(ctl: Controller, caller: Caller, task: TaskRef) -> web.
         key = collected_key(AttemptId(job.id, task.index, row.attempts))
         return FolderStore(ctl.home.store).open(key)
 
-    async def pieces(archive: IO[bytes]) -> AsyncIterator[bytes]:
-        with archive:
-            while piece := await asyncio.to_thread(archive.read, CHUNK_BYTES):
+    await ctl.journal.settle()
+    return stream_file(await ctl.database.read(open_archive), "application/x-tar")
+
+
+def stream_file(file: IO[bytes], content_type: str) -> web.Response:
+    async def pieces() -> AsyncIterator[bytes]:
+        with file:
+            while piece := await asyncio.to_thread(file.read, CHUNK_BYTES):
                 yield piece
 
-    await ctl.journal.settle()
-    archive = await ctl.database.read(open_archive)
-    return web.Response(body=pieces(archive), content_type="application/x-tar")
+    return web.Response(body=pieces(), content_type=content_type)
 
 
 def _task_row(connection: Connection, task: TaskRef) -> AnyRow | None:
@@ -102,7 +105,7 @@ def _has_output(ctl: Controller, caller: Caller, query: OutputQuery) -> bool:
         # A caller who can't reach the node gets the output when the attempt ends.
         return bool(node_url(ctl, caller, running))
     job, index = ctl.cluster.jobs.get(query.job_id), query.index
-    if job is None or not (index in job.placed or index in job.ready or index in job.held):
+    if job is None or not (index in job.placed or job.waits(index)):
         return not ctl.journal.failure or query.job_id not in ctl.jobs
     return 0 < query.attempt <= job.tries.get(index, NO_TRIES).attempts
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from dsec.link import DefineJob
-from dsec.spec import InteractiveSpec
+from dsec.spec import InteractiveSpec, Stack
 from dsec.units import KIB
 
 # Together these bound it to 16 MiB of specs.
@@ -15,6 +15,8 @@ class Recent(NamedTuple):
     definition: DefineJob
     # By variant.
     specs: list[InteractiveSpec]
+    # By number.
+    stacks: list[Stack]
 
 
 def remember(recent: dict[int, Recent], job: Recent, size_bytes: int) -> None:

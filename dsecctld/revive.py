@@ -1,4 +1,7 @@
-"""Brings ended tasks back into the queue, for `retry` and `requeue`. Hold `ctl.ending` for both."""
+"""Brings ended tasks back into the queue, for `retry` and `requeue`.
+
+Hold the catalog's lock and `ctl.ending` from `find_ended` to `revive`.
+"""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -8,11 +11,14 @@ from sqlalchemy import Connection, bindparam, select
 from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.db.database import chunks
 from dsec.dsecctld.db.tables import jobs, tasks
+from dsec.dsecctld.images.pins import Pin
+from dsec.dsecctld.images.waiting import admit, pin_again
 from dsec.dsecctld.jobs import Header, LiveJob, Tally
 from dsec.dsecctld.recovery import load_jobs
 from dsec.dsecctld.room import check_queue_has_room
 from dsec.dsecctld.selection import Selection
 from dsec.errors import Conflict
+from dsec.indices import IndexSet
 from dsec.scheduler.jobs import on_revive
 from dsec.states import State
 
@@ -29,6 +35,7 @@ class Revival:
     # How many attempts each task has had, by index.
     attempts: dict[int, int] = field(default_factory=dict)
     ends: Tally = field(default_factory=Counter)
+    pins: dict[int, Pin] = field(default_factory=dict)
 
 
 def may_run_again(job: Header, selection: Selection) -> bool:
@@ -70,7 +77,11 @@ async def find_ended(
     loaded = await ctl.database.read(load)
     task_count = sum(len(revival.attempts) for revival in found.values())
     check_queue_has_room(ctl, jobs=len(ended_jobs), tasks=task_count)
-    return [(loaded.get(job_id) or ctl.jobs[job_id], found[job_id]) for job_id in found]
+    revivals = [(loaded.get(job_id) or ctl.jobs[job_id], found[job_id]) for job_id in found]
+    pins = await pin_again(ctl, [(job, revival.attempts) for job, revival in revivals])
+    for job_id in pins:
+        found[job_id].pins = pins[job_id]
+    return revivals
 
 
 def revive(ctl: Controller, revivals: list[tuple[LiveJob, Revival]]) -> int:
@@ -78,4 +89,5 @@ def revive(ctl: Controller, revivals: list[tuple[LiveJob, Revival]]) -> int:
         ctl.jobs[job.header.id] = job
         job.ended -= revival.ends
         ctl.journal.record(on_revive(ctl.cluster, job.tasks, revival.attempts))
+        admit(ctl, job, revival.pins, IndexSet(revival.attempts))
     return sum(len(revival.attempts) for _, revival in revivals)

@@ -12,6 +12,12 @@ from dsec.dsecctld.drain import drain
 from dsec.dsecctld.history import list_tasks, show_task
 from dsec.dsecctld.idempotency import once
 from dsec.dsecctld.identity import Caller, Scope, identify
+from dsec.dsecctld.images.browse import list_images, remove, show_image
+from dsec.dsecctld.images.builds import read_built_file, show_build
+from dsec.dsecctld.images.gc import collect_garbage
+from dsec.dsecctld.images.imports import diff, export, import_image
+from dsec.dsecctld.images.snapshots import snapshot
+from dsec.dsecctld.images.uploads import show_upload, upload
 from dsec.dsecctld.links import serve_link
 from dsec.dsecctld.listing import list_queue
 from dsec.dsecctld.nodes import list_nodes
@@ -22,7 +28,7 @@ from dsec.dsecctld.sandboxes import list_sandboxes, wait_for_ready
 from dsec.dsecctld.steer import steer
 from dsec.dsecctld.submit import submit
 from dsec.dsecctld.tokens import issue_token, list_tokens, revoke_tokens
-from dsec.serving import add_route, new_app
+from dsec.serving import add_put_route, add_route, new_app
 
 
 def build_app(ctl: Controller) -> web.Application:
@@ -64,5 +70,17 @@ def build_app(ctl: Controller) -> web.Application:
     serve(api.NODES, list_nodes)
     serve(api.DRAIN, once(drain, api.Nothing), Scope.ADMIN)
     serve(api.QUIESCE, quiesce, Scope.ADMIN)
+    serve(api.UPLOADED, show_upload)
+    add_put_route(app, api.UPLOAD, partial(identify, ctl.tokens, Scope.JOBS), partial(upload, ctl))
+    serve(api.IMPORT, once(import_image, api.BuildInfo))
+    serve(api.IMAGES, list_images)
+    serve(api.IMAGE, show_image)
+    serve(api.REMOVE, once(remove, api.Nothing))
+    serve(api.DIFF, once(diff, api.BuildInfo))
+    serve(api.EXPORT, once(export, api.BuildInfo))
+    serve(api.GC, collect_garbage, Scope.ADMIN)
+    serve(api.BUILD, show_build)
+    serve(api.BUILT_FILE, read_built_file)
+    serve(api.SNAPSHOT, once(snapshot, api.SnapshotInfo))
     app.router.add_get(link.PATH, node_link)
     return app

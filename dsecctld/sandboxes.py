@@ -17,19 +17,19 @@ from dsec.dsecctld.db.tables import attempts, tasks
 from dsec.dsecctld.identity import Caller
 from dsec.dsecctld.jobs import Header
 from dsec.dsecctld.selection import Selection, parse_cursor
-from dsec.dsecctld.task_info import TASK_ROWS
+from dsec.dsecctld.task_info import REASON, TASK_ROWS
 from dsec.dsecctld.tickets import ticket_for
 from dsec.errors import InvalidRequest, NotFound, StorageFailed
 from dsec.ids import task_id
 from dsec.indices import MAX_INDEX, IndexSet
 from dsec.scheduler.model import Job
-from dsec.scheduler.reasons import HELD, RESOURCES, Reasons
+from dsec.scheduler.reasons import RESOURCES, Reasons
 from dsec.states import State
 
 PAGE_SANDBOXES = 1000
 
 _ENDS = TASK_ROWS.with_only_columns(
-    tasks.c.task_index, tasks.c.state, attempts.c.reason, attempts.c.started_at
+    tasks.c.task_index, tasks.c.state, REASON, attempts.c.started_at
 ).where(
     tasks.c.job_id == bindparam("job"),
     tasks.c.task_index.in_(bindparam("indices", expanding=True)),
@@ -85,7 +85,7 @@ def _running_or_over(job: Job | None, indices: IndexSet) -> Iterator[int]:
         return iter(indices)
     return (
         index
-        for index in indices - job.ready - job.held
+        for index in indices - job.waiting
         if index not in job.placed or job.placed[index].state is State.RUNNING
     )
 
@@ -110,7 +110,7 @@ def _unfinished(
                 i for i, placed in job.placed.items() if selection.allows(placed.state)
             )
             if selection.allows(State.PENDING):
-                found |= job.ready | job.held
+                found |= job.waiting
             yield live.header, found & indices
 
 
@@ -162,9 +162,9 @@ def _live_info(
             ticket = ticket_for(ctl, caller, attempt)
             return _info(header, index, State.RUNNING, started=True, ticket=ticket)
         return _info(header, index, attempt.state, RESOURCES if attempt.ahead else "")
-    if index in job.ready:
-        return _info(header, index, State.PENDING, reasons().of_ready(job))
-    return _info(header, index, State.PENDING, HELD) if index in job.held else None
+    if job.waits(index):
+        return _info(header, index, State.PENDING, reasons().of_waiting(job, index))
+    return None
 
 
 def _info(

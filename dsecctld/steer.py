@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Collection
+from contextlib import nullcontext
 
 from dsec import link
 from dsec.api import MAX_WAIT_S, Steered, Steering
@@ -25,10 +26,9 @@ async def steer(ctl: Controller, caller: Caller, request: Steering, receipt: Rec
     _check(caller, request)
     selection = await Selection.of(ctl, caller.principal, request)
     stopped: list[Attempt] = []
-    async with ctl.ending:
-        revivals = []
-        if request.action in ("requeue", "retry"):
-            revivals = await find_ended(ctl, selection, _ends_to_revive(request))
+    revives = request.action in ("requeue", "retry")
+    async with ctl.catalog.lock if revives else nullcontext(), ctl.ending:
+        revivals = await find_ended(ctl, selection, _ends_to_revive(request)) if revives else []
         ctl.journal.check_writable()
         count = 0
         for live, indices in _live_targets(ctl, request, selection):
@@ -93,7 +93,7 @@ def _unfinished(job: Job, indices: IndexSet, selection: Selection) -> IndexSet:
     placed = events.placed_among(job, indices)
     found = IndexSet(attempt.id.task_index for attempt in placed if selection.allows(attempt.state))
     if selection.allows(State.PENDING):
-        found |= job.ready | job.held
+        found |= job.waiting
     return found & indices
 
 

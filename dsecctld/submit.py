@@ -13,15 +13,19 @@ from dsec.dsecctld.db.changes import Changes
 from dsec.dsecctld.db.database import chunks
 from dsec.dsecctld.idempotency import Receipt
 from dsec.dsecctld.identity import Caller, Principal
+from dsec.dsecctld.images.pinning import pinning
+from dsec.dsecctld.images.pins import Pin
+from dsec.dsecctld.images.waiting import admit
 from dsec.dsecctld.jobs import Header, LiveJob
 from dsec.dsecctld.room import check_queue_has_room, check_some_node_could
 from dsec.dsecctld.vetting import Vetted, vet
-from dsec.errors import StorageFailed
+from dsec.errors import DSecError, StorageFailed
 from dsec.indices import IndexSet
 from dsec.scheduler.jobs import on_submitted
 from dsec.spec import DEFAULT_PROJECT, Row
 
 _ADD_ROWS = tables.manifest_rows.insert()
+_ADD_SNAPSHOTS = tables.task_snapshots.insert()
 
 
 async def submit(
@@ -32,8 +36,34 @@ async def submit(
     needs = vetted.terms.needs._replace(memory_bytes=vetted.most_memory_bytes)
     check_some_node_could(ctl.cluster.nodes, needs)
     check_queue_has_room(ctl, jobs=1, tasks=task_count)
-    if submission.test_only:
-        return Submitted(job_id=None, task_count=task_count)
+    user, test_only = caller.principal.user, submission.test_only
+    async with pinning(
+        ctl, user, vetted.stacks, submission.credentials, test_only=test_only
+    ) as found:
+        pins = _pins([found[names] for names in vetted.stacks])
+        if test_only:
+            return Submitted(job_id=None, task_count=task_count)
+        return await _enqueue(ctl, caller, vetted, pins, submission.rows, receipt)
+
+
+def _pins(found: list[Pin | DSecError]) -> list[Pin]:
+    """A stack that can't be had ends only its own tasks, unless no task would be left."""
+    errors = [pin for pin in found if isinstance(pin, DSecError)]
+    if errors and len(errors) == len(found):
+        raise errors[0]
+    return [pin if isinstance(pin, Pin) else Pin(error=str(pin)) for pin in found]
+
+
+async def _enqueue(
+    ctl: Controller,
+    caller: Caller,
+    vetted: Vetted,
+    pins: list[Pin],
+    rows: list[Row],
+    receipt: Receipt,
+) -> Submitted:
+    task_count = len(vetted.indices)
+    check_queue_has_room(ctl, jobs=1, tasks=task_count)  # Pinning may have taken long.
     ctl.journal.check_writable()
     ctl.last_job_id += 1
     header = Header(
@@ -47,7 +77,7 @@ async def submit(
     )
 
     def write(connection: Connection) -> LiveJob:
-        _insert(connection, header, caller.principal, vetted, submission.rows)
+        _insert(connection, header, caller.principal, vetted, pins, rows)
         reply = Submitted(job_id=header.id, task_count=task_count)
         Changes(receipts=receipt(reply)).write(connection)
         return LiveJob.without_tasks(header, vetted.row_limits)
@@ -67,14 +97,20 @@ async def submit(
         job.tasks.ready = vetted.indices | IndexSet()
     ctl.jobs[job.header.id] = job
     on_submitted(ctl.cluster, job.tasks)
+    admit(ctl, job, dict(enumerate(pins)), vetted.indices)
     ctl.journal.record()
     return Submitted(job_id=job.header.id, task_count=task_count)
 
 
 def _insert(
-    connection: Connection, header: Header, owner: Principal, job: Vetted, rows: list[Row]
+    connection: Connection,
+    header: Header,
+    owner: Principal,
+    job: Vetted,
+    pins: list[Pin],
+    rows: list[Row],
 ) -> None:
-    changes = header.rows(job.spec, owner.account, job.stack)
+    changes = header.rows(job.spec, owner.account, pins)
     changes.definitions[0].update(
         row_limits=msgpack.encode(job.row_limits) if job.row_limits else None,
         manifest_columns=msgpack.encode(job.manifest_columns),
@@ -87,4 +123,9 @@ def _insert(
                 {"job_id": header.id, "task_index": index, "data": memoryview(row.data)}
                 for index, row in chunk
             ],
+        )
+    for named in chunks(zip(job.indices, job.snapshots, strict=False)):
+        connection.execute(
+            _ADD_SNAPSHOTS,
+            [{"job_id": header.id, "task_index": index, "name": name} for index, name in named],
         )

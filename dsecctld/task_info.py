@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import Raw
 from msgspec.structs import replace
-from sqlalchemy import select
+from sqlalchemy import func, select
 
 from dsec.api import TaskInfo
 from dsec.dsecctld.controller import Controller
@@ -17,7 +17,7 @@ from dsec.dsecctld.listing import moment
 from dsec.dsecctld.vetting import decode_row
 from dsec.ids import task_id
 from dsec.scheduler.model import NO_TRIES
-from dsec.scheduler.reasons import HELD, RESOURCES, Reasons
+from dsec.scheduler.reasons import RESOURCES, Reasons
 from dsec.states import State
 from dsec.units import MIB
 
@@ -25,6 +25,7 @@ from dsec.units import MIB
 PAGE_TASKS = 2000
 PAGE_BYTES = 4 * MIB
 
+REASON = func.coalesce(attempts.c.reason, tasks.c.reason).label("reason")
 # `stored_info` unpacks these, since that is several times as fast as reading them by name.
 TASK_ROWS = select(
     tasks.c.job_id,
@@ -34,7 +35,7 @@ TASK_ROWS = select(
     tasks.c.attempts,
     tasks.c.exit_code,
     tasks.c.ended_at,
-    attempts.c.reason,
+    REASON,
     attempts.c.node,
     attempts.c.started_at,
     attempts.c.cpu_seconds,
@@ -107,8 +108,8 @@ def _live(ctl: Controller, reasons: Reasons, info: TaskInfo) -> TaskInfo:
                 attempts=attempt.id.number,
                 started_at=moment(attempt.started_at),
             )
-        if attempt or index in job.held or index in job.ready:
-            reason = RESOURCES if attempt else HELD if index in job.held else reasons.of_ready(job)
+        if attempt or job.waits(index):
+            reason = RESOURCES if attempt else reasons.of_waiting(job, index)
             return replace(info, reason=reason, attempts=job.tries.get(index, NO_TRIES).attempts)
     # It has ended, but that was not committed when its row was read.
     return replace(info, state=State.RUNNING)

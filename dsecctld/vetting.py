@@ -2,18 +2,22 @@
 
 import os
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
 from dsec.api import CREATE, Submission
-from dsec.config import Config, Defaults, Limits
+from dsec.config import Config, Limits
 from dsec.dsecctld.identity import Principal
+from dsec.dsecctld.images.names import vet_name
+from dsec.dsecctld.images.pins import HOST_NAMES
 from dsec.dsecctld.jobs import RowLimits, Terms
-from dsec.errors import InvalidRequest, LimitExceeded, PermissionDenied, Unsupported
+from dsec.errors import InvalidRequest, LimitExceeded, PermissionDenied
 from dsec.indices import IndexSet
-from dsec.spec import HOST_IMAGE, InteractiveSpec, JobSpec, Row, Stack
+from dsec.spec import InteractiveSpec, JobSpec, Row
+from dsec.stacks import StackNames
 from dsec.units import KIB, MIB, format_size
 
 # What execve takes: for one string with its NUL, and for all under the usual 8 MiB stack. Some of
@@ -29,13 +33,21 @@ _MAX_SETTINGS_BYTES = MIB
 _MAX_COLUMNS = 4096
 _INTERACTIVE_NAME = "sandbox"
 
+NOT_SEALED = (
+    "a host job writes to the host's folders, and has no layer of its own;"
+    " submit it with --image host to get a sealed job"
+)
+
 decode_row = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 @dataclass(frozen=True, slots=True)
 class Vetted:
     spec: JobSpec
-    stack: Stack | None
+    # Its different stacks, by number. A host job has none.
+    stacks: list[StackNames]
+    # The name for each task's snapshot, or for none.
+    snapshots: list[str]
     indices: IndexSet
     terms: Terms
     manifest_columns: list[str]
@@ -52,12 +64,12 @@ def vet(submission: Submission, principal: Principal, config: Config, home: Path
         raise InvalidRequest(f"an interactive task is not submitted; create it at {CREATE.path}")
     if spec.foreground and spec.retries:
         raise InvalidRequest("a foreground task runs once, so it takes no retries")
-    if spec.image is not None:
-        _check_image(spec.image)
     indices = _indices(spec, config.limits)
     _check_sizes(spec, config.limits)
     host_uid = _host_uid(spec, principal, home)
     columns = _check_rows(spec, rows, indices, config.limits)
+    stacks, stack_numbers = _stacks(spec, rows, config.limits)
+    snapshots = _snapshot_names(spec, rows, indices)
 
     cpu_millis = spec.cpu_millis or round(defaults.cpus * 1000)
     memory_bytes = spec.memory_bytes or defaults.memory_bytes
@@ -65,6 +77,7 @@ def vet(submission: Submission, principal: Principal, config: Config, home: Path
     limits = RowLimits(
         memory_bytes=_per_row([row.memory_bytes for row in rows], memory_bytes),
         time_limit_s=_per_row([row.time_limit_s for row in rows], time_limit_s),
+        stack_numbers=stack_numbers if len(stacks) > 1 else [],
     )
     terms = Terms(
         is_array=spec.array is not None,
@@ -84,20 +97,26 @@ def vet(submission: Submission, principal: Principal, config: Config, home: Path
         largest_row_bytes=max((len(row.data) for row in rows), default=0),
         oversubscribe=spec.oversubscribe,
         foreground=spec.foreground is not None,
+        sealed=spec.sealed,
+        stack_count=stack_count(stacks),
+        snapshot=bool(snapshots),
+        allow_snapshot=spec.allow_snapshot,
     )
     return Vetted(
         replace(spec, cpu_millis=cpu_millis, memory_bytes=memory_bytes, time_limit_s=time_limit_s),
-        Stack() if spec.sealed else None,
+        stacks,
+        snapshots,
         indices,
         terms,
         columns,
-        limits if limits.memory_bytes or limits.time_limit_s else None,
+        limits if limits != RowLimits() else None,
         max(limits.memory_bytes, default=memory_bytes),
     )
 
 
-def vet_interactive(spec: InteractiveSpec, defaults: Defaults) -> InteractiveSpec:
-    _check_image(spec.image)
+def vet_interactive(spec: InteractiveSpec, config: Config) -> InteractiveSpec:
+    defaults = config.defaults
+    _check_toolkits(spec.toolkits, config.limits)
     _check_strings((), spec.env)
     _check_labels(spec.labels)
     return replace(
@@ -114,9 +133,56 @@ def label_texts(labels: dict[str, str]) -> tuple[str, ...]:
     return tuple(f"{key}={value}" for key, value in labels.items())
 
 
-def _check_image(image: str) -> None:
-    if image != HOST_IMAGE:
-        raise Unsupported(f"there is no image {image!r}; the only image is {HOST_IMAGE!r}")
+def stack_count(stacks: list[StackNames]) -> int:
+    """For `Terms`."""
+    return 0 if stacks == [HOST_NAMES] else len(stacks)
+
+
+def _check_toolkits(toolkits: tuple[str, ...], limits: Limits) -> None:
+    if len(toolkits) > limits.toolkits:
+        raise LimitExceeded(
+            f"a task has {len(toolkits)} toolkits, and the limit is {limits.toolkits}"
+            " (limits.toolkits); pack some of them together"
+        )
+
+
+def _stacks(spec: JobSpec, rows: list[Row], limits: Limits) -> tuple[list[StackNames], list[int]]:
+    """The different stacks, and the number of each row's among them."""
+    if spec.image is None:
+        parts: list[JobSpec | Row] = [spec, *rows]
+        if spec.allow_snapshot or any(part.snapshot is not None for part in parts):
+            raise InvalidRequest(f"the job can't have snapshots: {NOT_SEALED}")
+        if any(part.image or part.workspace or part.toolkits for part in parts):
+            raise InvalidRequest("a host job has no image, workspace or toolkit")
+        return [], []
+    found: dict[StackNames, int] = {}
+    numbers = []
+    for row in rows or [Row(data=msgspec.Raw())]:
+        names = StackNames(
+            image=spec.image if row.image is None else row.image,
+            workspace=spec.workspace if row.workspace is None else row.workspace,
+            toolkits=spec.toolkits if row.toolkits is None else row.toolkits,
+        )
+        numbers.append(found.setdefault(names, len(found)))
+    for names in found:
+        _check_toolkits(names.toolkits, limits)
+    return list(found), numbers
+
+
+def _snapshot_names(spec: JobSpec, rows: list[Row], indices: IndexSet) -> list[str]:
+    if spec.snapshot is None and all(row.snapshot is None for row in rows):
+        return []
+    first_with: dict[str, int] = {}
+    for index, row in zip_longest(indices, rows):
+        name = spec.snapshot if row is None or row.snapshot is None else row.snapshot
+        if name is None:
+            raise InvalidRequest(f"row {index} has no name for its snapshot, and others have")
+        if (other := first_with.setdefault(vet_name(name), index)) != index:
+            raise InvalidRequest(
+                f"tasks {other} and {index} would both name their snapshot {name!r};"
+                " give each its own, with a {column} of the manifest"
+            )
+    return list(first_with)
 
 
 def _per_row(values: list[int | None], default: int) -> list[int]:

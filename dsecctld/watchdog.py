@@ -5,6 +5,7 @@ import logging
 import time
 
 from dsec.dsecctld.controller import Controller
+from dsec.dsecctld.images import building, snapshots
 from dsec.dsecctld.links import hang_up
 from dsec.scheduler.nodes import on_lost
 
@@ -27,3 +28,5 @@ async def watch_nodes(ctl: Controller) -> None:
                     hang_up(peer)
                     peer.rivals.clear()
                     ctl.journal.record(on_lost(ctl.cluster, name, time.time()))
+                    building.on_node_lost(ctl, name)
+                    snapshots.on_node_lost(ctl.catalog, name)

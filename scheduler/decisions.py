@@ -71,6 +71,15 @@ class CancelWaiting:
 
 
 @dataclass(slots=True)
+class FailWaiting:
+    """These tasks end as BOOT_FAIL, with no attempt under way."""
+
+    job_id: int
+    indices: IndexSet
+    reason: str
+
+
+@dataclass(slots=True)
 class Revive:
     """These tasks had ended, and now wait again with fresh allowances."""
 
@@ -100,6 +109,7 @@ Decision = (
     | Forget
     | Recall
     | CancelWaiting
+    | FailWaiting
     | Revive
     | SetHolds
     | JobEnded

@@ -20,7 +20,8 @@ def check(cluster: Cluster) -> None:
 
 
 def _check_job(cluster: Cluster, job: Job) -> None:
-    tasks = job.ready | job.held | IndexSet(job.placed)
+    tasks = job.waiting | IndexSet(job.placed)
+    assert job.unbuilt - job.held == job.importing, "no task may start without its stack"
     assert len(tasks) == job.unfinished > 0, "each task is in one place, and ended jobs are gone"
     assert all(index in tasks for index in job.tries), "nothing is kept of ended tasks"
     assert not job.throttle or len(job.placed) <= job.throttle

@@ -1,4 +1,4 @@
-"""What can happen to a job: it arrives, and its tasks are ended, held, released or run again.
+"""What can happen to a job: it arrives, and its tasks are imported, held, ended or run again.
 
 Where an event names indices, those that it does not apply to are passed over.
 """
@@ -9,7 +9,7 @@ from dsec.indices import IndexSet
 from dsec.scheduler import ahead
 from dsec.scheduler.attempts import stop
 from dsec.scheduler.cluster import Cluster
-from dsec.scheduler.decisions import CancelWaiting, Decision, Revive, SetHolds
+from dsec.scheduler.decisions import CancelWaiting, Decision, FailWaiting, Revive, SetHolds
 from dsec.scheduler.model import Attempt, Job, Purpose, Tries
 from dsec.states import State
 
@@ -25,12 +25,40 @@ def on_submitted(cluster: Cluster, job: Job, attempts: Iterable[Attempt] = ()) -
 
 def on_cancel(cluster: Cluster, job: Job, indices: IndexSet) -> list[Decision]:
     decisions = [d for attempt in placed_among(job, indices) for d in stop(attempt, Purpose.CANCEL)]
-    if waiting := (job.ready | job.held) & indices:
-        job.ready -= waiting
-        job.held -= waiting
-        job.tries = {index: tries for index, tries in job.tries.items() if index not in waiting}
-        decisions += [CancelWaiting(job.id, waiting), *cluster.tasks_ended(job, len(waiting))]
+    if waiting := job.waiting & indices:
+        decisions += [CancelWaiting(job.id, waiting), *_end_waiting(cluster, job, waiting)]
     return decisions
+
+
+def _end_waiting(cluster: Cluster, job: Job, indices: IndexSet) -> list[Decision]:
+    job.ready -= indices
+    job.held -= indices
+    job.importing -= indices
+    job.unbuilt -= indices
+    job.tries = {index: tries for index, tries in job.tries.items() if index not in indices}
+    return cluster.tasks_ended(job, len(indices))
+
+
+def on_importing(cluster: Cluster, job: Job, indices: IndexSet) -> None:
+    """These waiting tasks' stacks are not built. They stand aside, where no pass looks."""
+    job.unbuilt |= job.waiting & indices
+    job.importing |= job.ready & indices
+    job.ready -= indices
+    cluster.lanes.update(job)
+
+
+def on_built(cluster: Cluster, job: Job, indices: IndexSet) -> None:
+    job.ready |= job.importing & indices
+    job.importing -= indices
+    job.unbuilt -= indices
+    cluster.lanes.update(job)
+
+
+def on_unbuildable(cluster: Cluster, job: Job, indices: IndexSet, reason: str) -> list[Decision]:
+    """Held tasks end too, since they could never run."""
+    if failed := job.unbuilt & indices:
+        return [FailWaiting(job.id, failed, reason), *_end_waiting(cluster, job, failed)]
+    return []
 
 
 def on_finish(cluster: Cluster, job: Job, indices: IndexSet) -> list[Decision]:
@@ -47,8 +75,9 @@ def on_finish(cluster: Cluster, job: Job, indices: IndexSet) -> list[Decision]:
 
 def on_hold(cluster: Cluster, job: Job, indices: IndexSet) -> list[Decision]:
     """As in Slurm, a running task goes on, and is held if it is requeued."""
-    job.held |= job.ready & indices
+    job.held |= job.waiting & indices
     job.ready -= indices
+    job.importing -= indices
     cluster.lanes.update(job)
     attempts = placed_among(job, indices)
     for attempt in attempts:
@@ -58,7 +87,9 @@ def on_hold(cluster: Cluster, job: Job, indices: IndexSet) -> list[Decision]:
 
 
 def on_release(cluster: Cluster, job: Job, indices: IndexSet) -> list[Decision]:
-    job.ready |= job.held & indices
+    released = job.held & indices
+    job.ready |= released - job.unbuilt
+    job.importing |= released & job.unbuilt
     job.held -= indices
     cluster.lanes.update(job)
     for attempt in placed_among(job, indices):

@@ -96,7 +96,7 @@ class Purpose(StrEnum):
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class Job:
-    """Each unfinished task is in exactly one of `ready`, `held` and `placed`."""
+    """Each unfinished task is in exactly one of `ready`, `held`, `importing` and `placed`."""
 
     id: int
     needs: Needs
@@ -114,6 +114,9 @@ class Job:
 
     ready: IndexSet = field(default_factory=IndexSet)
     held: IndexSet = field(default_factory=IndexSet)
+    importing: IndexSet = field(default_factory=IndexSet)
+    # Those whose stack is not built: all that are importing, and some that are held.
+    unbuilt: IndexSet = field(default_factory=IndexSet)
     placed: dict[int, "Attempt"] = field(default_factory=dict)
     # Only for unfinished tasks that have had an attempt.
     tries: dict[int, Tries] = field(default_factory=dict)
@@ -130,7 +133,14 @@ class Job:
 
     @property
     def unfinished(self) -> int:
-        return len(self.ready) + len(self.held) + len(self.placed)
+        return len(self.ready) + len(self.held) + len(self.importing) + len(self.placed)
+
+    @property
+    def waiting(self) -> IndexSet:
+        return self.ready | self.held | self.importing
+
+    def waits(self, index: int) -> bool:
+        return index in self.ready or index in self.held or index in self.importing
 
     @property
     def throttled(self) -> bool:

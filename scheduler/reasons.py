@@ -4,6 +4,7 @@ from dsec.scheduler.cluster import Cluster
 from dsec.scheduler.model import Job, Lane
 
 HELD = "JobHeldUser"
+IMPORTING = "Importing"
 THROTTLED = "JobArrayTaskLimit"
 NO_NODE = "ReqNodeNotAvail"
 PRESSURE = "NodePressure"
@@ -27,8 +28,13 @@ class Reasons:
             if lane.shared and all(cluster.nodes[name].pressure for name in lane.nodes):
                 self._under_pressure.add(lane)
 
+    def of_waiting(self, job: Job, index: int) -> str:
+        if index in job.held:
+            return HELD
+        return IMPORTING if index in job.importing else self.of_ready(job)
+
     def of_ready(self, job: Job) -> str:
-        """Why the job's tasks wait that are neither held nor placed."""
+        """Why the job's tasks wait that could be placed."""
         if job.throttled:
             return THROTTLED
         if self._quiesced or not (job.lane and job.lane.nodes):

@@ -1,15 +1,19 @@
 """The changes to rows that one commit makes, gathered so that each kind is one statement."""
 
+import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Executable, Table, TextClause, bindparam, text
+from msgspec import msgpack
+from sqlalchemy import Connection, Executable, Table, TextClause, bindparam, select, text
 
 from dsec.dsecctld.db import tables
 from dsec.dsecctld.db.database import chunks
 from dsec.ids import AttemptId
 from dsec.indices import IndexSet
+from dsec.spec import Stack
+from dsec.stacks import Kind, Packed
 from dsec.states import State
 
 Values = dict[str, Any]
@@ -18,14 +22,31 @@ Values = dict[str, Any]
 KEPT_RECEIPTS = 1_000_000
 
 
-class Cancellation(NamedTuple):
+class WaitingEnd(NamedTuple):
+    """Tasks that end with no attempt under way."""
+
     job_id: int
     indices: IndexSet
+    state: State
+    reason: str | None
     first_sequence: int
     at: float
 
 
-def _upsert(table: Table, columns: str, updated: str) -> TextClause:
+class TaskSnapshot(NamedTuple):
+    """Of a task that has completed."""
+
+    attempt: AttemptId
+    user: str
+    task: str
+    packed: Packed
+
+    def name_row(self, connection: Connection) -> Values:
+        name = connection.execute(_SNAPSHOT_NAME, attempt_key(self.attempt)).scalar_one()
+        return snapshot_row(self.user, name, "image", self.task, self.packed)
+
+
+def upsert(table: Table, columns: str, updated: str) -> TextClause:
     """SQLite and PostgreSQL read this alike, where SQLAlchemy has a construct for each."""
     names = columns.split()
     return text(
@@ -44,33 +65,42 @@ _ATTEMPT = (
 _ADD_JOB = tables.jobs.insert()
 _ADD_DEFINITION = tables.definitions.insert()
 _ADD_SPEC = tables.interactive_specs.insert()
-_SET_KEY = _upsert(
+_SET_KEY = upsert(
     tables.sandbox_keys,
     "user_name key job_id task_index task_id",
     updated="job_id task_index task_id",
 )
 _OPEN = "node incarnation stopping started_at"
-_PLACE = _upsert(tables.attempts, f"job_id task_index number {_OPEN}", updated=_OPEN)
+_PLACE = upsert(tables.attempts, f"job_id task_index number {_OPEN}", updated=_OPEN)
 _WITHDRAW = tables.attempts.delete().where(_ATTEMPT)
 _CONCLUDE = tables.attempts.update().where(_ATTEMPT)
 _TASK = "state sequence final_attempt exit_code ended_at attempts failures losses"
-_SET_TASK = _upsert(tables.tasks, f"job_id task_index {_TASK}", updated=_TASK)
+_SET_TASK = upsert(tables.tasks, f"job_id task_index {_TASK}", updated=_TASK)
 # The database makes the rows of a whole run, since all other commits wait meanwhile.
-_CANCEL = text(
-    "INSERT INTO tasks (job_id, task_index, state, sequence, ended_at, attempts, failures, losses)"
+_END_WAITING = text(
+    "INSERT INTO tasks"
+    " (job_id, task_index, state, reason, sequence, ended_at, attempts, failures, losses)"
     " WITH RECURSIVE run (n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM run WHERE n + 1 < :count)"
-    f" SELECT :job, :start + n, '{State.CANCELLED}', :sequence + n, :at, 0, 0, 0 FROM run"
+    " SELECT :job, :start + n, :state, :reason, :sequence + n, :at, 0, 0, 0 FROM run"
     " WHERE true ON CONFLICT (job_id, task_index) DO UPDATE"
-    " SET state = excluded.state, sequence = excluded.sequence, ended_at = excluded.ended_at"
+    " SET state = excluded.state, reason = excluded.reason,"
+    " sequence = excluded.sequence, ended_at = excluded.ended_at"
 )
 _REVIVE = text(
     f"UPDATE tasks SET state = '{State.PENDING}', failures = 0, losses = 0,"
-    " final_attempt = NULL, exit_code = NULL, ended_at = NULL"
+    " final_attempt = NULL, reason = NULL, exit_code = NULL, ended_at = NULL"
     " WHERE job_id = :job AND task_index >= :start AND task_index < :stop"
 )
 _SET_JOB = tables.jobs.update().where(tables.jobs.c.id == bindparam("job"))
 _NODE = "offer unix_url tcp_url drain_reason"
-_SET_NODE = _upsert(tables.nodes, f"name {_NODE}", updated=_NODE)
+_SET_NODE = upsert(tables.nodes, f"name {_NODE}", updated=_NODE)
+SET_PIN = upsert(tables.job_stacks, "job_id number ready pin", updated="ready pin")
+_SNAPSHOT_NAME = select(tables.task_snapshots.c.name).filter_by(
+    job_id=bindparam("job"), task_index=bindparam("task")
+)
+_NAME = "shared kind source stack created_at task by_itself dropped expires_at"
+_SET_NAME = upsert(tables.names, f"name user_name {_NAME}", updated=_NAME)
+_DROP_IMPORT = text("DELETE FROM imports WHERE name = :name AND user_name = :user_name")
 _ADD_RECEIPT = tables.receipts.insert()
 _DROP_OLD_RECEIPTS = text("DELETE FROM receipts WHERE id <= (SELECT max(id) FROM receipts) - :kept")
 
@@ -85,13 +115,15 @@ class Changes:
     jobs: list[Values] = field(default_factory=list)
     definitions: list[Values] = field(default_factory=list)
     specs: list[Values] = field(default_factory=list)
+    pins: list[Values] = field(default_factory=list)
     keys: list[Values] = field(default_factory=list)
     revived: list[tuple[int, IndexSet]] = field(default_factory=list)
     # None for one that was withdrawn.
     attempts: dict[AttemptId, Values | None] = field(default_factory=dict)
     outcomes: list[Values] = field(default_factory=list)
     tasks: list[Values] = field(default_factory=list)
-    cancelled: list[Cancellation] = field(default_factory=list)
+    snapshots: list[TaskSnapshot] = field(default_factory=list)
+    waiting_ends: list[WaitingEnd] = field(default_factory=list)
     holds: dict[int, str] = field(default_factory=dict)
     # None for a job that is unfinished again.
     job_ends: dict[int, float | None] = field(default_factory=dict)
@@ -109,13 +141,15 @@ class Changes:
         execute(_ADD_JOB, self.jobs)
         execute(_ADD_DEFINITION, self.definitions)
         execute(_ADD_SPEC, self.specs)
+        execute(SET_PIN, self.pins)
         execute(_SET_KEY, self.keys)
         execute(_REVIVE, self._revived_runs())
         execute(_PLACE, filter(None, self.attempts.values()))
         execute(_WITHDRAW, (attempt_key(key) for key, row in self.attempts.items() if not row))
         execute(_CONCLUDE, self.outcomes)
         execute(_SET_TASK, self.tasks)
-        execute(_CANCEL, self._cancelled_runs())
+        set_names(connection, [snapshot.name_row(connection) for snapshot in self.snapshots])
+        execute(_END_WAITING, self._ended_runs())
         execute(_SET_JOB, ({"job": job, "held": held} for job, held in self.holds.items()))
         execute(_SET_JOB, ({"job": job, "ended_at": at} for job, at in self.job_ends.items()))
         execute(_SET_NODE, self.nodes.values())
@@ -128,13 +162,15 @@ class Changes:
             for run in indices.runs():
                 yield {"job": job_id, "start": run.start, "stop": run.stop}
 
-    def _cancelled_runs(self) -> Iterator[Values]:
-        for job_id, indices, sequence, at in self.cancelled:
+    def _ended_runs(self) -> Iterator[Values]:
+        for job_id, indices, state, reason, sequence, at in self.waiting_ends:
             for run in indices.runs():
                 yield {
                     "job": job_id,
                     "start": run.start,
                     "count": len(run),
+                    "state": state.value,
+                    "reason": reason,
                     "sequence": sequence,
                     "at": at,
                 }
@@ -143,3 +179,31 @@ class Changes:
 
 def attempt_key(attempt: AttemptId) -> Values:
     return {"job": attempt.job_id, "task": attempt.task_index, "attempt": attempt.number}
+
+
+def name_row(user: str, name: str, kind: Kind, source: str, stack: Stack) -> Values:
+    return {
+        "name": name,
+        "user_name": user,
+        "shared": False,
+        "kind": kind,
+        "source": source,
+        "stack": msgpack.encode(stack),
+        "created_at": time.time(),
+        "task": None,
+        "by_itself": False,
+        "dropped": None,
+        "expires_at": None,
+    }
+
+
+def snapshot_row(user: str, name: str, kind: Kind, task: str, packed: Packed) -> Values:
+    row = name_row(user, name, kind, "snapshot", packed.stack)
+    return row | {"task": task, "dropped": msgpack.encode(packed.dropped)}
+
+
+def set_names(connection: Connection, rows: list[Values]) -> None:
+    """An import that was asked for earlier no longer gives these names when it ends."""
+    for chunk in chunks(rows):
+        connection.execute(_SET_NAME, chunk)
+        connection.execute(_DROP_IMPORT, chunk)

@@ -93,7 +93,6 @@ class DefinitionRow(SQLModel, table=True):
     row_limits: bytes | None
     manifest_columns: bytes
     account: bytes
-    stack: bytes
     spec: bytes
 
 
@@ -148,8 +147,10 @@ class TaskRow(SQLModel, table=True):
     losses: int
     # Grows with each end of a task of the job.
     sequence: int = Field(sa_type=BigInteger)
-    # The attempt whose outcome is the task's. None if the task was cancelled as it waited.
+    # The attempt whose outcome is the task's. None if the task ended as it waited.
     final_attempt: int | None
+    # Why it did, unless it was cancelled.
+    reason: str | None
     exit_code: int | None
     ended_at: float | None = Field(sa_type=Double)
 
@@ -183,6 +184,108 @@ class AttemptRow(SQLModel, table=True):
     stderr: bytes | None
 
 
+class JobStackRow(SQLModel, table=True):
+    """One for each of the job's different stacks. A job on the host image alone has none."""
+
+    __tablename__ = "job_stacks"
+
+    job_id: int = Field(primary_key=True, foreign_key="jobs.id", sa_type=BigInteger)
+    number: int = Field(primary_key=True)
+    # All of it is built.
+    ready: bool
+    pin: bytes
+
+
+class TaskSnapshotRow(SQLModel, table=True):
+    """The name that the task's snapshot gets if the task completes."""
+
+    __tablename__ = "task_snapshots"
+    __table_args__ = ({"sqlite_with_rowid": False},)
+
+    job_id: int = Field(primary_key=True, foreign_key="jobs.id", sa_type=BigInteger)
+    task_index: int = Field(primary_key=True)
+    name: str
+
+
+class NameRow(SQLModel, table=True):
+    """An image, a workspace or a toolkit, whose layers are all in the store."""
+
+    __tablename__ = "names"
+    __table_args__ = (Index("names_by_task", "task"),)
+
+    name: str = Field(primary_key=True)
+    user_name: str = Field(primary_key=True)
+    shared: bool
+    kind: str
+    source: str
+    stack: bytes
+    created_at: float = Field(sa_type=Double)
+    # These are a snapshot's: its task's id, whether the sandbox asked for it, and its `Dropped`.
+    task: str | None
+    by_itself: bool
+    dropped: bytes | None
+    # Set where the name is only a reference.
+    expires_at: float | None = Field(sa_type=Double)
+
+
+class BuildRow(SQLModel, table=True):
+    """Once it has ended it has a stack, a file or an error. gc deletes it before its layers."""
+
+    __tablename__ = "builds"
+    __table_args__ = (
+        Index("builds_by_work", "work_key"),
+        _index_of_open("open_builds", "id"),
+        _NEVER_REUSED,
+    )
+
+    id: int = Field(primary_key=True, sa_type=_SERIAL)
+    work_key: str
+    work: bytes
+    had_login: bool
+    # The last that it was given to, and when it was first given to one.
+    node: str | None
+    started_at: float | None = Field(sa_type=Double)
+    ended_at: float | None = Field(sa_type=Double)
+    stack: bytes | None
+    file: str | None
+    error: str | None
+
+
+class BuildUserRow(SQLModel, table=True):
+    """A user who asked for the build, and so may follow it and read its file."""
+
+    __tablename__ = "build_users"
+
+    build_id: int = Field(primary_key=True, foreign_key="builds.id", sa_type=BigInteger)
+    user_name: str = Field(primary_key=True)
+
+
+class ImportRow(SQLModel, table=True):
+    """A name that a build under way will give. Whatever gives that name meanwhile deletes it."""
+
+    __tablename__ = "imports"
+    __table_args__ = (Index("imports_by_build", "build_id"),)
+
+    name: str = Field(primary_key=True)
+    user_name: str = Field(primary_key=True)
+    build_id: int = Field(foreign_key="builds.id", sa_type=BigInteger)
+    shared: bool
+    kind: str
+    source: str
+    created_at: float = Field(sa_type=Double)
+
+
+class UploadRow(SQLModel, table=True):
+    """The user has sent this archive, so knowing its digest is not all that they have."""
+
+    __tablename__ = "uploads"
+
+    digest: str = Field(primary_key=True)
+    user_name: str = Field(primary_key=True)
+    # Until then it is kept for its own sake. None once it has been used.
+    fresh_until: float | None = Field(sa_type=Double)
+
+
 metadata = SQLModel.metadata
 cluster = metadata.tables["cluster"]
 tokens = metadata.tables["tokens"]
@@ -195,3 +298,10 @@ interactive_specs = metadata.tables["interactive_specs"]
 sandbox_keys = metadata.tables["sandbox_keys"]
 tasks = metadata.tables["tasks"]
 attempts = metadata.tables["attempts"]
+job_stacks = metadata.tables["job_stacks"]
+task_snapshots = metadata.tables["task_snapshots"]
+names = metadata.tables["names"]
+builds = metadata.tables["builds"]
+build_users = metadata.tables["build_users"]
+imports = metadata.tables["imports"]
+uploads = metadata.tables["uploads"]

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from dsec import api, link
-from dsec.errors import InvalidRequest, LimitExceeded, StorageFailed, Unsupported
+from dsec.errors import InvalidRequest, LimitExceeded, StorageFailed
 from dsec.spec import InteractiveSpec
 from dsec.states import State
 from dsec.units import GIB
@@ -60,7 +60,7 @@ async def test_names_and_labels_count_task_by_task(rig):
 
 
 BAD_SPECS = [
-    ({"image": "ubuntu"}, Unsupported, "no image 'ubuntu'"),
+    ({"image": "Ubuntu"}, InvalidRequest, "no image 'Ubuntu'"),
     ({"env": {"A": "x" * 131072}}, LimitExceeded, "the variable 'A'"),
     ({"env": {f"A{n}": "x" * 100_000 for n in range(20)}}, LimitExceeded, "environment"),
     ({"labels": {str(n): "x" * 1000 for n in range(5)}}, LimitExceeded, "labels"),
@@ -106,7 +106,7 @@ async def test_a_key_makes_one_sandbox_however_requests_race(rig):
 async def test_a_key_is_its_users_own_and_outlasts_the_controller(rig):
     await rig.create(keys=["k"])
     await rig.add_users("ada")
-    assert await rig.create({"image": "gone"}, keys=["k"]) == [api.Created(id="1", existed=True)]
+    assert await rig.create({"image": "Gone"}, keys=["k"]) == [api.Created(id="1", existed=True)]
     assert await rig.create(keys=["k"], token="ada") == [api.Created(id="2")]
 
 
@@ -123,9 +123,9 @@ async def test_a_key_is_free_again_only_if_its_task_never_started(rig):
 
 
 async def test_a_creation_that_is_sent_again_acts_once(rig):
-    first = await rig.create({}, {"image": "gone"}, key="request")
+    first = await rig.create({}, {"image": "Gone"}, key="request")
     await rig.restart()
-    assert await rig.create({}, {"image": "gone"}, key="request") == first
+    assert await rig.create({}, {"image": "Gone"}, key="request") == first
     assert len(await rig.sandboxes()) == 1
 
 

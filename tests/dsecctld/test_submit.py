@@ -5,8 +5,8 @@ import pytest
 from msgspec import Raw
 
 from dsec import api, link
-from dsec.errors import Conflict, InvalidRequest, LimitExceeded, Unsupported
-from dsec.spec import Bind, InputFile, Row, Stack
+from dsec.errors import Conflict, InvalidRequest, LimitExceeded
+from dsec.spec import Bind, InputFile, Row
 from dsec.units import GIB
 from tests.dsecctld.rig import submission
 
@@ -33,7 +33,7 @@ async def test_a_node_gets_the_job_with_defaults_and_each_task_its_row(new_rig):
         ((1, 7, 1), 2 * GIB, 0, b"{}"),
     ]
     job = node.definitions[1]
-    assert (job.spec.cpu_millis, job.stack, job.account.uid) == (500, Stack(), os.geteuid())
+    assert (job.spec.cpu_millis, job.account.uid) == (500, os.geteuid())
 
 
 async def test_a_bad_submission_is_refused_with_its_cause_and_leaves_nothing(new_rig):
@@ -50,7 +50,7 @@ async def test_a_bad_submission_is_refused_with_its_cause_and_leaves_nothing(new
         ({"rows": [Row(data=Raw(b'{"a": "\xff"}'))]}, InvalidRequest, "row 0 is not a JSON"),
         ({"rows": [{"patch": 1}, {}], "inputs": PATCH}, InvalidRequest, "row 1 has no column"),
         ({"inputs": PATCH}, InvalidRequest, "no manifest"),
-        ({"image": "ubuntu"}, Unsupported, "no image 'ubuntu'"),
+        ({"image": "Ubuntu"}, InvalidRequest, "no image 'Ubuntu'"),
         ({"image": None}, InvalidRequest, "needs both workdir and submit_dir"),
         ({"image": None, "workdir": inside, "submit_dir": "/"}, InvalidRequest, "own folder"),
         ({"binds": (Bind(source=inside, target="/x"),)}, InvalidRequest, "own folder"),

@@ -111,12 +111,12 @@ async def test_newcomers_are_served_while_others_wait(client, fillers):
 async def test_a_refused_call_does_not_fail_those_merged_with_it(client):
     good, bad = await asyncio.gather(
         client.run_container(),
-        client.run_container(DSecContainerRunArgs(container_image="no-such-image")),
+        client.run_container(DSecContainerRunArgs(container_image="No-such-image")),
         return_exceptions=True,
     )
     assert await succeeds(good, "true")
     assert isinstance(bad, DSecError)
-    assert "no-such-image" in str(bad)
+    assert "No-such-image" in str(bad)
 
 
 async def test_a_timeout_gives_the_reason_and_withdraws_the_task(cluster, client, fillers):

@@ -20,7 +20,16 @@ def _job_id() -> sa.Column[int]:
     return sa.Column("job_id", sa.BigInteger, sa.ForeignKey("jobs.id"), primary_key=True)
 
 
+def _key(*names: str) -> list[sa.Column[str]]:
+    return [sa.Column(name, sa.String, primary_key=True) for name in names]
+
+
 def upgrade() -> None:
+    _create_jobs()
+    _create_images()
+
+
+def _create_jobs() -> None:
     op.create_table(
         "cluster",
         sa.Column("id", sa.String, primary_key=True),
@@ -66,7 +75,7 @@ def upgrade() -> None:
         "definitions",
         _job_id(),
         sa.Column("row_limits", sa.LargeBinary),
-        *_required(sa.LargeBinary, "manifest_columns", "account", "stack", "spec"),
+        *_required(sa.LargeBinary, "manifest_columns", "account", "spec"),
     )
     op.create_table(
         "manifest_rows",
@@ -97,6 +106,7 @@ def upgrade() -> None:
         *_required(sa.Integer, "attempts", "failures", "losses"),
         *_required(sa.BigInteger, "sequence"),
         sa.Column("final_attempt", sa.Integer),
+        sa.Column("reason", sa.String),
         sa.Column("exit_code", sa.Integer),
         sa.Column("ended_at", sa.Double),
         sqlite_with_rowid=False,
@@ -128,3 +138,63 @@ def upgrade() -> None:
         sqlite_where=_OPEN,
         postgresql_where=_OPEN,
     )
+
+
+def _create_images() -> None:
+    op.create_table(
+        "job_stacks",
+        _job_id(),
+        sa.Column("number", sa.Integer, primary_key=True),
+        *_required(sa.Boolean, "ready"),
+        *_required(sa.LargeBinary, "pin"),
+    )
+    op.create_table(
+        "task_snapshots",
+        _job_id(),
+        sa.Column("task_index", sa.Integer, primary_key=True),
+        *_required(sa.String, "name"),
+        sqlite_with_rowid=False,
+    )
+    op.create_table(
+        "names",
+        *_key("name", "user_name"),
+        *_required(sa.Boolean, "shared", "by_itself"),
+        *_required(sa.String, "kind", "source"),
+        *_required(sa.Double, "created_at"),
+        sa.Column("task", sa.String),
+        sa.Column("expires_at", sa.Double),
+        *_required(sa.LargeBinary, "stack"),
+        sa.Column("dropped", sa.LargeBinary),
+    )
+    op.create_index("names_by_task", "names", ["task"])
+    op.create_table(
+        "builds",
+        sa.Column("id", _SERIAL, primary_key=True),
+        *_required(sa.String, "work_key"),
+        *_required(sa.LargeBinary, "work"),
+        *_required(sa.Boolean, "had_login"),
+        sa.Column("node", sa.String),
+        sa.Column("started_at", sa.Double),
+        sa.Column("ended_at", sa.Double),
+        sa.Column("stack", sa.LargeBinary),
+        sa.Column("file", sa.String),
+        sa.Column("error", sa.String),
+        sqlite_autoincrement=True,
+    )
+    op.create_index("builds_by_work", "builds", ["work_key"])
+    op.create_index("open_builds", "builds", ["id"], sqlite_where=_OPEN, postgresql_where=_OPEN)
+    op.create_table(
+        "build_users",
+        sa.Column("build_id", sa.BigInteger, sa.ForeignKey("builds.id"), primary_key=True),
+        *_key("user_name"),
+    )
+    op.create_table(
+        "imports",
+        *_key("name", "user_name"),
+        sa.Column("build_id", sa.BigInteger, sa.ForeignKey("builds.id"), nullable=False),
+        *_required(sa.Boolean, "shared"),
+        *_required(sa.String, "kind", "source"),
+        *_required(sa.Double, "created_at"),
+    )
+    op.create_index("imports_by_build", "imports", ["build_id"])
+    op.create_table("uploads", *_key("digest", "user_name"), sa.Column("fresh_until", sa.Double))

@@ -1,0 +1,101 @@
+"""The builds that users ask for by themselves: imports, exports and diffs."""
+
+from functools import partial
+
+from msgspec import msgpack
+from msgspec.structs import replace
+from sqlalchemy import Connection
+
+from dsec.api import BuildInfo, Comparison, ImageRef, Import
+from dsec.dsecctld.controller import Controller
+from dsec.dsecctld.db.changes import Changes, name_row, set_names
+from dsec.dsecctld.idempotency import Receipt
+from dsec.dsecctld.identity import Caller
+from dsec.dsecctld.images.builds import Ordering, find_built, live_info, stacks_of
+from dsec.dsecctld.images.names import find_name, kind_of, plain, upload_of, vet_name
+from dsec.dsecctld.images.pins import key_of
+from dsec.dsecctld.images.references import resolve_all
+from dsec.dsecctld.images.uploads import find_uploads, no_such_upload
+from dsec.errors import DSecError, InvalidRequest
+from dsec.spec import HOST_IMAGE, Stack
+from dsec.stacks import SNAPSHOT_PREFIX, AnySource, Diff, Export, FromFolder, Work
+
+
+async def import_image(
+    ctl: Controller, caller: Caller, request: Import, receipt: Receipt
+) -> BuildInfo:
+    user, shared, name = caller.principal.user, caller.principal.is_admin, vet_name(request.name)
+    source, origin = await _source(ctl, request)
+    async with ctl.catalog.lock:
+        ordering = Ordering(ctl, user, request.credentials)
+        if digest := upload_of(source):
+            if not await ctl.database.read(lambda c: find_uploads(c, user, [digest]), brief=True):
+                raise no_such_upload(digest)
+            ordering.used_uploads.add(digest)
+        key = key_of(source)
+        built = await ctl.database.read(partial(find_built, keys=[key]), brief=True)
+        if not built:
+            ordering.name_when_built(source, name, origin, shared=shared)
+            return await _follow(ordering, source, receipt)
+        reply = BuildInfo(build_id=built[key].id, state="done")
+        row = name_row(user, name, kind_of(source), origin, stacks_of(built)[key])
+
+        def write(connection: Connection) -> None:
+            set_names(connection, [row | {"shared": shared}])
+            Changes(receipts=receipt(reply)).write(connection)
+
+        ordering.follow(reply.build_id)
+        await ordering.commit(write)
+        return reply
+
+
+async def _source(ctl: Controller, request: Import) -> tuple[AnySource, str]:
+    """With what listings say of it."""
+    source = request.source
+    if isinstance(source, FromFolder):
+        steps = [step for step in source.at.split("/") if step not in ("", ".")]
+        if ".." in steps:
+            raise InvalidRequest(f"{source.at!r} has .. in it; give the folder's place without")
+        return replace(source, at="/" + "/".join(steps)), "folder"
+    if not isinstance(source, str):
+        return source, "archive"
+    [answer] = (await resolve_all(ctl, [source], request.credentials)).values()
+    if isinstance(answer, DSecError):
+        raise answer
+    return answer, source.removeprefix("docker://")
+
+
+async def diff(ctl: Controller, caller: Caller, request: Comparison, receipt: Receipt) -> BuildInfo:
+    async with ctl.catalog.lock:
+        after = (await _stack(ctl, caller, request.name)).layers
+        before = after[:-1]
+        if request.base:
+            on_host = plain(request.base) == HOST_IMAGE
+            before = () if on_host else (await _stack(ctl, caller, request.base)).layers
+        ordering = Ordering(ctl, caller.principal.user)
+        return await _follow(ordering, Diff(before=before, after=after), receipt)
+
+
+async def export(ctl: Controller, caller: Caller, request: ImageRef, receipt: Receipt) -> BuildInfo:
+    async with ctl.catalog.lock:
+        stack = await _stack(ctl, caller, request.name)
+        if stack.on_host:
+            raise InvalidRequest(
+                f"{request.name!r} lies on the host image, which is each node's own and can't be"
+                " exported; start from an imported image, or pack it with --as toolkit"
+            )
+        tag = "latest" if request.name.startswith(SNAPSHOT_PREFIX) else plain(request.name)
+        ordering = Ordering(ctl, caller.principal.user)
+        return await _follow(ordering, Export(stack=stack, tag=tag), receipt)
+
+
+async def _stack(ctl: Controller, caller: Caller, name: str) -> Stack:
+    row = await ctl.database.read(lambda c: find_name(c, caller.principal.user, name), brief=True)
+    return msgpack.decode(row.stack, type=Stack)
+
+
+async def _follow(ordering: Ordering, work: Work, receipt: Receipt) -> BuildInfo:
+    reply = live_info(ordering.build(work))
+    ordering.follow(reply.build_id)
+    await ordering.commit(Changes(receipts=receipt(reply)).write)
+    return reply
