@@ -1,4 +1,4 @@
-"""What a live process has used, by the kernel's count."""
+"""What a live process or a folder has used, by the kernel's count."""
 
 import time
 from collections import defaultdict
@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from benchmarks.harness.timing import run
 from dsec.units import KIB
 
 
@@ -30,3 +31,10 @@ def with_descendants(pids: Iterable[int]) -> list[int]:
 def peak_memory_bytes(pid: int) -> int:
     status = Path(f"/proc/{pid}/status").read_text()
     return int(status.partition("VmHWM:")[2].split()[0]) * KIB
+
+
+def tree_bytes(folder: Path) -> int:
+    """Its room on the disk, without what is mounted below it."""
+    # An ordinary user can't enter OverlayFS's own, empty folders.
+    du = ["du", "--summarize", "--one-file-system", "--exclude=work", "-B1"]
+    return int(run([*du, folder]).split()[0])
