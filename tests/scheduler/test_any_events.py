@@ -6,7 +6,14 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from dsec.indices import IndexSet
 from dsec.scheduler import attempts, invariants, jobs, nodes, sharing
-from dsec.scheduler.decisions import CancelWaiting, Conclude, JobEnded, Place, RecordStart
+from dsec.scheduler.decisions import (
+    CancelWaiting,
+    Conclude,
+    FailWaiting,
+    JobEnded,
+    Place,
+    RecordStart,
+)
 from dsec.states import UNFINISHED, State
 from dsec.units import GIB
 from tests.scheduler.world import World
@@ -35,12 +42,13 @@ class Events(RuleBasedStateMachine):
         self.ended, self.concluded = set(), {}
         # Tasks that a client may have talked to, and starts that are not yet committed.
         self.seen, self.unrecorded = set(), []
+        self.unbuilt = set()
 
     def book(self, decisions):
         for decision in decisions:
             match decision:
                 case Place(attempt):
-                    assert attempt.id[:2] not in self.ended | self.seen
+                    assert attempt.id[:2] not in self.ended | self.seen | self.unbuilt
                     assert attempt.id.number == self.concluded.get(attempt.id[:2], 0) + 1
                 case RecordStart(attempt):
                     assert attempt.state is not State.RUNNING
@@ -54,7 +62,7 @@ class Events(RuleBasedStateMachine):
                     self.concluded[attempt[:2]] = attempt.number
                     if state.is_final:
                         self.end_task(attempt[:2])
-                case CancelWaiting(job_id, indices):
+                case CancelWaiting(job_id, indices) | FailWaiting(job_id, indices):
                     for index in indices:
                         self.end_task((job_id, index))
                 case JobEnded(job_id):
@@ -63,6 +71,7 @@ class Events(RuleBasedStateMachine):
     def end_task(self, task):
         assert task not in self.ended
         self.ended.add(task)
+        self.unbuilt.discard(task)
 
     def placed(self):
         return [a for node in self.cluster.nodes.values() for a in node.attempts.values()]
@@ -77,6 +86,7 @@ class Events(RuleBasedStateMachine):
         cpus=st.sampled_from([1, 1, 2, 3]),
         kind=st.sampled_from(["batch", "interactive", *KINDS]),
         by_row=st.booleans(),
+        unbuilt=st.just(IndexSet()) | INDICES,
         nodelist=st.frozensets(NAMES),
         fields=st.fixed_dictionaries(
             {},
@@ -89,10 +99,12 @@ class Events(RuleBasedStateMachine):
             },
         ),
     )
-    def submit(self, count, cpus, kind, by_row, nodelist, fields):
+    def submit(self, count, cpus, kind, by_row, unbuilt, nodelist, fields):
         row_gib = [1 + 3 * index % 8 for index in range(count)] if by_row else None
         needs = {"nodelist": nodelist, "shared": kind in ("oversubscribed", "interactive")}
         job = self.world.submit(count, cpus, 1, row_gib, needs=needs, **fields | KINDS[kind])
+        jobs.on_importing(self.cluster, job, unbuilt)
+        self.unbuilt |= {(job.id, index) for index in unbuilt if index < count}
         self.jobs.append(job)
         self.sizes[job.id] = count
         self.schedule()
@@ -166,6 +178,16 @@ class Events(RuleBasedStateMachine):
         arguments = (job, indices) if verb == "requeue" else (self.cluster, job, indices)
         self.book(getattr(jobs, f"on_{verb}")(*arguments))
 
+    @precondition(lambda self: self.unbuilt)
+    @rule(pick=PICK, indices=INDICES, fails=st.booleans())
+    def end_build(self, pick, indices, fails):
+        job = self.cluster.jobs[sorted(self.unbuilt)[pick % len(self.unbuilt)][0]]
+        if fails:
+            self.book(jobs.on_unbuildable(self.cluster, job, indices, "a bad archive"))
+        else:
+            jobs.on_built(self.cluster, job, indices)
+            self.unbuilt -= {(job.id, index) for index in indices}
+
     @precondition(lambda self: self.ended)
     @rule(pick=PICK)
     def revive(self, pick):
@@ -205,6 +227,8 @@ class Events(RuleBasedStateMachine):
             nodes.on_drain(self.cluster, name, False)
         for job in list(self.cluster.jobs.values()):
             jobs.on_release(self.cluster, job, IndexSet(range(50)))
+            jobs.on_built(self.cluster, job, IndexSet(range(50)))
+        self.unbuilt.clear()
         self.schedule()
         while self.placed():
             for attempt in self.placed():
