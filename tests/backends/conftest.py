@@ -1,4 +1,8 @@
+import uuid
+
 import pytest
+
+from libdsec import DSecClient
 
 
 @pytest.fixture(params=["own cluster", "ordinary user's cluster"])
@@ -13,3 +17,15 @@ def node(request):
 def sealed(node):
     """Runs a script as a sealed job, and returns its task."""
     return lambda script, flags="": node.finish(f"--image host {flags}", stdin=script)
+
+
+@pytest.fixture
+async def on_node(node):
+    """A client of that cluster."""
+    async with DSecClient(node.url) as client:
+        yield client
+
+
+@pytest.fixture
+def name():
+    return f"n{uuid.uuid4().hex[:12]}"
