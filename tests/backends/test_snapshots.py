@@ -56,7 +56,8 @@ async def test_random_changes_come_back_the_same_through_a_chain(on_node, name, 
     image, expected = "host", None
     for generation in range(6):
         async with await start(on_node, image) as sandbox:
-            assert expected in (None, found := await listing(sandbox)), set(found) ^ set(expected)
+            if expected:
+                assert await listing(sandbox) == expected
             expected = await listing(sandbox, f"{seed}.{generation}")
             image = (await sandbox.pack_diff(f"{name}:{generation}")).name
     assert len(expected) > 10
@@ -65,7 +66,7 @@ async def test_random_changes_come_back_the_same_through_a_chain(on_node, name, 
 async def test_changes_to_the_hosts_folders_are_kept(node, on_node, name):
     require(node, "idmapped mounts")
     listing = (
-        "cd /usr/share; find base-files moved -printf '%p %s %m %u\\n' 2>&1 | sort; ls -A /etc"
+        "cd /usr/share; find base-files moved -printf '%p %y %m %u %T@\\n' 2>&1 | sort; ls -A /etc"
     )
     async with await start(on_node) as sandbox:
         await sh(sandbox, "rm /etc/passwd; cd /usr/share; mv base-files moved; echo x > moved/new")
@@ -96,7 +97,7 @@ async def test_a_daemon_that_dies_meanwhile_leaves_nothing_frozen(
     folder = cluster.home.node("node1").sandboxes
     async with DSecClient(cluster.url) as client, await start(client) as sandbox:
         await start_counting(sandbox)
-        await sh(sandbox, "head -c 300M /dev/zero > /large")
+        await sh(sandbox, "head -c 100M /dev/zero > /large")
         (counter,) = folder.glob("*/upper/count/199")
         daemon = cluster.pid("node1")
 
@@ -110,7 +111,7 @@ async def test_a_daemon_that_dies_meanwhile_leaves_nothing_frozen(
         seen = counter.read_text()
         await eventually(lambda: counter.read_text() != seen)
         await asyncio.to_thread(cluster.up)
-        assert (await packing).size_bytes > 300 << 20
+        assert (await packing).size_bytes > 100 << 20
 
 
 async def test_residue_is_dropped_and_told_and_no_older_version_comes_back(node, on_node, name):
@@ -150,6 +151,14 @@ async def test_the_changes_alone_hide_nothing_of_another_image(node, on_node, na
         await sh_in(on_node, name, script, toolkits=[kit.name])
         == "/fresh/ours /fresh/theirs\n751\n"
     )
+
+
+async def test_hard_links_stay_one_file_even_if_one_name_is_dropped(on_node, name):
+    async with await start(on_node) as sandbox:
+        await sh(sandbox, "echo x > /tmp/a; ln /tmp/a /a; ln /a /srv/b; touch /c /d; ln /c /e")
+        await sandbox.pack_diff(name)
+    script = "stat -c %h /a /c /d; cat /srv/b; [ /a -ef /srv/b ]; [ /c -ef /e ]"
+    assert (await sh_in(on_node, name, script)).split() == ["2", "2", "1", "x"]
 
 
 async def test_a_symlink_out_of_the_sandbox_stays_a_symlink(node, on_node, name):

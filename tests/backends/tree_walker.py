@@ -55,12 +55,12 @@ def change(chance):
         chance.choice(operations)()
 
 
-def describe(path, first_names):
+def describe(path):
+    """Without inode numbers, which OverlayFS may give apart for two names of one file."""
     status, content = os.lstat(path), None
     if stat.S_ISREG(status.st_mode):
         with open(path, "rb") as file:
             content = hashlib.md5(file.read()).hexdigest()
-        content += first_names.setdefault((status.st_dev, status.st_ino, content), path)
     elif stat.S_ISLNK(status.st_mode):
         content = os.readlink(path)
     names = sorted(os.listxattr(path, follow_symlinks=False))
@@ -74,6 +74,5 @@ if __name__ == "__main__":
         chance = random.Random(seed)
         for _ in range(60):
             change(chance)
-    first_names = {}
     for path in ["/work", *every_path()]:
-        print(ascii(describe(path, first_names)))
+        print(ascii(describe(path)))
