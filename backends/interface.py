@@ -42,6 +42,8 @@ class SandboxSpec(Struct, frozen=True, kw_only=True):
     surroundings: Surroundings
     allowance: Allowance
     output_files: OutputFiles = OutputFiles()
+    # Small files for the platform's folder: each path, with its content and mode.
+    files: tuple[tuple[str, bytes, int], ...] = ()
 
 
 class User(Struct, frozen=True):

@@ -66,6 +66,8 @@ class Attempt(ABC):
         self.started_at: float | None = None
         self.outcome: Outcome | None = None
         self.idleness = Idleness()
+        self._decided = asyncio.Event()
+        self._admitted = False
         # Set once it has started, or has ended without starting.
         self.settled = asyncio.Event()
         self.forgotten = asyncio.Event()
@@ -92,6 +94,18 @@ class Attempt(ABC):
 
     @abstractmethod
     def signal(self, number: int) -> None: ...
+
+    def _first_files(self) -> tuple[tuple[str, bytes, int], ...]:
+        return ()
+
+    def decide(self, admitted: bool) -> None:
+        """Its sandbox may be made before there is room for it, but nothing runs there until now."""
+        self._admitted = admitted
+        self._decided.set()
+
+    async def _turn(self) -> bool:
+        await self._decided.wait()
+        return self._admitted
 
     def forget(self) -> None:
         self.forgotten.set()
@@ -149,9 +163,10 @@ class Attempt(ABC):
         self.idleness.disarm()
         self.outcome = outcome
         self.settled.set()
-        self._node.release(self.id)
-        self.report()
-        await self.forgotten.wait()
+        if await self._turn():
+            self._node.release(self.id)
+            self.report()
+            await self.forgotten.wait()
         await self._end_sandbox()
         if self._commands:
             await self._commands.close()
@@ -165,6 +180,7 @@ class Attempt(ABC):
                 surroundings=self.job.surroundings,
                 allowance=self.allowance,
                 output_files=output_files(self.job, self.id.task_index),
+                files=self._first_files(),
             )
         )
         return await self._launch(self.sandbox)

@@ -2,6 +2,7 @@
 
 import posixpath
 from collections.abc import Iterator
+from itertools import chain, filterfalse
 from pathlib import Path
 
 import msgspec
@@ -17,15 +18,20 @@ from dsec.dsecslurmd.desk.setting import Defaults
 from dsec.dsecslurmd.job import Job
 from dsec.dsecslurmd.logins import Login
 from dsec.dsecslurmd.record import Record, save_record
-from dsec.dsecslurmd.variables import INPUT_PATH, TOOLS_FOLDER, task_variables
+from dsec.dsecslurmd.variables import INPUT_PATH, RESULT_PATH, TOOLS_FOLDER, task_variables
 from dsec.dsecslurmd.verdict import Verdict, judge_exit
 from dsec.errors import InvalidRequest
 from dsec.link import INLINE_OUTPUT_BYTES, KeptOutput, Outcome
 from dsec.states import OWN_FAILURES, State
+from dsec.units import MIB
 
 SCRIPT_PATH = f"{PLATFORM_FOLDER}/script"
 # Between the SIGTERM at a time limit and the SIGKILL, so that limits hold to the second.
 _TIMEOUT_GRACE_MS = 500
+# Waking the daemon costs more than a short script does, so its start waits this long for its end.
+_QUIET_MS = 30
+# Up to this size, a file is made with the sandbox and needs no request of its own.
+_SMALL_FILE_BYTES = MIB
 # A warning that is due at once waits this long, for the script to set its trap.
 _EARLIEST_WARNING_MS = 500
 # How long the client of a task in the foreground may be away.
@@ -55,9 +61,12 @@ class BatchAttempt(Attempt):
         variables = self.job.variables | task_variables(self.job.definition, self.start)
         return Defaults(Login(sandbox.user), self.job.workdir, variables)
 
+    def _first_files(self) -> tuple[tuple[str, bytes, int], ...]:
+        return tuple(filter(_is_small, _own_files(self.job, self.start.row)))
+
     async def _launch(self, sandbox: Sandbox) -> Outcome:
         await self._stage(sandbox)
-        if self._stop_grace_s is not None:
+        if not await self._turn() or self._stop_grace_s is not None:
             return self._outcome(Verdict(State.CANCELLED))
         if self.start.row:
             self.start = replace(self.start, row=b"")
@@ -74,25 +83,31 @@ class BatchAttempt(Attempt):
         try:
             if job.spec.sealed and job.workdir != "/":
                 await sandbox.agent.make_entry(job.workdir, "folder", "", owner)
-            for path, data, mode in _files(job, self.start.row):
+            large = filterfalse(_is_small, _own_files(job, self.start.row))
+            for path, data, mode in chain(large, _other_files(job, self.start.row)):
                 purpose = f"write {path}"
                 await sandbox.agent.write_file(path, data, mode, owner)
         except OSError as error:
             raise OSError(error.errno, error.strerror, purpose) from None
 
     async def _resume(self, sandbox: Sandbox, record: Record) -> Outcome:
-        self._started(await sandbox.agent.spawn(SCRIPT_KEY, self._spawn(sandbox, record.argv)))
-        self._expect_within(self.start.time_limit_s or None)
-        if self.job.spec.foreground:
-            self.idleness.arm(_FOREGROUND_PATIENCE_S, lambda: self.stop(0))
-        if self._stop_grace_s is not None:
-            self.stop(self._stop_grace_s)
-        ended = await sandbox.agent.wait(SCRIPT_KEY, INLINE_OUTPUT_BYTES)
+        spawn = self._spawn(sandbox, record.argv)
+        ended = await sandbox.agent.run(
+            SCRIPT_KEY, spawn, INLINE_OUTPUT_BYTES, self._on_start, RESULT_PATH
+        )
         self._node.release(self.id)
         if self.forgotten.is_set():
             return self._outcome(Verdict(State.CANCELLED))
         self._expect_within(0)
         return await self._harvest(sandbox, ended)
+
+    def _on_start(self, at: float) -> None:
+        self._started(at)
+        self._expect_within(self.start.time_limit_s or None)
+        if self.job.spec.foreground:
+            self.idleness.arm(_FOREGROUND_PATIENCE_S, lambda: self.stop(0))
+        if self._stop_grace_s is not None:
+            self.stop(self._stop_grace_s)
 
     def _spawn(self, sandbox: Sandbox, argv: tuple[str, ...]) -> Spawn:
         spec, limits, limit_s = self.job.spec, self.job.limits, self.start.time_limit_s
@@ -115,6 +130,7 @@ class BatchAttempt(Attempt):
             keeps_stdin_open=foreground is not None,
             terminal=foreground.terminal if foreground else None,
             script=ScriptSettings(
+                quiet_ms=0 if foreground else _QUIET_MS,
                 grace_ms=_TIMEOUT_GRACE_MS,
                 warn_after_ms=warn_after_ms,
                 warning_signal=warning.number if warning else 0,
@@ -131,7 +147,8 @@ class BatchAttempt(Attempt):
         verdict = judge_exit(ended, cpu_seconds, sandbox.oom_kills(), self.allowance)
         result, collected, complaint = None, 0, ""
         try:
-            result = await harvest.read_result(agent, job.limits.result_bytes)
+            if not ended.file_is_missing:
+                result = await harvest.read_result(agent, job.limits.result_bytes)
         except InvalidRequest as error:
             complaint = str(error)
         if job.spec.collect:
@@ -164,13 +181,21 @@ class BatchAttempt(Attempt):
         return await harvest.keep_output(output, stream, self._node.store, self.id)
 
 
-def _files(job: Job, row: bytes | None) -> Iterator[tuple[str, bytes, int]]:
+def _is_small(file: tuple[str, bytes, int]) -> bool:
+    return len(file[1]) <= _SMALL_FILE_BYTES
+
+
+def _own_files(job: Job, row: bytes | None) -> Iterator[tuple[str, bytes, int]]:
     yield SCRIPT_PATH, job.spec.script, 0o755
+    if row is not None:
+        yield INPUT_PATH, row, 0o644
+
+
+def _other_files(job: Job, row: bytes | None) -> Iterator[tuple[str, bytes, int]]:
     if not job.spec.sealed:
         yield f"{TOOLS_FOLDER}/srun", _SRUN, 0o755
     if row is None:
         return
-    yield INPUT_PATH, row, 0o644
     fields = msgspec.json.decode(row, type=dict[str, msgspec.Raw]) if job.spec.inputs else {}
     for wanted in job.spec.inputs:
         data = bytes(fields[wanted.column])

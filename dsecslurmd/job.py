@@ -18,6 +18,8 @@ class Job:
         self.limits = definition.limits
         self.node_name = node_name
         self.reserves_nothing = spec.interactive or spec.oversubscribe
+        # Making such a sandbox changes nothing on the host, so it can be undone.
+        self.can_prepare = not (self.reserves_nothing or spec.output or spec.error or spec.binds)
         self.workdir = spec.workdir or (definition.stack.workdir if definition.stack else "/")
         writable = (
             () if spec.sealed else dict.fromkeys(filter(None, (spec.submit_dir, spec.workdir)))

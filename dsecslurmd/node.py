@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+import math
 import os
 import time
 from collections.abc import Callable
+from itertools import islice
 
 from dsec import link
 from dsec.backends.interface import Backend
@@ -24,6 +26,8 @@ from dsec.units import format_size
 
 # Past this many sandboxes that have ended and are not yet gone, no more start.
 _MAX_ENDED_SANDBOXES = 1024
+# Making a sandbox is mostly waiting for the kernel, so that is done while others have the CPUs.
+_MAX_PREPARED = 16
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +49,10 @@ class Node:
         # Those that have a sandbox, or are getting one.
         self.attempts: dict[AttemptId, Attempt] = {}
         self._waiting: dict[AttemptId, Attempt] = {}
+        # The last sandbox of each name that is not yet gone, and those of `_waiting` among them.
+        self._lives: dict[AttemptId, asyncio.Task[None]] = {}
+        self._prepared: set[AttemptId] = set()
+        self._most_prepared = min(2 * math.ceil(capacity.cpu_millis / 1000), _MAX_PREPARED)
         self._jobs: dict[int, Job] = {}
         self._reserved = Admission(capacity)
         self._shared = Admission(
@@ -182,11 +190,17 @@ class Node:
     def _forget(self, key: AttemptId) -> None:
         if attempt := self.attempts.get(key):
             attempt.forget()
-        elif attempt := self._waiting.pop(key, None):
-            self._admission(attempt).withdraw(key)
+        elif key in self._waiting:
+            self._withdraw(key)
+
+    def _withdraw(self, key: AttemptId) -> None:
+        attempt = self._waiting.pop(key)
+        attempt.decide(admitted=False)
+        self._admission(attempt).withdraw(key)
+        self._prepared.discard(key)
 
     def _refuse(self, key: AttemptId) -> None:
-        self._admission(self._waiting.pop(key)).withdraw(key)
+        self._withdraw(key)
         self._report(link.Refused(attempt=key))
 
     def _admit(self) -> None:
@@ -196,13 +210,17 @@ class Node:
         for late in (*self._reserved.overdue(now), *self._shared.overdue(now)):
             self._refuse(late)
         shared_count = self._shared.holding_count
-        ended_count = len(self.attempts) - self._reserved.holding_count - shared_count
+        ended_count = len(self._lives) - self._reserved.holding_count - shared_count
         if ended_count < _MAX_ENDED_SANDBOXES and not self.disk_problem():
             taken_bytes = self._pressure.shared_memory_bytes(shared_count)
             while key := self._reserved.admit_next(taken_bytes):
                 self._begin(self._waiting.pop(key), None)
             if self._shared.next_deadline:
                 self._admit_shared()
+            for attempt in islice(self._waiting.values(), self._most_prepared):
+                if attempt.job.can_prepare and attempt.id not in self._prepared:
+                    self._prepared.add(attempt.id)
+                    self._bring_to_life(attempt, None)
         deadlines = [*filter(None, (self._reserved.next_deadline, self._shared.next_deadline))]
         if self._timer is None and deadlines:
             loop = asyncio.get_running_loop()
@@ -221,11 +239,27 @@ class Node:
 
     def _begin(self, attempt: Attempt, record: Record | None) -> None:
         self.attempts[attempt.id] = attempt
-        self._facilities.tasks.create_task(self._see_through(attempt, record))
+        attempt.decide(admitted=True)
+        if attempt.id in self._prepared:
+            self._prepared.remove(attempt.id)
+        else:
+            self._bring_to_life(attempt, record)
 
-    async def _see_through(self, attempt: Attempt, record: Record | None) -> None:
+    def _bring_to_life(self, attempt: Attempt, record: Record | None) -> None:
+        life = self._see_through(attempt, record, self._lives.get(attempt.id))
+        self._lives[attempt.id] = self._facilities.tasks.create_task(life)
+
+    async def _see_through(
+        self, attempt: Attempt, record: Record | None, namesake: asyncio.Task[None] | None
+    ) -> None:
+        # An attempt that was handed back may come again before its first sandbox has gone.
+        if namesake:
+            await namesake
         await attempt.live(record)
-        del self.attempts[attempt.id]
+        if self.attempts.get(attempt.id) is attempt:
+            del self.attempts[attempt.id]
+        if self._lives[attempt.id] is asyncio.current_task():
+            del self._lives[attempt.id]
 
     def _release(self, key: AttemptId) -> None:
         self._admission(self.attempts[key]).release(key)

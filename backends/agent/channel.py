@@ -19,6 +19,11 @@ class AgentLost(DSecError):
     """The agent has died, or has sent what no honest agent sends."""
 
 
+def abandon(reply: asyncio.Future[Fields]) -> None:
+    if not reply.cancel() and not reply.cancelled():
+        reply.exception()
+
+
 class Channel(asyncio.Protocol):
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -47,9 +52,7 @@ class Channel(asyncio.Protocol):
 
     def tell(self, verb: int, fields: bytes = b"") -> None:
         """Send a request whose answer does not matter."""
-        reply = self.ask(verb, fields)
-        if not reply.cancel():
-            reply.exception()
+        abandon(self.ask(verb, fields))
 
     def close(self) -> None:
         self._transport.abort()

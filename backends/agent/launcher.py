@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
-from dsec.backends.agent.channel import AgentLost, Channel
+from dsec.backends.agent.channel import AgentLost, Channel, abandon
 from dsec.backends.agent.messages import read_hello
 from dsec.backends.agent.protocol import Agent
 from dsec.errors import Unsupported
@@ -90,7 +90,7 @@ class Launcher:
                 listener.close()
                 return Agent(channel), read_hello(await reply)
             except BaseException:
-                reply.cancel()
+                abandon(reply)
                 channel.close()
                 raise
 

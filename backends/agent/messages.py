@@ -63,6 +63,8 @@ class Bounds(Struct, frozen=True, kw_only=True):
 
 
 class ScriptSettings(Struct, frozen=True, kw_only=True):
+    # A script that ends within this time has its start and its end told at once.
+    quiet_ms: int = 0
     # Between the SIGTERM at the timeout and the SIGKILL.
     grace_ms: int
     warn_after_ms: int
@@ -74,7 +76,7 @@ class ScriptSettings(Struct, frozen=True, kw_only=True):
 
     def __bytes__(self) -> bytes:
         warning = (self.warn_after_ms, self.warning_signal, self.warn_all)
-        return pack(self.grace_ms, *warning, self.sink_bytes, *self.sink_slots)
+        return pack(self.quiet_ms, self.grace_ms, *warning, self.sink_bytes, *self.sink_slots)
 
 
 class Spawn(Struct, frozen=True, kw_only=True):
@@ -132,6 +134,8 @@ class Exit(Struct, frozen=True, kw_only=True):
     setup_error: OSError | None
     stdout: Chunk
     stderr: Chunk
+    # About the file that the request named.
+    file_is_missing: bool
 
 
 class FileStatus(NamedTuple):
@@ -192,6 +196,7 @@ def read_exit(fields: Fields) -> Exit:
         setup_error=_setup_error(fields.data()),
         stdout=read_chunk(fields),
         stderr=read_chunk(fields),
+        file_is_missing=bool(fields.number()),
     )
 
 

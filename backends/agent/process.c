@@ -67,6 +67,10 @@ static void free_process(struct process *process) {
 }
 
 int answer_started(const struct process *process, struct buffer *reply) {
+    if (!process->finished && process->answer_at_ms > monotonic_ms()) {
+        wake_at(process->answer_at_ms);
+        return NOT_YET;
+    }
     put_number(reply, process->started_realtime_ns);
     return 0;
 }
@@ -258,10 +262,12 @@ static int64_t microseconds(struct timeval time) {
     return time.tv_sec * INT64_C(1000000) + time.tv_usec;
 }
 
-// Answers with the status, and with the start of each stream, which is all of most.
+// Answers with the status, the start of each stream, and whether a file is missing. For most
+// commands that is all there is to ask.
 int handle_wait(struct reader *request, struct buffer *reply) {
     struct process *process = read_key(request);
     uint64_t most = read_number(request);
+    const char *file = read_text(request).data;
     if (request->bad || most > MAX_CHUNK_BYTES || !process)
         return process ? EPROTO : ESRCH;
     if (!process->finished)
@@ -279,6 +285,8 @@ int handle_wait(struct reader *request, struct buffer *reply) {
     put_text(reply, buffer_data(&process->failure), process->failure.length);
     for (int i = 0; i < 2; i++)
         output_read(&process->outputs[i], 0, most, reply);
+    put_number(reply, *file && faccessat(AT_FDCWD, file, F_OK, AT_SYMLINK_NOFOLLOW | AT_EACCESS) < 0 &&
+                          errno == ENOENT);
     return 0;
 }
 

@@ -38,6 +38,8 @@ struct process {
 
     // Each is on the monotonic clock, or 0 for never.
     int64_t timeout_at_ms, warn_at_ms, kill_at_ms, stopped_at_ms;
+    // Until then, or until it has finished, the request that started it is not answered.
+    int64_t answer_at_ms;
     int64_t grace_ms, last_signal_serial;
     int warning_signal;
     bool warn_all;

@@ -11,7 +11,7 @@ from typing import Literal, TypeVar
 
 from dsec.api import Stream
 from dsec.backends.agent import messages
-from dsec.backends.agent.channel import AgentLost, Channel
+from dsec.backends.agent.channel import AgentLost, Channel, abandon
 from dsec.backends.agent.messages import Audience, Bounds, Chunk, Exit, FileStatus, Spawn
 from dsec.calls import CHUNK_BYTES, Output
 from dsec.frames import Fields, pack
@@ -82,8 +82,26 @@ class Agent:
         return True
 
     async def wait(self, key: str, output_bytes: int = 0) -> Exit:
-        reply = self.channel.ask(Verb.WAIT, pack(key, output_bytes))
+        reply = self.channel.ask(Verb.WAIT, pack(key, output_bytes, ""))
         return await _parsed(reply, messages.read_exit)
+
+    async def run(
+        self,
+        key: str,
+        spawn: Spawn,
+        output_bytes: int,
+        on_start: Callable[[float], None],
+        file: str = "",
+    ) -> Exit:
+        """`spawn` and then `wait`, in one exchange."""
+        started = self.channel.ask(Verb.SPAWN, pack(key) + bytes(spawn))
+        ended = self.channel.ask(Verb.WAIT, pack(key, output_bytes, file))
+        try:
+            on_start(await _parsed(started, messages.read_time))
+        except BaseException:
+            abandon(ended)
+            raise
+        return await _parsed(ended, messages.read_exit)
 
     def release(self, key: str) -> None:
         self.channel.tell(Verb.RELEASE, pack(key))

@@ -156,6 +156,7 @@ static void read_command(struct reader *request, struct command *command) {
 }
 
 static void read_script_settings(struct reader *request, struct process *process) {
+    process->answer_at_ms = process->started_ms + (uint32_t)read_number(request);
     process->grace_ms = (uint32_t)read_number(request);
     int64_t warn_after_ms = read_number(request) & (INT64_MAX / 2);
     process->warn_at_ms = warn_after_ms ? process->started_ms + warn_after_ms : 0;

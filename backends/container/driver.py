@@ -114,6 +114,8 @@ class ContainerBackend:
                 recipe.open_output_files(plan, self._site, seen, spec.output_files)
                 memory_bytes = spec.allowance.memory_bytes
                 plan.extend(recipe.isolation_steps(self._site, seen, view, memory_bytes))
+                for path, data, mode in spec.files:
+                    plan.make_file(path, data, mode)
                 os.mkdir(folder, 0o700)
                 agent, pid = await launcher.launch(self._socket(spec.name), plan)
         except BaseException:

@@ -5,7 +5,7 @@ import asyncio
 from dsec.plan import Plan, RunPlan
 
 # Sandboxes that end within this time share one fork of the launcher.
-_GATHER_S = 0.01
+_GATHER_S = 0.04
 # A cgroup is busy until its last process has finished dying.
 _CGROUP_PATIENCE_MS = 10_000
 

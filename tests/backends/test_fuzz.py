@@ -105,7 +105,7 @@ def honest_request(chance):
     )
     requests = {
         Verb.SPAWN: pack(key) + bytes(spawn),
-        Verb.WAIT: pack(key, 5),
+        Verb.WAIT: pack(key, 5, "made"),
         Verb.SIGNAL: pack(key, chance.choice([0, 0, 15]), 2, 0, 1),
         Verb.READ_OUTPUT: pack(key, 0, chance.randrange(30), chance.randrange(3)),
         Verb.WRITE_INPUT: pack(key, 0, b"more", chance.randrange(2)),

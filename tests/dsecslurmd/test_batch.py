@@ -1,5 +1,7 @@
 """What goes into a batch task and what comes out of it, whatever the task does."""
 
+from itertools import pairwise
+
 import pytest
 
 pytestmark = pytest.mark.kernel
@@ -121,3 +123,15 @@ def test_collecting_past_the_limit_fails_the_task_and_keeps_what_fits(cluster):
 def test_srun_runs_its_command_once_or_refuses(cluster, line, output):
     task = cluster.finish("", stdin=line)
     assert (task["stdout"], task["state"]) == (output, "COMPLETED" if output else "FAILED")
+
+
+def test_short_tasks_that_wait_behind_a_long_one_are_handed_back_and_run_once(new_cluster):
+    cluster = new_cluster(cpus=1)
+    script = """echo $DSEC_ARRAY_TASK_ID; case $DSEC_ARRAY_TASK_ID in *0) sleep 0.7 ;; esac"""
+    job = cluster.submit("--image host -a 1-45", stdin=script)
+    tasks = cluster.wait(job)
+    assert [(task["attempts"], cluster.log(task)) for task in tasks] == [
+        (1, f"{index}\n") for index in range(1, 46)
+    ]
+    spans = sorted((task["started_at"], task["ended_at"]) for task in tasks)
+    assert all(end <= start for (_, end), (start, _) in pairwise(spans))
