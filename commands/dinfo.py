@@ -9,7 +9,18 @@ from dsec.commands.selection import json_option
 from dsec.units import format_size
 from libdsec.transport.blocking import Connection
 
-_TITLES = ("NODE", "STATE", "TASKS", "CPUS", "MEMORY", "LOAD", "BACKENDS", "FEATURES", "REASON")
+_TITLES = (
+    "NODE",
+    "STATE",
+    "TASKS",
+    "CPUS",
+    "MEMORY",
+    "SHARED",
+    "LOAD",
+    "BACKENDS",
+    "FEATURES",
+    "REASON",
+)
 
 
 @command("dinfo")
@@ -17,6 +28,8 @@ _TITLES = ("NODE", "STATE", "TASKS", "CPUS", "MEMORY", "LOAD", "BACKENDS", "FEAT
 @json_option
 def main(noheader: bool, as_json: bool) -> None:
     """List the nodes, and what their sandboxes go without. CPUS and MEMORY are reserved/offered.
+
+    SHARED is the CPUs/memory that the limits of tasks which reserve nothing add up to.
 
     \b
     Example:
@@ -39,6 +52,7 @@ def _row(node: api.NodeInfo) -> list[object]:
         node.task_count,
         f"{node.used_cpu_millis / 1000:g}/{node.cpu_millis / 1000:g}",
         f"{format_size(node.used_memory_bytes)}/{format_size(node.memory_bytes)}",
+        f"{node.shared_cpu_millis / 1000:g}/{format_size(node.shared_memory_bytes)}",
         f"{node.load:.2f}",
         ",".join(node.backends) or "-",
         ",".join(node.features) or "-",

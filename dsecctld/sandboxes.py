@@ -41,7 +41,7 @@ Task = tuple[Header, int]
 
 async def list_sandboxes(ctl: Controller, caller: Caller, query: SandboxQuery) -> SandboxPage:
     """With ids, states are filtered within a page, so one that is not the last may be short."""
-    selection = await Selection.of(ctl, caller.principal, query)
+    selection = await Selection.of(ctl, caller.principal, query, own=True)
     start = parse_cursor(query.cursor)
     found: Iterable[tuple[Header, IndexSet]]
     found = await _named(ctl, selection) if query.ids else _unfinished(ctl, selection, start[0])

@@ -33,8 +33,13 @@ class Selection:
     states: frozenset[State]
 
     @classmethod
-    async def of(cls, ctl: Controller, principal: Principal, wanted: TaskFilter) -> Self:
-        """A job that is named by its id must exist, and be the caller's to touch."""
+    async def of(
+        cls, ctl: Controller, principal: Principal, wanted: TaskFilter, *, own: bool = False
+    ) -> Self:
+        """A job that is named by its id must exist, and be the caller's to touch.
+
+        With `own`, even an admin means only their own jobs, unless they name ids or users.
+        """
         if max(len(wanted.users), len(wanted.names), len(wanted.labels)) > _MAX_VALUES:
             raise LimitExceeded(f"a filter takes {_MAX_VALUES} users, names or labels at most")
         for label in wanted.labels:
@@ -47,7 +52,7 @@ class Selection:
         for job_id in ids:
             _check_access(principal, job_id, owners.get(job_id))
         users = frozenset(wanted.users) or None
-        if not principal.is_admin:
+        if not principal.is_admin or (own and not (ids or users)):
             users = frozenset(wanted.users or [principal.user]) & {principal.user}
         return cls(
             ids or None,

@@ -23,7 +23,7 @@ _STOP_WAIT_S = 2
 
 async def steer(ctl: Controller, caller: Caller, request: Steering, receipt: Receipt) -> Steered:
     _check(caller, request)
-    selection = await Selection.of(ctl, caller.principal, request)
+    selection = await Selection.of(ctl, caller.principal, request, own=request.action == "stop")
     stopped: list[Attempt] = []
     async with ctl.ending:
         revivals = []

@@ -47,8 +47,8 @@ class Facilities:
     report: Callable[[Report], None]
     # Called once the attempt no longer uses its CPUs and memory.
     release: Callable[[AttemptId], None]
-    # Says what is wrong with the node's disk, if anything.
-    disk_problem: Callable[[], str]
+    # Says what has been wrong with the node's disk since a time, if anything.
+    disk_problem: Callable[[float], str]
 
 
 class Attempt(ABC):
@@ -167,7 +167,10 @@ class Attempt(ABC):
             self._node.release(self.id)
             self.report()
             await self.forgotten.wait()
-        await self._end_sandbox()
+        try:
+            await self._end_sandbox()
+        except OSError as error:
+            log.warning("%s: can't be stopped yet: %s", self.id, error)  # Its removal tries again.
         if self._commands:
             await self._commands.close()
         self._node.ledger.discard(str(self.id))

@@ -157,7 +157,7 @@ class BatchAttempt(Attempt):
             complaint = complaint or excess
         if complaint and verdict.state is State.COMPLETED:
             verdict = Verdict(State.FAILED, complaint)
-        if verdict.state in OWN_FAILURES and (problem := self._node.disk_problem()):
+        if verdict.state in OWN_FAILURES and (problem := self._node.disk_problem(ended.started_at)):
             verdict = Verdict(State.NODE_FAIL, problem)
         return Outcome(
             state=verdict.state,

@@ -12,16 +12,12 @@ from typing import IO
 from dsec.backends.agent.messages import FileStatus
 from dsec.backends.agent.protocol import Agent
 from dsec.config import Limits
+from dsec.dsecslurmd.verdict import PLATFORM_ERRNOS
 from dsec.errors import LimitExceeded
 from dsec.units import format_size
 
 # Bounds the search, which a task could otherwise make endless.
 _MAX_ENTRIES_SEARCHED = 1_000_000
-# A path that leads to no regular file, or to none that the task could read itself.
-_NOT_COLLECTABLE = {
-    *(errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ELOOP),
-    *(errno.ENXIO, errno.EISDIR, errno.ENAMETOOLONG),
-}
 _KERNEL_FOLDERS = ("/dev", "/proc", "/sys")
 
 
@@ -88,7 +84,7 @@ class Collector:
                     raise LimitExceeded(f"--collect searched over {_MAX_ENTRIES_SEARCHED} entries")
                 page, position = await self._agent.list_folder(path, position)
         except OSError as error:
-            if error.errno not in _NOT_COLLECTABLE:
+            if error.errno in PLATFORM_ERRNOS:
                 raise
         return entries
 
@@ -99,7 +95,7 @@ class Collector:
         try:
             status, data = await self._agent.read_file(path, follow=False)
         except OSError as error:
-            if error.errno not in _NOT_COLLECTABLE:
+            if error.errno in PLATFORM_ERRNOS:
                 raise
             return
         self._size_bytes += status.size_bytes

@@ -13,6 +13,7 @@ from dsec.calls import Output
 from dsec.dsecslurmd.collect import Collector
 from dsec.dsecslurmd.job import Job
 from dsec.dsecslurmd.variables import RESULT_PATH
+from dsec.dsecslurmd.verdict import PLATFORM_ERRNOS
 from dsec.errors import InvalidRequest, LimitExceeded
 from dsec.ids import AttemptId
 from dsec.link import INLINE_OUTPUT_BYTES, KeptOutput
@@ -31,9 +32,9 @@ async def read_result(agent: Agent, limit_bytes: int) -> bytes | None:
     except OSError as error:
         if error.errno == errno.ENOENT:
             return None
-        if error.errno in (errno.ELOOP, errno.ENXIO, errno.EISDIR, errno.EACCES):
-            raise InvalidRequest("$DSEC_RESULT is not a regular file") from None
-        raise
+        if error.errno in PLATFORM_ERRNOS:
+            raise
+        raise InvalidRequest("$DSEC_RESULT is not a regular file") from None
     if status.size_bytes > limit_bytes:
         raise InvalidRequest(f"$DSEC_RESULT is over the limit of {format_size(limit_bytes)}")
     while len(data) < status.size_bytes:

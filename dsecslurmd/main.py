@@ -27,13 +27,10 @@ from dsec.dsecslurmd.record import load_record
 from dsec.dsecslurmd.uplink import Uplink
 from dsec.errors import InvalidRequest, Unsupported
 from dsec.home import UNIX_SCHEME, Home, NodeHome, own_home
-from dsec.qos.machine import usable_cpu_millis, usable_memory_bytes
+from dsec.machine import offered_memory_bytes, usable_cpu_millis
 from dsec.serving import serving
 from dsec.store.folder import FolderStore
-from dsec.units import MIB, parse_size
-
-# Of the machine's memory, what a node offers by default. The rest is the host's and the daemons'.
-_OFFERED_SHARE = 0.9
+from dsec.units import parse_size
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +74,7 @@ def _claim(home: Home, name: str) -> NodeHome:
 def _capacity(cpus: float | None, mem: str | None) -> Demand:
     return Demand(
         round(cpus * 1000) if cpus else usable_cpu_millis(),
-        parse_size(mem) if mem else int(usable_memory_bytes() * _OFFERED_SHARE) // MIB * MIB,
+        parse_size(mem) if mem else offered_memory_bytes(),
     )
 
 
@@ -102,7 +99,7 @@ async def _serve(home: Home, node_home: NodeHome, capacity: Demand) -> None:
             ledger=ledger,
             tasks=tasks,
         )
-        await node.recover()
+        node.recover()
         tasks.create_task(node.watch_pressure())
         app = Desk(node.attempts, identity).app()
         tcp_url = await stack.enter_async_context(serving(app, node_home.socket, config.listen))
@@ -137,7 +134,8 @@ async def _wipe(home: Home, node_home: NodeHome) -> None:
     # First, so that the controller takes the attempts for lost, and not for never started.
     node_home.identity.unlink(missing_ok=True)
     async with (
-        open_containers(home.path, node_home, load_config(home.config).node) as backend,
+        # No setting bears on removal, and a mistake in them must not stop it.
+        open_containers(home.path, node_home, NodeConfig()) as backend,
         asyncio.TaskGroup() as removals,
     ):
         for name in os.listdir(node_home.sandboxes):

@@ -50,7 +50,7 @@ class Node:
         self.attempts: dict[AttemptId, Attempt] = {}
         self._waiting: dict[AttemptId, Attempt] = {}
         # The last sandbox of each name that is not yet gone, and those of `_waiting` among them.
-        self._lives: dict[AttemptId, asyncio.Task[None]] = {}
+        self._lives: dict[str, asyncio.Task[None]] = {}
         self._prepared: set[AttemptId] = set()
         self._most_prepared = min(2 * math.ceil(capacity.cpu_millis / 1000), _MAX_PREPARED)
         self._jobs: dict[int, Job] = {}
@@ -64,6 +64,7 @@ class Node:
         self._pressure = pressure
         self._told: link.Heartbeat | None = None
         self._min_free_disk_bytes = config.min_free_disk_bytes
+        self._disk_was_full_at = 0.0
         self._send: Callable[[link.Report], None] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._facilities = Facilities(
@@ -77,32 +78,31 @@ class Node:
             disk_problem=self.disk_problem,
         )
 
-    async def recover(self) -> None:
+    def recover(self) -> None:
         """Carry on with the sandboxes of the last daemon, and remove those that never ran."""
-        folder, backend = self._facilities.sandboxes_folder, self._facilities.backend
-        async with asyncio.TaskGroup() as removals:
-            for name in os.listdir(folder):
-                if record := load_record(f"{folder}/{name}"):
-                    attempt = self._new_attempt(Job(record.job, self.name), record.start)
-                    self._admission(attempt).hold(attempt.id, _demand(attempt))
-                    self._begin(attempt, record)
-                else:
-                    removals.create_task(remove_sandbox(backend, name))
+        folder = self._facilities.sandboxes_folder
+        for name in os.listdir(folder):
+            if record := load_record(f"{folder}/{name}"):
+                attempt = self._new_attempt(Job(record.job, self.name), record.start)
+                self._admission(attempt).hold(attempt.id, _demand(attempt))
+                self._begin(attempt, record)
+            else:
+                self._lives[name] = self._facilities.tasks.create_task(self._clear_away(name))
         self._facilities.ledger.keep_only(set(map(str, self.attempts)))
         if self.attempts:
             log.info("recovered %d sandboxes", len(self.attempts))
 
     async def watch_pressure(self) -> None:
         def on_round() -> None:
+            self.disk_problem()
             if self._told and self._told.pressure != self._pressure_reason():
                 self.beat()
 
-        def on_shortage() -> None:
-            log.warning("the sandboxes together ran out of memory")
+        def on_kills() -> None:
             for attempt in self.attempts.values():
                 attempt.check_memory()
 
-        await self._pressure.watch(lambda: len(self.attempts), on_round, on_shortage)
+        await self._pressure.watch(lambda: len(self.attempts), on_round, on_kills)
 
     def beat(self) -> None:
         self._told = link.Heartbeat(
@@ -156,12 +156,14 @@ class Node:
                         self._refuse(key)
         self._admit()
 
-    def disk_problem(self) -> str:
+    def disk_problem(self, since: float = math.inf) -> str:
+        """Empty unless the disk is full, or was seen to be after the time `since`."""
         disk = os.statvfs(self._facilities.sandboxes_folder)
         free_bytes = disk.f_bavail * disk.f_frsize
         if free_bytes < self._min_free_disk_bytes or (disk.f_files and not disk.f_favail):
+            self._disk_was_full_at = time.time()
             return f"the node's disk is full ({format_size(free_bytes)} free)"
-        return ""
+        return "the node's disk was full meanwhile" if self._disk_was_full_at > since else ""
 
     def _pressure_reason(self) -> str:
         return self._pressure.reason(self._shared.holding_count, self._reserved.held_memory_bytes)
@@ -246,8 +248,8 @@ class Node:
             self._bring_to_life(attempt, record)
 
     def _bring_to_life(self, attempt: Attempt, record: Record | None) -> None:
-        life = self._see_through(attempt, record, self._lives.get(attempt.id))
-        self._lives[attempt.id] = self._facilities.tasks.create_task(life)
+        life = self._see_through(attempt, record, self._lives.get(str(attempt.id)))
+        self._lives[str(attempt.id)] = self._facilities.tasks.create_task(life)
 
     async def _see_through(
         self, attempt: Attempt, record: Record | None, namesake: asyncio.Task[None] | None
@@ -258,8 +260,15 @@ class Node:
         await attempt.live(record)
         if self.attempts.get(attempt.id) is attempt:
             del self.attempts[attempt.id]
-        if self._lives[attempt.id] is asyncio.current_task():
-            del self._lives[attempt.id]
+        self._end_life(str(attempt.id))
+
+    async def _clear_away(self, name: str) -> None:
+        await remove_sandbox(self._facilities.backend, name)
+        self._end_life(name)
+
+    def _end_life(self, name: str) -> None:
+        if self._lives[name] is asyncio.current_task():
+            del self._lives[name]
 
     def _release(self, key: AttemptId) -> None:
         self._admission(self.attempts[key]).release(key)

@@ -1,18 +1,21 @@
 """Whether the node has room for another sandbox that reserves nothing, judged by real use."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
 
+from dsec import machine
 from dsec.dsecslurmd.admission import Demand
-from dsec.qos import machine
 from dsec.qos.pool import Pool
 from dsec.units import MIB
 
-_INTERVAL_S = 1
+_INTERVAL_S = 0.5
 # During a burst, measurements are at most this old.
 _FRESH_S = 0.05
-# An idle sandbox's agent, namespaces and mounts, which its own cgroup does not count.
+# What the kernel holds for a sandbox: its namespaces, mounts and cgroups.
 _SANDBOX_OVERHEAD_BYTES = MIB
 # Of the machine's memory, what sandboxes never get. It is the daemons' and the host's.
 _HEADROOM_SHARE = 0.05
@@ -23,6 +26,19 @@ _POOL_SLACK_BYTES = 64 * MIB
 # The CPUs are overrun when sandboxes keep them this busy, with this many threads ready for each.
 _BUSY_SHARE = 0.9
 _OVERRUN_THREADS = 4
+
+log = logging.getLogger(__name__)
+
+
+class _Counters(NamedTuple):
+    at: float
+    cpu_s: float
+    shortages: int
+    oom_kills: int
+
+    @classmethod
+    def of(cls, pool: Pool) -> "_Counters":
+        return cls(time.monotonic(), pool.cpu_seconds(), pool.shortages(), machine.oom_kill_count())
 
 
 class Pressure:
@@ -35,6 +51,7 @@ class Pressure:
         self._host_is_short = self._is_overrun = False
         self._shared_bytes = 0
         self._limit_bytes = 0
+        self._counters = _Counters.of(pool)
 
     def shared_memory_bytes(self, shared_count: int) -> int:
         if not shared_count:
@@ -53,38 +70,42 @@ class Pressure:
     def _measure(self) -> None:
         if (now := time.monotonic()) - self._measured_at > _FRESH_S:
             self._measured_at = now
-            self._shared_bytes = self._pool.shared_memory_bytes()
-            headroom_bytes = _HEADROOM_SHARE * self._machine_bytes
-            self._host_is_short = machine.available_memory_bytes() < headroom_bytes
-
-    async def limit_pool(self, sandbox_count: int) -> None:
-        """If sandboxes grow past this together, the kernel kills in one and spares the host."""
-        # In steps, so that the limit is seldom rewritten.
-        overhead_bytes = (sandbox_count // 64 + 1) * 64 * _SANDBOX_OVERHEAD_BYTES
-        spare_bytes = int((1 - _HEADROOM_SHARE) * self._machine_bytes) - overhead_bytes
-        limit_bytes = min(self._capacity.memory_bytes + _POOL_SLACK_BYTES, spare_bytes)
-        if limit_bytes != self._limit_bytes:
-            self._limit_bytes = limit_bytes
-            await asyncio.to_thread(self._pool.limit_memory, limit_bytes)
+            with suppress(OSError):  # Out of descriptors, the last figures are the best there are.
+                self._shared_bytes = self._pool.shared_memory_bytes()
+                headroom_bytes = _HEADROOM_SHARE * self._machine_bytes
+                self._host_is_short = machine.available_memory_bytes() < headroom_bytes
 
     async def watch(
         self,
         sandbox_count: Callable[[], int],
         on_round: Callable[[], None],
-        on_shortage: Callable[[], None],
+        on_kills: Callable[[], None],
     ) -> None:
-        shortages, cpu_s, since = self._pool.shortages(), self._pool.cpu_seconds(), time.monotonic()
         while True:
-            await self.limit_pool(sandbox_count())
+            await self._limit_pool(sandbox_count())
+            try:
+                before = self._counters
+                now = self._counters = _Counters.of(self._pool)
+                is_busy = now.cpu_s - before.cpu_s > _BUSY_SHARE * self._cpus * (now.at - before.at)
+                self._is_overrun = (
+                    is_busy and machine.ready_threads() > _OVERRUN_THREADS * self._cpus
+                )
+                if now.shortages != before.shortages:
+                    log.warning("the sandboxes together ran out of memory")
+                # Whose limit a kill was for can be told only while it is fresh.
+                if (now.shortages, now.oom_kills) != (before.shortages, before.oom_kills):
+                    on_kills()
+                on_round()
+            except OSError as error:
+                log.warning("can't measure the node: %s", error)
             await asyncio.sleep(_INTERVAL_S)
-            before = shortages, cpu_s, since
-            shortages, cpu_s, since = (
-                self._pool.shortages(),
-                self._pool.cpu_seconds(),
-                time.monotonic(),
-            )
-            is_busy = cpu_s - before[1] > _BUSY_SHARE * self._cpus * (since - before[2])
-            self._is_overrun = is_busy and machine.ready_threads() > _OVERRUN_THREADS * self._cpus
-            if shortages != before[0]:
-                on_shortage()
-            on_round()
+
+    async def _limit_pool(self, sandbox_count: int) -> None:
+        """If sandboxes grow past this together, the kernel kills in one and spares the host."""
+        # In steps, so that the limit is seldom rewritten.
+        overhead_bytes = sandbox_count // 32 * 32 * _SANDBOX_OVERHEAD_BYTES + _POOL_SLACK_BYTES
+        most_bytes = int((1 - _HEADROOM_SHARE) * self._machine_bytes)
+        limit_bytes = min(self._capacity.memory_bytes + overhead_bytes, most_bytes)
+        if limit_bytes != self._limit_bytes:
+            self._limit_bytes = limit_bytes
+            await asyncio.to_thread(self._pool.limit_memory, limit_bytes)

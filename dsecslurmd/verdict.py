@@ -13,6 +13,10 @@ from dsec.units import format_duration, format_size
 
 # The node ran short of something, so another attempt may do better.
 _SHORTAGES = {errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EAGAIN, errno.EMFILE, errno.ENFILE}
+# In the answer to a file call, these are the platform's. Code in the sandbox can cause any other.
+PLATFORM_ERRNOS = frozenset(
+    {errno.EIO, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.EPROTO, errno.ETIME, errno.ESTALE}
+)
 
 
 class Verdict(NamedTuple):
@@ -45,12 +49,12 @@ def judge_exit(ended: Exit, cpu_seconds: float, kills: OomKills, allowance: Allo
 
 
 def was_starved(ended: Exit, cpu_seconds: float, cpu_millis: int) -> bool:
-    """It stood ready for over half its time, and got under half of what one thread was due.
+    """It wanted a CPU and got none for over half its time.
 
-    Waiting on its own quota or its own threads can't meet both, since that takes CPU time.
+    What it used is taken off at the rate of its quota, so waiting on that never counts.
     """
-    due_s = ended.duration_s * min(cpu_millis / 1000, 1)
-    return ended.run_delay_s > ended.duration_s / 2 and cpu_seconds < due_s / 2
+    served_s = cpu_seconds / min(cpu_millis / 1000, 1)
+    return ended.ready_share * ended.duration_s - served_s > ended.duration_s / 2
 
 
 def judge_failure(error: OSError | DSecError, started: bool) -> Verdict:

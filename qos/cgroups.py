@@ -7,10 +7,14 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from dsec.machine import own_cgroups
+
 V2_CONTROLLERS = ("cpu", "memory", "pids")
 V1_CONTROLLERS = ("cpu", "cpuacct", "memory", "pids")
 # Below the folder of sandboxes, the parent of those that reserve nothing.
 SHARED = "shared"
+# Beside it, the launcher and the agents: outside each sandbox's limit, and within the node's.
+AGENTS = "agents"
 
 log = logging.getLogger(__name__)
 
@@ -20,22 +24,6 @@ class CgroupTree(Struct, frozen=True):
     version: int = 0
     # For each controller in use, the folder in which sandboxes get their cgroups.
     parents: dict[str, str] = {}
-
-
-def own_cgroups() -> dict[str, Path]:
-    """This process's cgroup in each mounted hierarchy, by controller. The key of v2 is ""."""
-    paths: dict[str, Path] = {}
-    for line in Path("/proc/self/cgroup").read_text().splitlines():
-        _, controllers, path = line.split(":", 2)
-        paths |= dict.fromkeys(controllers.split(","), Path(path))
-    found: dict[str, Path] = {}
-    for line in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():
-        fields = line.split(" ")
-        root, mount_point, kind, options = fields[3], fields[4], fields[-3], fields[-1]
-        for name in {"cgroup2": [""], "cgroup": options.split(",")}.get(kind, []):
-            if name in paths and paths[name].is_relative_to(root):
-                found.setdefault(name, mount_point / paths[name].relative_to(root))
-    return found
 
 
 def claim_tree(name: str, ledger: Path) -> CgroupTree:
@@ -51,6 +39,8 @@ def claim_tree(name: str, ledger: Path) -> CgroupTree:
     _note(ledger, list(tops.values()))
     for top in tops.values():
         (top / "sandboxes" / SHARED).mkdir(parents=True, exist_ok=True)
+    if "memory" in tops:
+        (tops["memory"] / "sandboxes" / AGENTS).mkdir(exist_ok=True)
     if "cpu" in tops and not (tops["cpu"] / "cpu.cfs_quota_us").exists():
         del tops["cpu"]
     if "cpu" in tops:
@@ -70,17 +60,19 @@ def _usable_v2_controllers(own: Path) -> list[str]:
 
 def _claim_v2(top: Path, controllers: list[str]) -> CgroupTree:
     top.mkdir(mode=0o700, exist_ok=True)
-    for child in ("daemon", "sandboxes", f"sandboxes/{SHARED}"):
+    for child in ("daemon", "sandboxes", f"sandboxes/{SHARED}", f"sandboxes/{AGENTS}"):
         (top / child).mkdir(exist_ok=True)
     (top / "daemon" / "cgroup.procs").write_text("0")
     for folder in (top.parent, top, top / "sandboxes", top / "sandboxes" / SHARED):
         (folder / "cgroup.subtree_control").write_text(" ".join(f"+{c}" for c in controllers))
     # An agent needs this to start commands in their cgroup. The mode of `top` keeps others out.
-    (top / "cgroup.procs").chmod(0o666)
+    (top / "sandboxes" / "cgroup.procs").chmod(0o666)
     if "cpu" in controllers and not (top / "cpu.max").exists():
         controllers.remove("cpu")
     if "cpu" in controllers:
         _keep_quotas_on(top, "cpu.max")
+        # They hold time limits, so no crowd of sandboxes may keep them waiting.
+        (top / "sandboxes" / AGENTS / "cpu.weight").write_text("10000")
     return CgroupTree(2, dict.fromkeys([*controllers, "cpuacct"], str(top / "sandboxes")))
 
 

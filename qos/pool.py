@@ -4,7 +4,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from dsec.qos.cgroups import SHARED, CgroupTree, read_counters, read_number
+from dsec.plan import Plan
+from dsec.qos.cgroups import AGENTS, SHARED, CgroupTree, read_counters, read_number
 
 
 class Pool:
@@ -43,13 +44,27 @@ class Pool:
                 self.last_shortages += os.eventfd_read(self._alarm)
         return self.last_shortages
 
+    def enter_as_launcher(self, plan: Plan) -> None:
+        """So that the output which agents keep counts against the node's limit too."""
+        if folder := self._memory or (self._cpu if self._is_v2 else None):
+            plan.write(f"{folder}/{AGENTS}/cgroup.procs", "0")
+
     def shared_memory_bytes(self) -> int:
-        """What the sandboxes that reserve nothing use, less the cache that can be taken back."""
-        folder = self._memory and f"{self._memory}/{SHARED}"
-        used = read_number(folder, "memory.current" if self._is_v2 else "memory.usage_in_bytes")
-        stat, prefix = read_counters(folder, "memory.stat"), "" if self._is_v2 else "total_"
-        cached = ("inactive_file", "active_file", "slab_reclaimable")
-        return max((used or 0) - sum(stat.get(prefix + name, 0) for name in cached), 0)
+        """What can't be taken back from the sandboxes that reserve nothing, and from agents."""
+        groups = (SHARED, AGENTS) if self._memory else ()
+        return sum(self._held_bytes(f"{self._memory}/{group}") for group in groups)
+
+    def _held_bytes(self, folder: str) -> int:
+        """By subtraction, since the total is exact and memory.stat may be seconds behind."""
+        stat = read_counters(folder, "memory.stat")
+        if self._is_v2:
+            total = read_number(folder, "memory.current") or 0
+            spare = sum(stat.get(name, 0) for name in ("inactive_file", "active_file", "slab"))
+        else:
+            total = read_number(folder, "memory.usage_in_bytes") or 0
+            spare = stat.get("total_inactive_file", 0) + stat.get("total_active_file", 0)
+            spare += read_number(folder, "memory.kmem.usage_in_bytes") or 0
+        return max(total - spare, 0)
 
     def cpu_seconds(self) -> float:
         if self._is_v2:

@@ -11,8 +11,10 @@
 #include "kernel.h"
 #include "process.h"
 
-// Past these the agent takes no more requests until the node has caught up.
-enum { MAX_UNSENT_BYTES = 4 << 20, MAX_WAITING_BYTES = 32 << 20 };
+// Past this the agent takes no more requests until the node has caught up.
+enum { MAX_UNSENT_BYTES = 4 << 20 };
+// Past the first, a request above the second is told that its time is up, and not kept waiting.
+enum { MAX_WAITING_BYTES = 32 << 20, SMALL_REQUEST_BYTES = 16 << 10 };
 
 // A request whose handler said NOT_YET.
 struct waiting {
@@ -165,7 +167,8 @@ static void answer_received(void) {
             disconnect();
         } else if (received.length >= sizeof header + header.length) {
             const char *fields = buffer_data(&received) + sizeof header;
-            if (!answer(&header, fields, waiting_bytes > MAX_WAITING_BYTES))
+            bool no_room = waiting_bytes > MAX_WAITING_BYTES && header.length > SMALL_REQUEST_BYTES;
+            if (!answer(&header, fields, no_room))
                 postpone(&header, fields);
             buffer_consume(&received, sizeof header + header.length);
         } else if (node_has_more) {

@@ -106,17 +106,22 @@ int signal_family(const struct family *family, int number) {
     return for_each_thread(family, send_signal, &number);
 }
 
-static void note_run_delay(pid_t pid, int thread_folder, void *context) {
-    (void)pid;
-    int64_t *longest = context, delay;
+static bool is_ready(int folder, const char *path) {
     char line[LINE_BYTES];
-    if (read_line(thread_folder, "schedstat", line) && sscanf(line, "%*s %" SCNd64, &delay) == 1 &&
-        delay > *longest)
-        *longest = delay;
+    const char *after_name = read_line(folder, path, line) ? strrchr(line, ')') : NULL;
+    return after_name && !strncmp(after_name, ") R", 3);
 }
 
-int64_t longest_run_delay_ns(const struct family *family) {
-    int64_t longest = 0;
-    for_each_thread(family, note_run_delay, &longest);
-    return longest;
+static void note_readiness(pid_t pid, int thread_folder, void *any) {
+    (void)pid;
+    *(bool *)any = *(bool *)any || is_ready(thread_folder, "stat");
+}
+
+bool wants_cpu(const struct family *family) {
+    char path[32];
+    snprintf(path, sizeof path, "/proc/%d/stat", family ? family->shell : 0);
+    bool any = is_ready(AT_FDCWD, path);
+    if (!any)
+        for_each_thread(family, note_readiness, &any);
+    return any;
 }

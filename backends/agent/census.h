@@ -1,6 +1,7 @@
 // What /proc says about the sandbox's processes.
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 #include <sys/types.h>
 
@@ -26,5 +27,5 @@ int open_family_namespace(pid_t pid);
 
 // Returns how many threads it has. A null family is the whole sandbox, but for the agent.
 int signal_family(const struct family *family, int number);
-// The longest that any of its threads has stood ready to run without a CPU.
-int64_t longest_run_delay_ns(const struct family *family);
+// Whether one of its threads, or its shell, is running or waiting for a CPU.
+bool wants_cpu(const struct family *family);

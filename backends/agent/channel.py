@@ -6,13 +6,15 @@ import socket
 from collections.abc import Callable
 from typing import cast
 
-from dsec.errors import DSecError
+from dsec.errors import DSecError, LimitExceeded
 from dsec.frames import HEADER, BadFrame, Fields
 from dsec.units import MIB
 
 # The largest honest reply is two chunks of 1 MiB and a few numbers.
 MAX_REPLY_BYTES = 3 * MIB
 _MAX_ERRNO = 4095
+# An agent hangs up on a larger one.
+_MAX_REQUEST_BYTES = 16 * MIB
 
 
 class AgentLost(DSecError):
@@ -41,6 +43,8 @@ class Channel(asyncio.Protocol):
 
     def ask(self, verb: int, fields: bytes = b"", wait_ms: int = 0) -> asyncio.Future[Fields]:
         """Send at once, so that requests can be pipelined. A refusal raises `OSError`."""
+        if len(fields) > _MAX_REQUEST_BYTES:
+            raise LimitExceeded("the command, once quoted, is over the limit of 16M")
         reply: asyncio.Future[Fields] = self._loop.create_future()
         if self._transport.is_closing():
             reply.set_exception(AgentLost(self._why_lost))

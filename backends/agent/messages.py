@@ -11,6 +11,8 @@ from dsec.plan import NO_SLOT
 from dsec.spec import Terminal
 
 VERSION = 1
+# Fewer say nothing: a timeout of a few milliseconds allows no more.
+_MIN_SAMPLES = 8
 
 
 class Kind(IntEnum):
@@ -124,8 +126,8 @@ class Exit(Struct, frozen=True, kw_only=True):
     cause: Cause
     started_at: float
     duration_s: float
-    # At a timeout, the longest that one of its threads had waited for a CPU.
-    run_delay_s: float
+    # With a timeout: the share of its time in which it ran or waited for a CPU, by samples.
+    ready_share: float
     # For the whole sandbox, as far as pid 1 can tell without a cgroup.
     cpu_seconds: float
     max_rss_bytes: int
@@ -189,7 +191,7 @@ def read_exit(fields: Fields) -> Exit:
         cause=Cause(fields.number()),
         started_at=read_time(fields),
         duration_s=fields.count() / 1e3,
-        run_delay_s=fields.count() / 1e9,
+        ready_share=_ready_share(fields.count(), fields.count()),
         cpu_seconds=fields.count() / 1e6,
         max_rss_bytes=fields.count(),
         sink_errno=fields.count() & 0xFFF,
@@ -198,6 +200,10 @@ def read_exit(fields: Fields) -> Exit:
         stderr=read_chunk(fields),
         file_is_missing=bool(fields.number()),
     )
+
+
+def _ready_share(samples: int, ready_samples: int) -> float:
+    return ready_samples / samples if samples >= _MIN_SAMPLES else 0
 
 
 def _setup_error(report: bytes) -> OSError | None:

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
+#include <sys/random.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <time.h>
@@ -14,6 +15,8 @@
 enum { KILL_INTERVAL_MS = 10 };
 // Input beyond this waits in the node, and so holds up its writer.
 enum { MAX_UNSENT_INPUT_BYTES = 1 << 20 };
+// About how often a command is looked at before its timeout, to tell whether others starved it.
+enum { SAMPLES = 32 };
 
 static struct process *processes;
 static bool has_children;
@@ -30,6 +33,15 @@ bool script_has_ended(void) {
     return script && script->exited;
 }
 
+// At random, so that no command can be busy just when it is looked at.
+static void plan_sample(struct process *process, int64_t now_ms) {
+    uint32_t chance = 0;
+    if (getrandom(&chance, sizeof chance, GRND_NONBLOCK) < 0)
+        chance = now_ms;
+    int64_t mean_ms = (process->timeout_at_ms - process->started_ms) / SAMPLES + 1;
+    process->sample_at_ms = now_ms + mean_ms / 2 + 1 + chance % mean_ms;
+}
+
 struct process *new_process(enum kind kind, struct reader *request) {
     struct timespec now;
     clock_gettime(CLOCK_REALTIME, &now);
@@ -42,6 +54,8 @@ struct process *new_process(enum kind kind, struct reader *request) {
 
     int64_t timeout_ms = read_number(request) & (INT64_MAX / 2);
     process->timeout_at_ms = timeout_ms ? process->started_ms + timeout_ms : 0;
+    if (timeout_ms && kind != CONNECTION)
+        plan_sample(process, process->started_ms);
     uint32_t head_limit = read_number(request);
     uint32_t tail_limit = read_number(request);
     int64_t patience_ms = read_number(request) & (INT64_MAX / 2);
@@ -119,6 +133,16 @@ static void send_signal(struct process *process, int number, enum audience audie
             kill(process->pid, number);
 }
 
+// Null for a script, whose family is the whole sandbox.
+static const struct family *family_of(struct process *process) {
+    if (process->kind == SCRIPT)
+        return NULL;
+    pid_t member = process->kind == IN_SHELL ? process->partner->pid : process->pid;
+    if (process->family.namespace < 0)
+        process->family.namespace = open_family_namespace(member);
+    return &process->family;
+}
+
 static void stop(struct process *process, enum cause cause, int64_t grace_ms) {
     if (process->exited || process->cause != BY_ITSELF)
         return;
@@ -130,15 +154,11 @@ static void stop(struct process *process, enum cause cause, int64_t grace_ms) {
     }
     process->stopped_at_ms = monotonic_ms();
     process->kill_at_ms = process->stopped_at_ms + grace_ms;
-    const struct family *family = process->kind == SCRIPT ? NULL : &process->family;
-    if (family) {
+    if (process->kind != SCRIPT) {
         // Were it to exit now, it would take the name of its family with it.
         send_signal(process, SIGSTOP, GROUP);
-        pid_t member = process->kind == IN_SHELL ? process->partner->pid : process->pid;
-        process->family.namespace = open_family_namespace(member);
+        family_of(process);
     }
-    if (cause == BY_TIMEOUT)
-        process->run_delay_ns = longest_run_delay_ns(family);
     if (process->kind == SCRIPT && grace_ms) {
         kill(-1, SIGTERM);
         kill(-1, SIGCONT);
@@ -197,6 +217,12 @@ static void advance(struct process *process, int64_t now_ms) {
         mark_exited(process, 0);
     if (!process->exited && is_due(&process->warn_at_ms, now_ms))
         send_signal(process, process->warning_signal, process->warn_all ? SANDBOX : PROCESS);
+    if (!process->exited && process->timeout_at_ms && is_due(&process->sample_at_ms, now_ms)) {
+        process->samples++;
+        process->ready_samples += wants_cpu(family_of(process));
+        plan_sample(process, now_ms);
+        wake_at(process->sample_at_ms);
+    }
     if (!process->exited && is_due(&process->timeout_at_ms, now_ms))
         stop(process, BY_TIMEOUT, process->grace_ms);
     if (process->finished)
@@ -278,7 +304,8 @@ int handle_wait(struct reader *request, struct buffer *reply) {
     put_number(reply, process->cause);
     put_number(reply, process->started_realtime_ns);
     put_number(reply, process->duration_ms);
-    put_number(reply, process->run_delay_ns);
+    put_number(reply, process->samples);
+    put_number(reply, process->ready_samples);
     put_number(reply, microseconds(usage.ru_utime) + microseconds(usage.ru_stime));
     put_number(reply, usage.ru_maxrss * INT64_C(1024));
     put_number(reply, process->sinks[0].error ? process->sinks[0].error : process->sinks[1].error);

@@ -47,7 +47,10 @@ struct process {
     enum cause cause;
     bool exited, finished;
     int status;
-    int64_t started_ms, duration_ms, started_realtime_ns, run_delay_ns;
+    int64_t started_ms, duration_ms, started_realtime_ns;
+    // On the way to its timeout, how often it was looked at, and how often it wanted a CPU.
+    int64_t sample_at_ms;
+    int samples, ready_samples;
 };
 
 struct process *find_process(const char *key);

@@ -117,7 +117,16 @@ class Agent:
         self.channel.tell(Verb.RESIZE, pack(key, terminal.rows, terminal.columns))
 
     async def write_input(self, key: str, offset: int, data: bytes, close: bool) -> None:
-        await self.channel.ask(Verb.WRITE_INPUT, pack(key, offset, data, close))
+        # In rounds, so that a write whose caller has left does not stay in the agent.
+        while True:
+            try:
+                await self.channel.ask(Verb.WRITE_INPUT, pack(key, offset, data, close), 1000)
+            except OSError as error:
+                if error.errno != errno.ETIME:
+                    raise
+                await asyncio.sleep(0.01)
+            else:
+                return
 
     async def read_output(
         self, key: str, stream: Stream, offset: int, wait_s: float, consume: bool = False

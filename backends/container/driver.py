@@ -1,13 +1,16 @@
 """The container backend: starts, recovers and removes sandboxes through the launcher."""
 
 import asyncio
+import errno
 import hashlib
 import logging
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 
+from dsec.backends.agent.channel import AgentLost
 from dsec.backends.agent.launcher import Launcher
 from dsec.backends.container import host_sockets, kernel_folders, recipe, syscalls
 from dsec.backends.container.container import Container, Handle, dismiss, reach
@@ -16,7 +19,7 @@ from dsec.backends.container.remover import Remover
 from dsec.backends.interface import SandboxSpec, Surroundings
 from dsec.config import NodeConfig
 from dsec.errors import Unsupported
-from dsec.fsmount.host_image import HostAccess, HostImage
+from dsec.fsmount.host_image import HostAccess, HostImage, View
 from dsec.home import NodeHome
 from dsec.plan import Mount, Plan
 from dsec.qos import cgroups
@@ -94,6 +97,8 @@ class ContainerBackend:
             finally:
                 await self.remove(_PROBE.name)
         except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                return  # The node says so by itself, and may have results to hand in.
             complaint = f"can't {error.filename}: {error.strerror}"
             if not self._idmapped:
                 raise Unsupported(complaint) from None
@@ -112,8 +117,7 @@ class ContainerBackend:
                 plan.chdir(folder)
                 limits.create(plan)
                 recipe.open_output_files(plan, self._site, seen, spec.output_files)
-                memory_bytes = spec.allowance.memory_bytes
-                plan.extend(recipe.isolation_steps(self._site, seen, view, memory_bytes))
+                plan.extend(await self._isolation_steps(seen, view, spec.allowance.memory_bytes))
                 for path, data, mode in spec.files:
                     plan.make_file(path, data, mode)
                 os.mkdir(folder, 0o700)
@@ -134,14 +138,19 @@ class ContainerBackend:
         return await Container.recover(self._socket(name), handle, self._limiter)
 
     async def remove(self, name: str) -> None:
-        if agent := await reach(self._socket(name)):
-            await dismiss(agent)
+        if (agent := await reach(self._socket(name))) and not await dismiss(agent):
+            raise AgentLost("its agent does not exit")
         await self._remover.remove(name)
 
     def close(self) -> None:
         if self._launcher:
             self._launcher.close()
         self._launcher = None
+
+    async def _isolation_steps(self, seen: Surroundings, view: View | None, memory: int) -> bytes:
+        steps = partial(recipe.isolation_steps, self._site, seen, view, memory)
+        # Writing these looks at users' paths, which may be on a filesystem that hangs.
+        return await asyncio.to_thread(steps) if seen.binds else steps()
 
     def _socket(self, name: str) -> str:
         return f"{self._folder}/{name}/agent.sock"
@@ -161,6 +170,7 @@ class ContainerBackend:
     async def _start_launcher(self) -> Launcher:
         ids = self._site.ids
         plan = Plan()
+        self.pool.enter_as_launcher(plan)
         plan.mount("tmpfs", str(self._mounts), Mount.NO_SUID, "mode=755")
         plan.chdir(str(self._mounts))
         plan.make_folder("root")

@@ -9,14 +9,13 @@ from msgspec import Struct
 
 from dsec.errors import InvalidRequest
 from dsec.home import Home
+from dsec.machine import offered_memory_bytes, usable_cpu_millis
 from dsec.units import KIB, MIB, format_size
 
 # Each node is a Python process; far fewer than this are of any use on one machine.
 MAX_NODES = 64
 MIN_CPUS = 0.01
 MIN_MEMORY_BYTES = 4 * MIB
-# The rest of the machine's memory is for the daemons, the kernel and the user.
-_OFFERED_MEMORY_SHARE = 0.9
 
 
 class Size(Struct, frozen=True, omit_defaults=True):
@@ -94,9 +93,8 @@ def daemon_flags(size: Size, node_count: int) -> list[str]:
 
 
 def _share_of_machine(node_count: int) -> Size:
-    memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return Size(
         # With less than one CPU, a node could run no task of the default size.
-        cpus=max(1, len(os.sched_getaffinity(0)) // node_count),
-        memory_bytes=int(memory_bytes * _OFFERED_MEMORY_SHARE / node_count) // MIB * MIB,
+        cpus=max(1, usable_cpu_millis() // 1000 // node_count),
+        memory_bytes=offered_memory_bytes(node_count),
     )

@@ -11,6 +11,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import msgspec
 from msgspec.structs import replace
@@ -53,6 +54,8 @@ class _Work(NamedTuple):
     in_background: bool = False
     # Gives the answer, where that is not the result of a process.
     conclude: Callable[[], Awaitable[object]] | None = None
+    # Held while it runs. A shell's commands wait here, where they can still be withdrawn.
+    queue: asyncio.Lock | None = None
 
 
 class _Unfinished:
@@ -79,6 +82,7 @@ class Commands:
         self._running: set[_Unfinished] = set()
         self._turns = asyncio.Semaphore(MAX_RUNNING)
         self._background_count = 0
+        self._shell_queues: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def recover(self) -> None:
         """Take over the commands that the last daemon left running."""
@@ -149,7 +153,9 @@ class Commands:
                     f"the shell has exited{await self._last_words(call.shell)}"
                 ) from None
 
-        return await _answer_of(self._once(call.key, _Work(call.script, launch, call.timeout_s)))
+        queue = self._shell_queues.setdefault(call.shell, asyncio.Lock())
+        work = _Work(call.script, launch, call.timeout_s, queue=queue)
+        return await _answer_of(self._once(call.key, work))
 
     async def _say(
         self, key: str, shell_key: str, script: str, number: int, bounds: Bounds
@@ -228,7 +234,8 @@ class Commands:
     async def _see_through(self, line: Line, work: _Work, unfinished: _Unfinished) -> None:
         """It belongs to the sandbox and not to a caller, so it goes on when they all leave."""
         try:
-            async with nullcontext() if work.in_background else self._turns:
+            turn = nullcontext() if work.in_background else self._turns
+            async with work.queue or nullcontext(), turn:
                 # One that will end by itself keeps the sandbox in use, for its caller's return.
                 with self._idleness if work.timeout_s and not work.in_background else nullcontext():
                     answer = await self._perform(line, work, unfinished)

@@ -5,6 +5,7 @@ import os
 
 from dsec import calls
 from dsec.backends.agent.channel import AgentLost
+from dsec.dsecslurmd.verdict import PLATFORM_ERRNOS
 from dsec.errors import DSecError, InvalidRequest, NotFound, SandboxEnded
 
 # What the agent means by these, in the answer to a file call.
@@ -20,6 +21,7 @@ def as_failure(error: DSecError | OSError) -> calls.Failure:
     kind = NotFound if number == errno.ENOENT else InvalidRequest
     cause = _WORDING.get(number) or error.strerror or os.strerror(number)
     message = f"{error.filename}: {cause}" if error.filename else cause
-    return calls.Failure(
-        code=kind.code, message=message.encode(errors="replace").decode(), errno=number
-    )
+    message = message.encode(errors="replace").decode()
+    if number in PLATFORM_ERRNOS:
+        return calls.Failure(code=DSecError.code, message=message)
+    return calls.Failure(code=kind.code, message=message, errno=number)

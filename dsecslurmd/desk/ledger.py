@@ -18,8 +18,8 @@ from dsec.dsecslurmd.desk.setting import Baseline
 from dsec.errors import Conflict, StorageFailed
 from dsec.units import KIB, MIB
 
-# For each sandbox. Past the first, old answers are dropped and their keys stay. Past the second,
-# old keys are forgotten.
+# For each sandbox. Past the first, old answers are dropped and their labels cut, but their keys
+# stay. Past the second, old keys are forgotten.
 MAX_ANSWER_BYTES = 64 * MIB
 MAX_COMMANDS = 100_000
 # Larger answers are files in the sandbox's folder, written and read off the event loop.
@@ -163,12 +163,14 @@ class Book:
                 raise StorageFailed(f"the node can't keep a result: {error.strerror}") from None
             answer = Answer(failed, self._file(line.number))
         self._make_room(len(data))
-        self._execute(
-            "UPDATE commands SET answer_bytes = ?, ended = ?, failed = ?, summary = ?, answer = ?"
-            " WHERE sandbox = ? AND number = ?",
+        ((size_bytes,),) = self._execute(
+            "UPDATE commands SET answer_bytes = ? + coalesce(length(label), 0), ended = ?,"
+            " failed = ?, summary = ?, answer = ?"
+            " WHERE sandbox = ? AND number = ? RETURNING answer_bytes",
             *(len(data), time.monotonic(), failed, summary, data if answer.data is data else None),
             *(self._sandbox, line.number),
         )
+        self._kept_bytes += size_bytes - len(data)
         return answer
 
     def history(self, after: int) -> list[calls.HistoryEntry]:
@@ -201,7 +203,7 @@ class Book:
             )
         ):
             self._execute(
-                "UPDATE commands SET answer_bytes = 0, answer = NULL"
+                "UPDATE commands SET answer_bytes = 0, answer = NULL, label = substr(label, 1, 256)"
                 " WHERE sandbox = ? AND number = ?",
                 *(self._sandbox, number),
             )

@@ -1,6 +1,7 @@
 """Turns a client's command into what the agent starts, and the agent's answer into a result."""
 
 import errno
+import math
 import posixpath
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -42,11 +43,11 @@ class Setting:
     cpu_millis: int
     output_bytes: int
     on_node_shortage: Callable[[], None]
-    disk_problem: Callable[[], str]
+    disk_problem: Callable[[float], str]
 
-    def check_disk(self) -> None:
+    def check_disk(self, since: float = math.inf) -> None:
         """Call after a failure inside, which on a full disk is the platform's."""
-        if problem := self.disk_problem():
+        if problem := self.disk_problem(since):
             raise StorageFailed(problem)
 
     async def start(self, key: str, spawn: Spawn) -> None:
@@ -111,7 +112,7 @@ class Setting:
             said = calls.Output(data=text, head_bytes=len(text), total_bytes=len(text))
             return calls.Result(exit_code=_CANNOT_EXECUTE, stderr=said)
         if ended.code:
-            self.check_disk()
+            self.check_disk(ended.started_at)
         timed_out = ended.cause is Cause.TIMEOUT
         if timed_out and baseline.cpu_seconds is not None and not killed:
             used_s = (self.sandbox.usage().cpu_seconds or 0) - baseline.cpu_seconds

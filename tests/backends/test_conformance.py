@@ -3,10 +3,19 @@
 import asyncio
 import os
 import signal
+from contextlib import suppress
 
 import pytest
 
-from libdsec import Conflict, DSecClient, DSecContainerRunArgs, DSecError, InvalidRequest, State
+from libdsec import (
+    Conflict,
+    DSecClient,
+    DSecContainerRunArgs,
+    DSecError,
+    InvalidRequest,
+    LimitExceeded,
+    State,
+)
 from tests.support.features import has, require
 from tests.support.waiting import scaled
 
@@ -31,8 +40,9 @@ async def sandbox(new_sandbox):
 
 
 async def running(sandbox, name):
-    """How many processes have this name, counted without starting any."""
-    count = 'n=0; for f in /proc/[0-9]*/comm; do read c < $f && [ $c = "$N" ] && n=$((n+1)); done'
+    """How many have this name, counted without starting any. The dying have no namespaces."""
+    matches = 'read c < $p/comm && [ $c = "$N" ] && [ -e $p/ns/net ]'
+    count = f"n=0; for p in /proc/[0-9]*; do {matches} && n=$((n+1)); done"
     return int((await sandbox.run_shell(f"{count}; echo $n", env={"N": name})).stdout)
 
 
@@ -301,3 +311,26 @@ async def test_an_idle_sandbox_stops_but_not_while_a_command_is_awaited(new_sand
     while await sandbox.state() is State.RUNNING:
         await asyncio.sleep(0.05)
     assert await sandbox.state() is State.TIMEOUT
+
+
+async def test_a_shell_command_that_is_cancelled_as_it_waits_never_runs(sandbox):
+    shell = await sandbox.open_shell()
+    first = asyncio.create_task(shell.run("until [ -e /go ]; do sleep 0.01; done"))
+    second = asyncio.create_task(shell.run("touch /ran"))
+    while len(await sandbox.history()) < 2:
+        pass
+    second.cancel()
+    await asyncio.wait([second])
+    await sandbox.run_shell("touch /go")
+    await first
+    assert (await shell.run("ls /ran")).stdout == ""
+
+
+async def test_abandoned_and_oversized_calls_harm_no_other(sandbox):
+    deaf = await sandbox.start(["sleep", "600"])
+    for _ in range(40):
+        with suppress(TimeoutError):
+            await asyncio.wait_for(deaf.write(bytes(1 << 20)), 0.01)
+    with pytest.raises(LimitExceeded):
+        await (await sandbox.open_shell()).run("'" * (4 << 20))
+    assert (await sandbox.run_shell("sleep 0.05; echo fine")).stdout == "fine\n"

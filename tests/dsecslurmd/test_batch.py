@@ -13,6 +13,7 @@ pytestmark = pytest.mark.kernel
         ("ln -s /etc/passwd $DSEC_RESULT", "is not a regular file"),
         ("mkfifo $DSEC_RESULT", "is not a regular file"),
         ("mkdir $DSEC_RESULT", "is not a regular file"),
+        ("[ $(hostname) = sandbox ] && mv /run /moved && touch /run", "is not a regular file"),
         ("echo 'pass' > $DSEC_RESULT", "is not one JSON value"),
         ("echo '1 2' > $DSEC_RESULT", "is not one JSON value"),
         ("echo NaN > $DSEC_RESULT", "is not one JSON value"),

@@ -25,17 +25,17 @@ def test_only_the_tasks_own_limit_is_out_of_memory():
 
 
 @pytest.mark.parametrize(
-    ("cpu_millis", "used_s", "waited_s", "expected"),
+    ("cpu_millis", "used_s", "ready", "expected"),
     [
-        pytest.param(1000, 9.9, 0.1, "TIMEOUT", id="a busy loop"),
+        pytest.param(1000, 9.9, 1, "TIMEOUT", id="a busy loop"),
         pytest.param(1000, 0, 0, "TIMEOUT", id="a sleep"),
-        pytest.param(100, 1, 9, "TIMEOUT", id="held by its own quota"),
-        pytest.param(1000, 10, 9, "TIMEOUT", id="behind its own threads"),
-        pytest.param(1000, 2, 8, "PREEMPTED", id="starved by others"),
+        pytest.param(1000, 4, 0.6, "TIMEOUT", id="busy by turns"),
+        pytest.param(100, 1, 1, "TIMEOUT", id="held by its own quota"),
+        pytest.param(1000, 2, 1, "PREEMPTED", id="starved by others"),
     ],
 )
-def test_a_timeout_is_the_platforms_if_others_starved_it(cpu_millis, used_s, waited_s, expected):
-    assert state(None, used_s, cpu_millis, cause=Cause.TIMEOUT, run_delay_s=waited_s) == expected
+def test_a_timeout_is_the_platforms_if_others_starved_it(cpu_millis, used_s, ready, expected):
+    assert state(None, used_s, cpu_millis, cause=Cause.TIMEOUT, ready_share=ready) == expected
 
 
 def test_lost_output_is_the_platforms_even_if_the_script_succeeded():

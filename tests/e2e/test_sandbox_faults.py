@@ -119,6 +119,12 @@ async def test_a_timeout_that_others_caused_is_not_the_commands(new_cluster):
             await other.start(on_one_cpu, timeout=scaled(20))
         with pytest.raises(Starved):
             await victim.run_shell(on_one_cpu, timeout=scaled(1))
+        brief = "while :; do awk 'BEGIN { for (i = 0; i < 1e5; i++); }'; done"
+        shell = await victim.open_shell()
+        await shell.run(f"taskset -cp {min(os.sched_getaffinity(0))} $$")
+        for endless in (brief, "while :; do :; done"):
+            with pytest.raises(Starved):
+                await shell.run(endless, timeout=scaled(1))
         assert (await victim.run_shell("sleep 600", timeout=scaled(0.5))).timed_out
 
 

@@ -4,8 +4,26 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from dsec.qos.cgroups import own_cgroups
-from dsec.units import KIB
+from dsec.units import KIB, MIB
+
+# Of the memory, what nodes offer by default. The rest is the host's and the daemons'.
+_OFFERED_SHARE = 0.9
+
+
+def own_cgroups() -> dict[str, Path]:
+    """This process's cgroup in each mounted hierarchy, by controller. The key of v2 is ""."""
+    paths: dict[str, Path] = {}
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        paths |= dict.fromkeys(controllers.split(","), Path(path))
+    found: dict[str, Path] = {}
+    for line in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():
+        fields = line.split(" ")
+        root, mount_point, kind, options = fields[3], fields[4], fields[-3], fields[-1]
+        for name in {"cgroup2": [""], "cgroup": options.split(",")}.get(kind, []):
+            if name in paths and paths[name].is_relative_to(root):
+                found.setdefault(name, mount_point / paths[name].relative_to(root))
+    return found
 
 
 def usable_cpu_millis() -> int:
@@ -28,9 +46,19 @@ def usable_memory_bytes() -> int:
     return min(bounds)
 
 
+def offered_memory_bytes(node_count: int = 1) -> int:
+    return int(usable_memory_bytes() * _OFFERED_SHARE / node_count) // MIB * MIB
+
+
 def available_memory_bytes() -> int:
     words = _words(Path("/proc/meminfo"))
     return int(words[words.index("MemAvailable:") + 1]) * KIB
+
+
+def oom_kill_count() -> int:
+    """On the whole host, for whatever limit."""
+    words = _words(Path("/proc/vmstat"))
+    return int(words[words.index("oom_kill") + 1])
 
 
 def ready_threads() -> int:
