@@ -10,6 +10,9 @@ from dsec.dsecslurmd.variables import job_variables
 from dsec.link import DefineJob
 from dsec.spec import Bind
 
+# A trainer makes a job of each lone sandbox, and a new view of the host costs as much as the rest.
+_STALE_HOST_S = 1
+
 
 class Job:
     def __init__(self, definition: DefineJob, node_name: str) -> None:
@@ -29,7 +32,7 @@ class Job:
             account=definition.account,
             binds=(*(Bind(source=path, target=path) for path in writable), *spec.binds),
             network=spec.network,
-            known_since=time.monotonic(),
+            known_since=time.monotonic() - (_STALE_HOST_S if spec.interactive else 0),
         )
 
     @cached_property
