@@ -135,7 +135,10 @@ class Chunk(Record, frozen=True, kw_only=True):
 
 
 class WriteInput(Call, frozen=True, kw_only=True):
-    """Send one at a time. Input to a command that no longer reads it is dropped."""
+    """`int`: how much the command has been given in all. With no data, it only asks that.
+
+    Send one at a time. Input to a command that no longer reads it is dropped.
+    """
 
     key: Key
     offset: Count

@@ -334,7 +334,6 @@ int handle_read_output(struct reader *request, struct buffer *reply) {
 }
 
 int handle_write_input(struct reader *request, struct buffer *reply) {
-    (void)reply;
     struct process *process = read_key(request);
     int64_t offset = read_number(request);
     struct text data = read_text(request);
@@ -353,6 +352,7 @@ int handle_write_input(struct reader *request, struct buffer *reply) {
     }
     if (is_last)
         input_close(input);
+    put_number(reply, input->total);
     return 0;
 }
 

@@ -116,17 +116,17 @@ class Agent:
     def resize(self, key: str, terminal: Terminal) -> None:
         self.channel.tell(Verb.RESIZE, pack(key, terminal.rows, terminal.columns))
 
-    async def write_input(self, key: str, offset: int, data: bytes, close: bool) -> None:
+    async def write_input(self, key: str, offset: int, data: bytes, close: bool) -> int:
+        """Returns how much the command has been given in all."""
         # In rounds, so that a write whose caller has left does not stay in the agent.
         while True:
             try:
-                await self.channel.ask(Verb.WRITE_INPUT, pack(key, offset, data, close), 1000)
+                reply = self.channel.ask(Verb.WRITE_INPUT, pack(key, offset, data, close), 1000)
+                return await _parsed(reply, Fields.count)
             except OSError as error:
                 if error.errno != errno.ETIME:
                     raise
                 await asyncio.sleep(0.01)
-            else:
-                return
 
     async def read_output(
         self, key: str, stream: Stream, offset: int, wait_s: float, consume: bool = False

@@ -14,12 +14,17 @@
 enum { INTERRUPT_PATIENCE_MS = 3000 };
 enum { MAX_LINE_BYTES = 64 };
 
-void leave_shell(struct process *command, int status) {
-    struct process *shell = command->partner;
+// What has been written so far stays with whoever had it. With no command, the rest is dropped.
+static void route_output(struct process *shell, struct process *command) {
     for (int i = 0; i < 2; i++) {
         output_drain(&shell->outputs[i]);
-        shell->outputs[i].delegate = NULL;
+        shell->outputs[i].delegate = command ? &command->outputs[i] : NULL;
     }
+}
+
+void leave_shell(struct process *command, int status) {
+    struct process *shell = command->partner;
+    route_output(shell, NULL);
     shell->partner = command->partner = NULL;
     mark_exited(command, status);
 }
@@ -59,6 +64,8 @@ bool watch_statuses(struct process *shell, int fd) {
 // The shell traps SIGUSR2, and gives up the rest of the command as it would at Ctrl-C.
 void interrupt_shell_command(struct process *command, int64_t now_ms) {
     struct process *shell = command->partner;
+    // What the shell says about the interrupt is not the command's.
+    route_output(shell, NULL);
     kill(shell->pid, now_ms - command->stopped_at_ms < INTERRUPT_PATIENCE_MS ? SIGUSR2 : SIGKILL);
     input_write(&shell->input, buffer_data(&command->shell_text), command->shell_text.length);
 }
@@ -85,10 +92,7 @@ int handle_run_in_shell(struct reader *request, struct buffer *reply) {
     command->family.since = latest_birth();
     command->partner = shell;
     shell->partner = command;
-    for (int i = 0; i < 2; i++) {
-        output_drain(&shell->outputs[i]);
-        shell->outputs[i].delegate = &command->outputs[i];
-    }
+    route_output(shell, command);
     input_write(&shell->input, text.data, text.length);
     return settle_process(command, key, 0, reply);
 }

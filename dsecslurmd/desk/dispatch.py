@@ -74,9 +74,10 @@ async def _steer(
             return await _read_output(commands, agent, call)
         case calls.WriteInput():
             try:
-                await agent.write_input(call.key, call.offset, call.data, call.close)
+                return await agent.write_input(call.key, call.offset, call.data, call.close)
             except ProcessLookupError:
                 await commands.wait(call.key)
+                return call.offset + len(call.data)
             except OSError as error:
                 raise InvalidRequest(f"can't write at {call.offset}: {error.strerror}") from None
         case calls.Signal():

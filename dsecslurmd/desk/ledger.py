@@ -75,6 +75,7 @@ class Ledger:
         for other in folder.glob("commands-*"):
             if not other.name.startswith(path.name):
                 other.unlink()
+        path.touch(0o600)
         self._database = sqlite3.connect(path, isolation_level=None)
         self._database.executescript(_SCHEMA)
         self._books = {name for (name,) in self.execute("SELECT DISTINCT sandbox FROM commands")}

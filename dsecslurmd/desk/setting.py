@@ -61,6 +61,8 @@ class Setting:
     def path(self, path: str) -> str:
         if "\0" in path:
             raise InvalidRequest(f"{path!r} is not a path: it holds a NUL")
+        if path.partition("/")[0] == "~":
+            path = self.defaults.variables.get("HOME", "/") + path[1:]
         return posixpath.join(self.defaults.workdir, path)
 
     def bounds(self, timeout_s: float | None, patience_s: float = 0) -> Bounds:

@@ -18,6 +18,10 @@ done
 exec /bin/sh -i +m"""
 
 _NO_PROMPTS = "PS0= PS1= PS2= PROMPT_COMMAND="
+# `set -x` holds for the user's commands, and not for the lines around them.
+_HUSH = (
+    f"{_NO_PROMPTS}; case $- in *x*) __dsec_trace='set -x; ' ;; *) __dsec_trace= ;; esac; set +x"
+)
 # With a trap the shell acts once its child is dead, whatever that died of.
 GREETING = f"{_NO_PROMPTS}; unset HISTFILE MAIL MAILPATH TMOUT; trap 'kill -INT $$' USR2\n"
 
@@ -26,8 +30,8 @@ def command_text(script: str, mark: int) -> str:
     """The report has a line of its own, so that it still runs if an error abandons the first."""
     return (
         f"{{ __dsec_status=1 __dsec_script={shlex.quote(script)}; }} 2>/dev/null; "
-        f"command . /dev/stdin <<'END'; {{ __dsec_status=$?; {_NO_PROMPTS}; }} 2>/dev/null\n"
-        'command eval "$__dsec_script" </dev/null\n'
+        f"command . /dev/stdin <<'END'; {{ __dsec_status=$?; {_HUSH}; }} 2>/dev/null\n"
+        'command eval "${__dsec_trace-}$__dsec_script" </dev/null\n'
         "END\n"
         f"{status_question(mark)}"
     )

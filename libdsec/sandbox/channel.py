@@ -89,7 +89,7 @@ class Channel:
         return msgspec.msgpack.decode(answer, type=reply)
 
     async def do(self, call: calls.Call) -> None:
-        await self.call(call, type(None))
+        await self.call(call, object)
 
     async def kill_orphan(self, key: str) -> None:
         """For a cancelled call whose command nobody could find again."""

@@ -35,7 +35,8 @@ class Process:
         # One for each `wait`, done when a reader leaves a stream before its end.
         self._alarms: set[asyncio.Future[None]] = set()
         self._input_turn = asyncio.Lock()
-        self._input_offset = 0
+        # Unknown at first, since another client may have written to it.
+        self._input_offset: int | None = None
         self._input_closed = False
         # Set while it is unknown whether the node has this, as after a cancelled write.
         self._unconfirmed: calls.WriteInput | None = None
@@ -150,6 +151,9 @@ class Process:
     async def _send_input(self, data: bytes, *, close: bool) -> None:
         if self._unconfirmed:
             await self._channel.do(self._unconfirmed)
+        if self._input_offset is None:
+            question = calls.WriteInput(key=self._key, offset=0)
+            self._input_offset = await self._channel.call(question, int)
         self._unconfirmed = calls.WriteInput(
             key=self._key, offset=self._input_offset, data=data, close=close
         )

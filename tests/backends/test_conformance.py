@@ -246,10 +246,22 @@ async def test_a_mistake_ends_one_command_and_not_the_shell(shell, mistake):
 async def test_a_timeout_in_a_shell_keeps_the_shell_and_its_earlier_jobs(sandbox, shell, endless):
     await shell.run("A=kept; tail -f /dev/null &")
     result = await shell.run(f"echo so far; {endless}; A=lost", timeout=MOMENT_S)
-    assert (result.timed_out, result.stdout) == (True, "so far\n")
+    assert (result.timed_out, result.stdout, result.stderr) == (True, "so far\n", "")
     after = await shell.run("echo $A")
     assert (after.stdout, after.stderr) == ("kept\n", "")
     assert (await running(sandbox, "sleep"), await running(sandbox, "tail")) == (0, 1)
+
+
+async def test_tracing_shows_only_the_users_commands(shell):
+    await shell.run("set -x")
+    assert (await shell.run(": traced")).stderr.lstrip("+") == " : traced\n"
+    await shell.run("set +x")
+    assert (await shell.run(": quiet")).stderr == ""
+
+
+async def test_a_tilde_in_a_file_call_is_the_users_home(sandbox):
+    await sandbox.write_file("~/note", "text")
+    assert (await sandbox.run_shell("cat ~/note")).stdout == "text"
 
 
 async def test_a_shell_runs_commands_in_order_until_it_exits(shell):
