@@ -29,6 +29,8 @@ class Columns:
         )
         self._unseen = set(others)
         self._has_read = False
+        # Bare names whose manifest column has hidden a key of a result.
+        self.shadowed: set[str] = set()
 
     @property
     def titles(self) -> list[str]:
@@ -62,6 +64,8 @@ class Columns:
         value = None
         if not name.startswith(_RESULT):
             value = task.columns.get(name.removeprefix(_MANIFEST))
+        if value is not None and isinstance(task.result, dict) and name in task.result:
+            self.shadowed.add(name)
         if value is None and isinstance(task.result, dict) and not name.startswith(_MANIFEST):
             value = task.result.get(name.removeprefix(_RESULT))
         if value is not None:

@@ -109,6 +109,12 @@ def main(
             print_table(columns.titles, rows, show_headers=not noheader)
     for name in columns.never_found:
         complain("dacct", f"none of these tasks has a manifest column or result key {name!r}")
+    for name in sorted(columns.shadowed):
+        complain(
+            "dacct",
+            f"warning: {name!r} is the manifest's column here, which hides the result's key;"
+            f" write result.{name} for that, or manifest.{name}",
+        )
 
 
 def _by_name(columns: Columns, task: api.TaskInfo) -> dict[str, object]:

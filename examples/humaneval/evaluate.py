@@ -18,9 +18,12 @@ from typing import Any
 
 import click
 
+from dsec import api
+from dsec.commands.waiting import wait_for_job
 from dsec.errors import DSecError
 from dsec.states import OWN_FAILURES, State
-from libdsec.submission.manifest import manifest_rows
+from libdsec.submission.manifest.source import read_file
+from libdsec.transport.blocking import Connection
 
 DATA_PACKAGE = "human-eval==1.0.3"
 COLUMNS = ("task_id", "completion")
@@ -57,27 +60,61 @@ def reference_completions(problems: Mapping[str, Row]) -> list[Row]:
     return [{"task_id": key, "completion": p["canonical_solution"]} for key, p in problems.items()]
 
 
-def read_completions(path: Path) -> list[Row]:
-    rows = manifest_rows(path, indices=None, input_columns=COLUMNS, templates={}, warn=warn)
-    return [json.loads(bytes(row.data)) for row in rows]
+def read_completions(path: Path, problems: Mapping[str, Row]) -> list[Row]:
+    completions = []
+    for line, data in read_file(str(path), COLUMNS, warn):
+        try:
+            completions.append(checked_completion(json.loads(data), problems))
+        except ValueError as error:
+            raise click.ClickException(f"{path} line {line}: {error}") from None
+    if not completions:
+        raise click.ClickException(f"{path} has no rows")
+    if not any(row["completion"].strip() for row in completions):
+        warn(f"every completion in {path} is empty, and so is wrong")
+    return completions
+
+
+def checked_completion(row: Row, problems: Mapping[str, Row]) -> Row:
+    for column in COLUMNS:
+        name = column if column in row else next((n for n in row if n.lower() == column), None)
+        if name is None:
+            present = ", ".join(map(repr, list(row)[:20])) or "none"
+            raise ValueError(f"there is no column {column!r}; the row has {present}")
+        row[column] = row.pop(name)
+    # A model that gave no answer gave a wrong one.
+    completion = "" if row["completion"] is None else row["completion"]
+    if not isinstance(completion, str):
+        raise ValueError(f"the completion is not text: {json.dumps(completion)[:80]}")
+    task_id = str(row["task_id"]).strip()
+    if task_id not in problems:
+        hint = f"they go from HumanEval/0 to HumanEval/{len(problems) - 1}"
+        if f"HumanEval/{task_id}" in problems:
+            hint = f"write it as HumanEval/{task_id}"
+        raise ValueError(f"the task_id {task_id[:80]!r} is not a HumanEval problem; {hint}")
+    return row | {"task_id": task_id, "completion": completion}
 
 
 def make_rows(problems: Mapping[str, Row], completions: Iterable[Row]) -> list[Row]:
-    """Each completion with its problem. Its other columns stay, for `dacct --group-by`."""
-    rows = []
-    for index, row in enumerate(completions):
-        for column in COLUMNS:
-            if not isinstance(row.get(column), str):
-                raise click.ClickException(f"row {index + 1} has no text in the column {column!r}")
-        task_id = row["task_id"].strip()
-        if task_id not in problems:
-            raise click.ClickException(
-                f"row {index + 1} has the task_id {task_id[:80]!r}, which is not a HumanEval "
-                f"problem; they go from HumanEval/0 to HumanEval/{len(problems) - 1}"
-            )
-        problem = problems[task_id]
-        rows.append(row | {k: problem[k] for k in ("task_id", "prompt", "test", "entry_point")})
-    return rows
+    """Each completion with its problem. Its other columns stay, for `--by` and `dacct`."""
+    keys = ("prompt", "test", "entry_point")
+    return [row | {key: problems[row["task_id"]][key] for key in keys} for row in completions]
+
+
+def group_name(value: object) -> str:
+    return json.dumps(value)
+
+
+def require_scorable(rows: Sequence[Row], ks: Sequence[int], by: str | None) -> None:
+    """Grading may take long, so what could not be reported afterwards is refused first."""
+    if by is not None and all(row.get(by) is None for row in rows):
+        raise click.ClickException(f"--by: no row has a column {by!r}")
+    samples = Counter((row["task_id"], by and group_name(row.get(by))) for row in rows)
+    (task_id, group), fewest = samples.most_common()[-1]
+    if (k := max(ks, default=1)) > fewest:
+        where = f" where {by} = {group}" if by else ""
+        raise click.ClickException(
+            f"pass@{k} needs {k} completions of every problem, and {task_id} has {fewest}{where}"
+        )
 
 
 def write_json_lines(path: Path, rows: Iterable[Row]) -> None:
@@ -112,8 +149,17 @@ def run_job(rows: Iterable[Row], time_limit: str = TIME_LIMIT, memory: str = MEM
     return int(job_id)
 
 
-def read_tasks(job_id: int) -> list[Task]:
-    argv = [command("dacct"), "-j", str(job_id), "--columns=task_id", "--json"]
+def wait_until_ended(job_id: int) -> None:
+    with Connection() as connection:
+        progress = connection.call(api.PROGRESS, api.ProgressQuery(job_id=job_id))
+        if not progress.done:
+            click.echo(f"Waiting for job {job_id}; `dq -j {job_id}` shows what is left", err=True)
+            wait_for_job(connection, job_id, progress.task_count)
+
+
+def read_tasks(job_id: int, by: str | None = None) -> list[Task]:
+    columns = "task_id" if by is None else f"task_id,manifest.{by}"
+    argv = [command("dacct"), "-j", str(job_id), f"--columns={columns}", "--json"]
     dacct = subprocess.run(argv, stdout=subprocess.PIPE, check=False)
     if dacct.returncode:
         raise click.exceptions.Exit(dacct.returncode)
@@ -152,7 +198,29 @@ def pass_at_k(samples: int, passed: int, k: int) -> float:
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
-def print_score(tasks: Sequence[Task], ks: Sequence[int] = ()) -> None:
+def print_scores(tasks: Sequence[Task], ks: Sequence[int], by: str | None) -> None:
+    require_verdicts(tasks)
+    if all(map(ran_out_of_memory, tasks)):
+        warn("every completion ran out of memory; --mem may be too low for Python itself")
+    if by is None:
+        print_score(tasks, ks)
+        return
+    groups: dict[str, list[Task]] = defaultdict(list)
+    for task in tasks:
+        groups[group_name(task["columns"][f"manifest.{by}"])].append(task)
+    if list(groups) == [group_name(None)]:
+        raise click.ClickException(f"--by: job {tasks[0]['job_id']} has no column {by!r}")
+    for name, group in groups.items():
+        click.echo(f"{by} = {name}")
+        print_score(group, ks, indent="  ")
+
+
+def ran_out_of_memory(task: Task) -> bool:
+    reason = task["result"].get("reason") if isinstance(task["result"], dict) else ""
+    return task["state"] == State.OUT_OF_MEMORY or str(reason).startswith("raised MemoryError")
+
+
+def print_score(tasks: Sequence[Task], ks: Sequence[int] = (), indent: str = "") -> None:
     require_verdicts(tasks)
     verdicts: dict[str, list[bool]] = defaultdict(list)
     for task in tasks:
@@ -160,14 +228,15 @@ def print_score(tasks: Sequence[Task], ks: Sequence[int] = ()) -> None:
             raise click.ClickException(f"job {task['job_id']} is not a HumanEval job")
         verdicts[task["columns"]["task_id"]].append(bool(verdict(task)))
     counts = [(len(passes), sum(passes)) for passes in verdicts.values()]
-    click.echo(f"{sum(passed for _, passed in counts)} of {len(tasks)} completions passed")
+    lines = [f"{sum(passed for _, passed in counts)} of {len(tasks)} completions passed"]
     fewest = min(samples for samples, _ in counts)
     for k in ks or [k for k in (1, 10, 100) if k <= fewest]:
         if k > fewest:
-            click.echo(f"pass@{k} needs {k} completions of every problem, and one has {fewest}")
+            lines.append(f"pass@{k} needs {k} completions of every problem, and one has {fewest}")
         else:
             mean = sum(pass_at_k(*count, k) for count in counts) / len(counts)
-            click.echo(f"pass@{k} = {mean:.4f} over {len(counts)} problem(s)")
+            lines.append(f"pass@{k} = {mean:.4f} over {len(counts)} problem(s)")
+    click.echo("\n".join(indent + line for line in lines))
 
 
 @click.command(context_settings={"show_default": True})
@@ -176,21 +245,31 @@ def print_score(tasks: Sequence[Task], ks: Sequence[int] = ()) -> None:
 @click.option("--time", "time_limit", default=TIME_LIMIT, help="Each completion's time limit.")
 @click.option("--mem", "memory", default=MEMORY, help="Each completion's memory.")
 @click.option("--job", "job_id", type=int, help="Score an earlier job, and submit nothing.")
+@click.option("--by", metavar="COLUMN", help="A score for each value of this column.")
 def main(
-    completions: Path | None, ks: tuple[int, ...], time_limit: str, memory: str, job_id: int | None
+    completions: Path | None,
+    ks: tuple[int, ...],
+    time_limit: str,
+    memory: str,
+    job_id: int | None,
+    by: str | None,
 ) -> None:
     """Grade COMPLETIONS, a file with the columns task_id and completion, and print pass@k."""
-    if completions is not None and job_id is None:
-        try:
-            rows = make_rows(load_problems(), read_completions(completions))
-        except DSecError as error:
-            raise click.ClickException(str(error)) from None
-        if any(map(data_file().is_relative_to, VISIBLE_FOLDERS)):
-            warn(f"a completion can read {data_file()}; install it under your home folder instead")
-        job_id = run_job(rows, time_limit, memory)
-    elif completions is not None or job_id is None:
-        raise click.UsageError("give a file of completions, or --job, but not both")
-    print_score(read_tasks(job_id), ks)
+    try:
+        if completions is not None and job_id is None:
+            problems = load_problems()
+            rows = make_rows(problems, read_completions(completions, problems))
+            require_scorable(rows, ks, by)
+            if any(map((path := data_file()).is_relative_to, VISIBLE_FOLDERS)):
+                warn(f"a completion can read {path}; install it under your home folder instead")
+            job_id = run_job(rows, time_limit, memory)
+        elif completions is None and job_id is not None:
+            wait_until_ended(job_id)
+        else:
+            raise click.UsageError("give a file of completions, or --job, but not both")
+    except DSecError as error:
+        raise click.ClickException(str(error)) from None
+    print_scores(read_tasks(job_id, by), ks, by)
 
 
 if __name__ == "__main__":

@@ -192,6 +192,8 @@ def main() -> NoReturn:
         with open(os.environ["DSEC_RESULT"], "w") as result:
             json.dump({"passed": passed, "reason": reason}, result)
         print("passed" if passed else f"wrong: {reason}", flush=True)
+        if not passed:  # Only now that the verdict is settled, since the reason quotes a test.
+            print(f"wrong: {reason}", file=sys.stderr, flush=True)
     finally:
         os._exit(0 if passed else WRONG_EXIT_CODE)
 

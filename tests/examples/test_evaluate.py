@@ -38,11 +38,10 @@ def test_a_grader_that_could_not_start_gives_no_verdict():
 
 def test_several_completions_of_a_problem_give_pass_at_k(cluster):
     cluster.write("samples.jsonl", json_lines(RIGHT, WRONG, LENGTH, WRONG, WRONG, LENGTH))
-    assert cluster.output(f"{EVALUATE} samples.jsonl -k 1 -k 2 -k 3").splitlines() == [
+    assert cluster.output(f"{EVALUATE} samples.jsonl -k 1 -k 2").splitlines() == [
         "3 of 6 completions passed",
         "pass@1 = 0.6250 over 2 problem(s)",
         "pass@2 = 0.7500 over 2 problem(s)",
-        "pass@3 needs 3 completions of every problem, and one has 2",
     ]
 
 
@@ -60,6 +59,9 @@ def test_a_file_saved_by_a_spreadsheet_is_graded_like_a_clean_one(cluster):
         (json_lines({"task_id": "HumanEval/2", "solution": "x"}), "'completion'"),
         (json_lines(RIGHT) + "{broken\n", "line 2"),
         ("", "samples.jsonl"),
+        (json_lines(RIGHT) + "\n" + json_lines(RIGHT | {"task_id": 2}), "samples.jsonl line 3"),
+        (json_lines(RIGHT | {"task_id": 2}), "write it as HumanEval/2"),
+        (json_lines(RIGHT | {"completion": ["x"]}), "line 1: the completion is not text"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_cause(new_terminal, content, cause):
@@ -79,5 +81,53 @@ def test_a_job_with_ungraded_tasks_has_no_score_until_they_have_run_again(cluste
     )
 
     cluster.run(f"dctl retry {job} --state CANCELLED")
-    cluster.wait(job)
     assert "2 of 2 completions passed" in cluster.output(f"{EVALUATE} --job {job}")
+
+
+def test_each_group_gets_a_score_in_which_a_task_with_no_result_is_wrong(cluster):
+    dies = RIGHT | {"completion": "    return 0\n", "model": "a"}
+    cluster.write(
+        "grader.sh",
+        """grep -q 'return 0' $DSEC_INPUT && kill -9 $$
+echo '{"passed": true}' >$DSEC_RESULT""",
+    )
+    rows = [RIGHT | {"model": "a", "passed": False}, dies, RIGHT | {"model": "b"}]
+    cluster.write("rows.jsonl", json_lines(*rows))
+    job = cluster.submit("--hold --manifest rows.jsonl grader.sh")
+    scoring = cluster.start(f"{EVALUATE} --job {job} --by model 2>&1")
+    assert scoring.stdout.readline().startswith(f"Waiting for job {job}")
+    cluster.run(f"dctl release {job}")
+    assert scoring.stdout.read().splitlines()[-6:] == [
+        'model = "a"',
+        "  1 of 2 completions passed",
+        "  pass@1 = 0.5000 over 1 problem(s)",
+        'model = "b"',
+        "  1 of 1 completions passed",
+        "  pass@1 = 1.0000 over 1 problem(s)",
+    ]
+    assert "write result.passed" in cluster.run(f"dacct -j {job} --group-by passed").stderr
+    assert cluster.run(f"dacct -j {job} --columns result.passed,manifest.passed").stderr == ""
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"), [("-k 2", "HumanEval/23 has 1"), ("--by model", "no row has a column")]
+)
+def test_a_score_that_cannot_be_given_is_refused_before_grading(new_terminal, flags, cause):
+    terminal = new_terminal()
+    terminal.write("samples.jsonl", json_lines(RIGHT, LENGTH, WRONG))
+    assert cause in terminal.refused(f"{EVALUATE} samples.jsonl {flags}")
+
+
+def test_null_completions_under_capital_names_are_wrong_and_get_a_warning(cluster):
+    cluster.write("samples.jsonl", json_lines({"TASK_ID": "HumanEval/2", "Completion": None}))
+    done = cluster.run(f"{EVALUATE} samples.jsonl")
+    assert "0 of 1 completions passed" in done.stdout
+    assert "every completion in samples.jsonl is empty" in done.stderr
+    job = done.stderr.partition("Grading as job ")[2].split()[0]
+    assert ", at assert candidate(3.5)" in cluster.output(f"dlog --stderr {job}_0")
+
+
+def test_a_job_whose_every_task_ran_out_of_memory_gets_a_warning(capsys):
+    task = {"state": "OUT_OF_MEMORY", "exit_code": 137, "result": None}
+    evaluate.print_scores([task | {"columns": {"task_id": "HumanEval/2"}}], (), None)
+    assert "every completion ran out of memory" in capsys.readouterr().err
