@@ -44,6 +44,8 @@ def up_command(nodes: int | None, cpus: float | None, mem: str | None) -> None:
     if any(node.lacks for node in started.nodes):
         click.echo("`dsec doctor` says how to get what is lacking.")
     click.echo(f"Ready at {inert(home.url)}")
+    if started.tcp_url:
+        click.echo(f"With a token, at {inert(started.tcp_url)}")
     for note in started.notes:
         complain("dsec", note)
 
@@ -81,16 +83,19 @@ def down_command(force: bool) -> None:
 def doctor_command(as_json: bool) -> int:
     """Try real sandboxes, and say what this host can do, what it can't, and how to fix that.
 
-    Exits with 1 if something is missing that a cluster needs.
+    Exits with 1 if something that a cluster needs is missing or invalid.
     """
     findings = doctor.examine(own_home())
     if as_json:
         print_json(findings)
     else:
         width = max(len(finding.topic) for finding in findings)
+        first_with_fix: dict[str, str] = {}
         for finding in findings:
             click.echo(inert(f"{finding.verdict:<8} {finding.topic:<{width}}  {finding.detail}"))
+            first = first_with_fix.setdefault(finding.fix, finding.topic)
+            fix = f"as for {first}" if finding.fix and first != finding.topic else finding.fix
             # On lines of its own and not wrapped, so that a command can be copied.
-            for number, line in enumerate(finding.fix.splitlines()):
+            for number, line in enumerate(fix.splitlines()):
                 click.echo(inert(f"{'':<8} {'' if number else 'fix:':>{width}}  {line}"))
-    return int(any(finding.verdict == "missing" for finding in findings))
+    return int(any(finding.verdict in ("missing", "invalid") for finding in findings))

@@ -393,7 +393,7 @@ class Finding(Report, frozen=True, kw_only=True):
     """One line of `dsec doctor`. `dsecslurmd --probe` prints a list of them."""
 
     topic: str
-    verdict: Literal["ok", "limited", "missing"]
+    verdict: Literal["ok", "limited", "missing", "invalid"]
     detail: str
     fix: str = ""
 

@@ -7,8 +7,9 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
+from dsec.config_values import checked_sections, explain_syntax
 from dsec.errors import InvalidRequest
-from dsec.units import GIB, KIB, MIB, parse_size, parse_time_limit
+from dsec.units import GIB, KIB, MIB
 
 Positive = Annotated[int, Meta(gt=0)]
 Seconds = Annotated[float, Meta(gt=0)]
@@ -80,20 +81,11 @@ def load_config(path: Path) -> Config:
     try:
         raw = path.read_bytes()
         encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        sections = tomllib.loads(raw.decode(encoding))
-        for section in sections.values():
-            if isinstance(section, dict):
-                section.update({key: _with_units(key, value) for key, value in section.items()})
-        return msgspec.convert(sections, Config)
+        text = raw.decode(encoding)
+        return msgspec.convert(checked_sections(tomllib.loads(text), Config), Config)
     except FileNotFoundError:
         return Config()
+    except tomllib.TOMLDecodeError as error:
+        raise InvalidRequest(f"{path}: {explain_syntax(error, text)}") from None
     except (OSError, ValueError, msgspec.ValidationError, InvalidRequest) as error:
         raise InvalidRequest(f"{path}: {error}") from None
-
-
-def _with_units(key: str, value: object) -> object:
-    if isinstance(value, str) and key.endswith(("_bytes", "_s")):
-        if value.isdecimal():
-            return int(value)
-        return parse_size(value) if key.endswith("_bytes") else parse_time_limit(value)
-    return value

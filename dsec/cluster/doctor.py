@@ -23,7 +23,7 @@ def _config(home: Home) -> Finding:
         load_config(home.config)
     except DSecError as error:
         fix = "correct that, or remove the file to get the defaults"
-        return Finding(topic="config", verdict="missing", detail=str(error), fix=fix)
+        return Finding(topic="config", verdict="invalid", detail=str(error), fix=fix)
     state = "is valid" if home.config.exists() else "does not exist yet, so the defaults hold"
     return Finding(topic="config", verdict="ok", detail=f"{home.config} {state}")
 

@@ -17,9 +17,10 @@ _HEADER = """\
 
 
 def write_if_missing(path: Path) -> None:
-    # Dotted keys, so that a line works on its own, with no table header to uncomment too.
+    # The headers are live, so that a line works as soon as it is uncommented.
     sections = [
-        "".join(f"# {name}.{key} = {_toml(key, value)}\n" for key, value in asdict(section).items())
+        f"[{name}]\n"
+        + "".join(f"# {key} = {_toml(key, value)}\n" for key, value in asdict(section).items())
         for name, section in asdict(Config()).items()
     ]
     with suppress(FileExistsError), path.open("x") as file:

@@ -14,7 +14,7 @@ from dsec.cluster.down import clear_node, stop_everything
 from dsec.cluster.layout import Layout, Size
 from dsec.cluster.programs import Daemon
 from dsec.cluster.status import node_folders, running_nodes, sandbox_count
-from dsec.config import load_config
+from dsec.config import Config, load_config
 from dsec.errors import DSecError, StorageFailed, Unavailable, Unsupported
 from dsec.home import Home, socket_address
 from dsec.units import MIB, format_size
@@ -30,6 +30,8 @@ class Started(NamedTuple):
     nodes: list[api.NodeInfo]
     # Where the cluster is not what was asked for, each as a sentence.
     notes: list[str]
+    # Empty if there is none, or if the running controller may have another.
+    tcp_url: str
 
 
 def up(home: Home, call: Call, node_count: int | None, size: Size) -> Started:
@@ -37,7 +39,7 @@ def up(home: Home, call: Call, node_count: int | None, size: Size) -> Started:
     if sys.platform != "linux":
         raise Unsupported("a cluster runs only on Linux; set DSEC_URL to use one elsewhere")
     size.check()
-    _prepare(home)
+    config = _prepare(home)
     with exclusive(home):
         running = running_nodes(home)
         busy = [name for name in node_folders(home) if sandbox_count(home, name)]
@@ -52,10 +54,13 @@ def up(home: Home, call: Call, node_count: int | None, size: Size) -> Started:
             with suppress(DSecError, OSError):
                 _undo(home, call, started, was_stopped=was_stopped)
             raise
-    return Started([daemon.name for daemon in started], nodes, _notes(nodes, node_count, size))
+    stale = _older_than_config(home)
+    notes = _notes(nodes, node_count, size) + _config_notes(home, config, stale)
+    tcp_url = "" if "dsecctld" in stale else _tcp_url(config.controller.listen)
+    return Started([daemon.name for daemon in started], nodes, notes, tcp_url)
 
 
-def _prepare(home: Home) -> None:
+def _prepare(home: Home) -> Config:
     try:
         require_owner(home)
         home.create()
@@ -65,7 +70,7 @@ def _prepare(home: Home) -> None:
             f"can't keep a cluster in {home.path}: {error.strerror}; "
             "set DSEC_HOME to a folder that you can write"
         ) from None
-    load_config(home.config)
+    return load_config(home.config)
 
 
 def _start_missing(
@@ -138,3 +143,37 @@ def _notes(nodes: list[api.NodeInfo], node_count: int | None, size: Size) -> lis
             "systemd stops this cluster when you log out; `loginctl enable-linger` keeps it"
         )
     return notes
+
+
+def _config_notes(home: Home, config: Config, stale: list[str]) -> list[str]:
+    notes = []
+    if stale:
+        notes.append(
+            f"{home.config} has changed since {', '.join(stale)} started; "
+            "`dsec down && dsec up` applies it"
+        )
+    if config.controller.listen and not config.node.listen:
+        notes.append(
+            "`listen` is set under [controller] but not under [node], so callers by TCP can "
+            'submit jobs but not reach live sandboxes; set it there too, like "127.0.0.1:0"'
+        )
+    return notes
+
+
+def _older_than_config(home: Home) -> list[str]:
+    """A daemon binds its socket anew when it starts, just after it has read the settings."""
+    sockets = {"dsecctld": home.socket} | {n: home.node(n).socket for n in running_nodes(home)}
+    stale = []
+    for name, path in sockets.items():
+        with suppress(FileNotFoundError):
+            if path.stat().st_mtime_ns < home.config.stat().st_mtime_ns <= time.time_ns():
+                stale.append(name)
+    return stale
+
+
+def _tcp_url(listen: str) -> str:
+    host, _, port = listen.rpartition(":")
+    # With port 0 the kernel chooses, and only the controller's log tells which.
+    if not (listen and int(port)):
+        return ""
+    return f"http://{socket.gethostname() if host in ('0.0.0.0', '[::]') else host}:{port}"

@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import socket
 from pathlib import Path
 
 import pytest
@@ -65,7 +66,7 @@ def test_up_again_starts_nothing_and_says_which_flags_it_could_not_apply(cluster
 
 
 def test_a_new_cluster_gets_a_config_whose_every_line_works_uncommented(cluster):
-    text, settings = re.subn(r"(?m)^# (?=\w+\.\w+ = )", "", cluster.home.config.read_text())
+    text, settings = re.subn(r"(?m)^# (?=\w+ = )", "", cluster.home.config.read_text())
     assert settings > 10
     assert load_config(cluster.write("dsec.toml", text)) == Config()
 
@@ -101,7 +102,19 @@ def test_a_misspelt_setting_is_named_by_up_and_by_doctor(new_cluster):
     assert cluster.leftovers() == []
     doctor = cluster.run("dsec doctor", check=False)
     assert doctor.returncode == 1
-    assert re.match(r"missing +config .*`array_task`", doctor.stdout)
+    assert re.match(r"invalid +config .*`array_task`", doctor.stdout)
+
+
+def test_up_tells_of_the_tcp_url_and_of_settings_that_are_not_in_force(new_cluster):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    cluster = new_cluster(config=f'[controller]\nlisten = "{address}"\n', start=False)
+    first = cluster.up()
+    assert f"http://{address}" in first.stdout
+    assert "not under [node]" in first.stderr
+    assert "has changed" not in first.stderr
+    cluster.run('echo >>"$DSEC_HOME/dsec.toml"')
+    assert "has changed since dsecctld, node1 started" in cluster.up().stderr
 
 
 def test_a_node_that_cannot_start_gives_its_reason_and_leaves_nothing_running(new_cluster):
