@@ -1,5 +1,6 @@
 """dsub: submit a batch job."""
 
+import re
 import signal
 import sys
 
@@ -10,7 +11,7 @@ from dsec.commands.entry import command, complain
 from dsec.commands.submit_flags import submit_flags
 from dsec.spec import JobSpec
 from libdsec.submission.build import prepare
-from libdsec.submission.options import FLAGS
+from libdsec.submission.options import FLAGS, long_flag
 from libdsec.submission.script import Script, read_script
 from libdsec.transport.blocking import Connection
 
@@ -30,6 +31,8 @@ def main(script: str | None, args: tuple[str, ...], **options: object) -> int:
     from_stdin = script == "-" or (script is None and options["wrap"] is None)
     source = _read_standard_input() if from_stdin else script
     submission, wait, parsable = prepare(source, args, options, _warn)
+    if flag := _misplaced_flag(args, submission.spec.script):
+        _warn(f"{flag} follows the script's name, so the script gets it; dsub's flags go before")
     with Connection() as connection:
         submitted = connection.call(api.SUBMIT, submission)
         job_id, task_count = submitted.job_id, submitted.task_count
@@ -51,6 +54,16 @@ def _wait(connection: Connection, job_id: int, task_count: int) -> int:
     from dsec.commands.waiting import wait_for_job  # Only this needs tqdm, which loads slowly.
 
     return wait_for_job(connection, job_id, task_count)
+
+
+def _misplaced_flag(args: tuple[str, ...], script: bytes) -> str | None:
+    """A flag of dsub's among the script's arguments, unless the script seems to know it."""
+    # Too many programs have these for them to mean anything.
+    own = {long_flag(key) for key in FLAGS} - {"--input", "--output"}
+    own |= {f"-{FLAGS[key].letter}" for key in ("array", "job_name", "wait")}
+    code = re.sub(rb"(?m)^#.*", b"", script)
+    names = (word.partition("=")[0] for word in args)
+    return next((name for name in names if name in own and name.encode() not in code), None)
 
 
 def _warn(message: str) -> None:

@@ -11,7 +11,7 @@ import click
 
 from dsec import __version__
 from dsec.commands.display import inert
-from dsec.errors import DSecError
+from dsec.errors import DSecError, Unavailable
 
 _Function = Callable[..., Any]
 
@@ -36,10 +36,10 @@ class _Program(click.Command):
             click.echo(f"Try '{error.ctx.command_path if error.ctx else name} --help'.", err=True)
             status = error.exit_code
         except click.ClickException as error:
-            complain(name, error.format_message())
+            complain(name, error.format_message() + _task_hint(error.__context__))
             status = error.exit_code
         except DSecError as error:
-            complain(name, str(error))
+            complain(name, str(error) + _task_hint(error))
             status = 1
         except (click.Abort, KeyboardInterrupt):
             status = 128 + signal.SIGINT
@@ -90,6 +90,14 @@ def complain(name: str, message: str) -> None:
     """Print an error or a warning to standard error, after the command's name."""
     for line in message.split("\n"):
         click.echo(f"{name}: {inert(line)}", err=True)
+
+
+def _task_hint(error: BaseException | None) -> str:
+    if isinstance(error, Unavailable) and "DSEC_ATTEMPT" in os.environ:
+        return (
+            "\nthis runs inside a task, and tasks can't reach the cluster; run it outside the job"
+        )
+    return ""
 
 
 def _with_version(program: click.Command) -> click.Command:

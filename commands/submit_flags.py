@@ -5,7 +5,9 @@ from collections.abc import Callable, Mapping
 
 import click
 
+from dsec.commands.entry import complain
 from dsec.errors import InvalidRequest
+from libdsec.submission import sbatch_flags
 from libdsec.submission.grammar import UnknownFlag, take_flags
 from libdsec.submission.options import FLAGS, Flag, long_flag
 
@@ -49,8 +51,13 @@ def _spelt_out(ctx: click.Context, args: list[str]) -> list[str]:
     switches = [
         name for param in ctx.command.params if param.name not in FLAGS for name in param.opts
     ]
+    ignored: dict[str, None] = {}
     try:
         for name, value in take_flags(words, switches):
+            if name.replace("-", "_") not in FLAGS and f"--{name}" not in [*switches, "--help"]:
+                if sbatch_flags.is_ignored(name, value):
+                    ignored[f"--{name}"] = None
+                continue
             word = f"--{name}" if value is None else f"--{name}={value}"
             # Click orders switches by their first use, and the last of two opposites must win.
             flags = [earlier for earlier in flags if earlier != word] + [word]
@@ -60,4 +67,7 @@ def _spelt_out(ctx: click.Context, args: list[str]) -> list[str]:
         flags.append(error.flag)  # Click refuses it, and suggests a flag that is close.
     except InvalidRequest as error:
         raise click.UsageError(str(error), ctx) from None
+    if ignored:
+        names = ", ".join(ignored)
+        complain(ctx.command_path, f"warning: ignoring what has no meaning here: {names}")
     return [*flags, "--", *words]

@@ -57,6 +57,7 @@ def prepare(
     spec = _with_resources(spec, settings)
     spec, rows = _with_tasks(spec, settings, warn)
     spec = _with_host_files(spec, settings, warn)
+    _warn_of_shared_files(spec, warn)
     submission = Submission(spec=spec, rows=rows, test_only=_is_on(settings, "test_only"))
     return Prepared(submission, _is_on(settings, "wait"), _is_on(settings, "parsable"))
 
@@ -70,6 +71,18 @@ def prepare_foreground(
     spec = _with_resources(replace(spec, foreground=foreground, requeue=False), settings)
     spec, _ = _with_tasks(spec, settings, warn)
     return _with_host_files(spec, settings, warn)
+
+
+def _warn_of_shared_files(spec: JobSpec, warn: Warn) -> None:
+    if spec.array is None or spec.array.isdecimal() or spec.append_output:
+        return
+    for flag, pattern in (("--output", spec.output), ("--error", spec.error)):
+        symbols = set(re.findall(r"%[0-9]*(.)", pattern or ""))
+        if pattern not in (None, os.devnull) and not symbols & set("ajJ"):
+            warn(
+                f"{flag} has no %a or %j, so the tasks will overwrite each other's output; "
+                "add one, or use --open-mode append"
+            )
 
 
 def _is_on(settings: Settings, key: str) -> bool:

@@ -12,8 +12,7 @@ from libdsec.submission.script import Script
 from libdsec.submission.settings import Setting
 
 _DIRECTIVE = re.compile(rb"#(?:DSUB|SBATCH)(?![^\s-])")
-_STRAY_DIRECTIVE = re.compile(rb"^[ \t]*#DSUB[ \t]+-", re.MULTILINE)
-_HARMLESS = sbatch_flags.arities(sbatch_flags.HARMLESS)
+_STRAY_DIRECTIVE = re.compile(rb"(?:[ \t]*#DSUB|#SBATCH)[ \t]+-")
 _PATH_KEYS = ("output", "error", "chdir")
 
 
@@ -29,10 +28,10 @@ def read_directives(script: Script, warn: Callable[[str], None]) -> list[Setting
                     settings.append(Setting(key, True if value is None else value, origin))
                     if key in _PATH_KEYS and "$" in (value or ""):
                         warn(f"{origin}no variable is expanded in a directive, so the $ stays")
-                elif name in _HARMLESS:
+                elif name in ("wrap", "help", "usage", "version"):
+                    raise InvalidRequest(f"--{name} can't be a directive")
+                elif sbatch_flags.is_ignored(name, value):
                     ignored[f"--{name}"] = None
-                elif value is None or sbatch_flags.NEUTRAL_VALUES.get(name) != value.lower():
-                    raise InvalidRequest(_refusal(name, value))
         except InvalidRequest as error:
             raise InvalidRequest(f"{origin}{error}") from None
     if ignored:
@@ -40,26 +39,24 @@ def read_directives(script: Script, warn: Callable[[str], None]) -> list[Setting
     return settings
 
 
-def _refusal(name: str, value: str | None) -> str:
-    if name in ("wrap", "help", "usage", "version"):
-        return f"--{name} can't be a directive"
-    flag = f"--{name}" if value is None else f"--{name}={value}"
-    return f"{flag} is not supported, and the job would run differently without it"
-
-
 def _directive_lines(script: Script, warn: Callable[[str], None]) -> Iterator[tuple[int, str]]:
     """Directives start in the first column, and end at the first command."""
     lines = script.body.split(b"\n")
     in_header = True
+    told: set[str] = set()
     for number, line in enumerate(lines, start=script.first_line):
         if in_header and (directive := _DIRECTIVE.match(line)):
             yield number, line[directive.end() :].decode(errors="surrogateescape")
         elif _STRAY_DIRECTIVE.match(line):
             # It may have asked for isolation, so it must not vanish as it would in sbatch.
+            word = line.split()[0].decode()
             cause = "is indented" if in_header else "comes after the first command"
-            warn(f"{script.path} line {number}: this #DSUB line is ignored, because it {cause}")
+            if word not in told:
+                warn(
+                    f"{script.path} line {number}: this {word} line is ignored, because it {cause}"
+                )
             if not in_header:
-                return
+                told.add(word)
         elif in_header and line.lstrip()[:1] not in (b"", b"#"):
             in_header = False
 

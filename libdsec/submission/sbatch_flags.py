@@ -3,6 +3,8 @@
 As for getopt, a name ends in `=` if it takes a value, and in `?` if that is optional.
 """
 
+from dsec.errors import InvalidRequest
+
 # dsub has these too. Only sbatch's names may be abbreviated, so that a new flag of DSec's own
 # never makes a working script ambiguous.
 SHARED = """
@@ -71,3 +73,15 @@ LETTERS = {
 def arities(table: str) -> dict[str, str]:
     """Each name in one of the tables above, with its `=`, `?` or nothing."""
     return {word.rstrip("=?"): word[len(word.rstrip("=?")) :] for word in table.split()}
+
+
+def is_ignored(name: str, value: str | None) -> bool:
+    """For a flag that dsub lacks: true if it is harmless, false if it is met anyway, or raises."""
+    if name in arities(HARMLESS):
+        return True
+    if value is not None and NEUTRAL_VALUES.get(name) == value.lower():
+        return False
+    flag = f"--{name}" if value is None else f"--{name}={value}"
+    raise InvalidRequest(
+        f"{flag} is not supported by DSec, and the job would run differently without it"
+    )

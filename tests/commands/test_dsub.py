@@ -46,7 +46,8 @@ def test_a_flag_that_is_not_given_leaves_its_directive_in_force(cluster):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("--partition short --wrap true", "--partition"),
+        ("-d afterok:1 --wrap true", "--dependency=afterok:1 is not supported by DSec"),
+        ("--gres gpu:1 --wrap true", "--gres=gpu:1 is not supported by DSec"),
         ("--manifst rows.csv", "--manifest"),
         ("-Z", "-Z"),
         ("--pty --wrap true", "--pty"),
@@ -73,3 +74,31 @@ def test_a_plain_submission_loads_nothing_slow():
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert "click" in loaded
     assert not {"asyncio", "aiohttp", "tqdm", "tabulate", "csv", "hostlist"} & set(loaded)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "warning"),
+    [
+        (
+            "-p short --mail-type END --gres=none job.sh",
+            "no meaning here: --partition, --mail-type",
+        ),
+        ("job.sh --array 0-1", "--array follows the script's name"),
+        ("-a 0-1 -o all-%A.out job.sh", "--output has no %a or %j"),
+        ("late.sh", "line 2: this #SBATCH line is ignored"),
+        ("-a 0-1 -o %3a.out -e /dev/null job.sh --output x --time 3", None),
+        ("-a 0-1 -o all.out --open-mode append job.sh", None),
+    ],
+)
+def test_what_will_not_do_as_it_seems_gets_a_warning(cluster, arguments, warning):
+    cluster.write("job.sh", '[ "$3" = --time ]\n')
+    cluster.write("late.sh", "true\n#SBATCH -J x\n#SBATCH -c 2\n")
+    *warnings, _ = cluster.run(f"dsub --test-only {arguments}").stderr.splitlines()
+    assert [warning in line for line in warnings] == [True] * bool(warning)
+
+
+@pytest.mark.parametrize("command", ["dsub --wrap true", "drun true"])
+def test_a_task_is_told_that_it_cannot_reach_the_cluster(new_terminal, command):
+    terminal = new_terminal()
+    assert "tasks can't reach the cluster" in terminal.refused(f"DSEC_ATTEMPT=1 {command}")
+    assert "inside a task" not in terminal.refused(command)

@@ -42,7 +42,6 @@ def script(folder):
         (" #SBATCH -J x", "job.sh"),
         ("#DSUBMIT it's done", "job.sh"),
         ("\n# note\n  # note\n#SBATCH -J x", "x"),
-        ("set -e\n#SBATCH -J x", "job.sh"),
     ],
 )
 def test_directives_follow_sbatchs_rules(script, line, name):
@@ -110,6 +109,7 @@ def test_a_directive_that_cannot_be_met_is_refused_with_its_line(script, refusal
     ("lines", "message"),
     [
         (["set -e", "#DSUB --image host"], "line 3: .* comes after the first command"),
+        (["set -e", "#SBATCH --image host"], "line 3: this #SBATCH .* after the first command"),
         (["  #DSUB --image host"], "line 2: .* is indented"),
         (["#SBATCH -o $HOME/x.out"], "line 2: no variable is expanded"),
     ],
