@@ -19,8 +19,8 @@ def fetch_collected(
     destination: str,
     *,
     by_index: bool,
-) -> tuple[int, int]:
-    """How many files were written, and how many tasks' files could not be."""
+) -> tuple[int, int, int]:
+    """Counts the files written, the tasks whose files could not be, and the unfinished tasks."""
     wanted = PurePosixPath(path.lstrip("/"))
     copied = unfinished = failed = 0
     for task in tasks:
@@ -36,7 +36,18 @@ def fetch_collected(
             failed += 1
     if unfinished:
         complain("dcp", f"files are collected when a task ends; still unfinished: {unfinished}")
-    return copied, failed
+    return copied, failed, unfinished
+
+
+def explain_no_files(connection: Connection, task: api.TaskInfo, unfinished: int) -> str:
+    spec = connection.call(api.JOB, api.JobRef(job_id=task.job_id)).spec
+    if not spec.collect:
+        return "it was submitted without --collect, which says which files are kept"
+    globs = ", ".join(map(repr, spec.collect))
+    folder = spec.workdir or "the folder that a task starts in (--chdir)"
+    if unfinished:
+        return f"--collect {globs} is matched under {folder} when a task ends"
+    return f"--collect {globs} matched no such file under {folder}"
 
 
 def is_stream(destination: str) -> bool:

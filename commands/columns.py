@@ -5,6 +5,8 @@ from datetime import UTC, datetime
 from typing import Any
 
 from dsec.api import TaskInfo
+from dsec.commands.selection import parse_words
+from dsec.errors import InvalidRequest
 from dsec.units import format_duration, format_size
 
 TASK_FIELDS = frozenset(TaskInfo.__struct_fields__) - {"columns"} | {"elapsed_seconds"}
@@ -16,6 +18,30 @@ _READABLE: dict[str, tuple[str, Callable[[Any], str]]] = {
     "cpu_seconds": ("CPU_SECONDS", "{:.2f}".format),
     "max_memory_bytes": ("MAX_MEMORY", format_size),
 }
+_SACCT_FIELDS = {
+    "jobid": "id",
+    "jobname": "name",
+    "exitcode": "exit_code",
+    "elapsed": "elapsed_seconds",
+    "totalcpu": "cpu_seconds",
+    "maxrss": "max_memory_bytes",
+    "nodelist": "node",
+    "submit": "submitted_at",
+    "start": "started_at",
+    "end": "ended_at",
+}
+
+
+def parse_sacct_fields(texts: Iterable[str]) -> tuple[str, ...]:
+    """The task fields that `sacct --format` would name. A `%WIDTH` is dropped."""
+    known = _SACCT_FIELDS | {name: name for name in TASK_FIELDS}
+    names = [word.partition("%")[0].strip() for word in parse_words(texts)]
+    if unknown := [name for name in names if name.lower() not in known]:
+        raise InvalidRequest(
+            f"there is no field {unknown[0]!r}; --columns takes manifest columns, result keys "
+            f"and {', '.join(sorted(TASK_FIELDS))}"
+        )
+    return tuple(known[name.lower()] for name in names)
 
 
 class Columns:

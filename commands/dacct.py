@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from dsec import api
 from dsec.commands import selection
-from dsec.commands.columns import TASK_FIELDS, Columns
+from dsec.commands.columns import TASK_FIELDS, Columns, parse_sacct_fields
 from dsec.commands.display import as_text, print_csv, print_json, print_json_list, print_table
 from dsec.commands.entry import command, complain
 from dsec.commands.moments import parse_moment
@@ -53,6 +53,21 @@ _MAX_CELL_WIDTH = 100
     metavar="COLS",
     help="Manifest columns and result keys to add. With a task field among them, only these.",
 )
+@selection.list_option(
+    "-o",
+    "--format",
+    "fields",
+    parse=parse_sacct_fields,
+    metavar="FIELDS",
+    help="As --columns, by sacct's names.",
+)
+@click.option(
+    "-X",
+    "--allocations",
+    is_flag=True,
+    expose_value=False,
+    help="Accepted: there are no job steps.",
+)
 @click.option("--summary", is_flag=True, help="Count states, and average numeric results.")
 @selection.list_option("--group-by", metavar="COLS", help="A summary for each value of these.")
 @click.option("-n", "--noheader", is_flag=True, help="Print no header.")
@@ -62,6 +77,7 @@ def main(
     starttime: str | None,
     endtime: str | None,
     chosen: tuple[str, ...],
+    fields: tuple[str, ...],
     summary: bool,
     group_by: tuple[str, ...],
     noheader: bool,
@@ -78,6 +94,7 @@ def main(
       dacct -j 12 --columns task_id,passed
       dacct -j 12 --summary --group-by model
     """
+    chosen = fields + chosen
     summary = summary or bool(group_by)
     if as_csv and as_json:
         raise click.UsageError("--csv and --json can't be used together")

@@ -24,6 +24,7 @@ from libdsec.transport.blocking import Connection
     help="Only jobs with this name.",
 )
 @selection.user_option
+@selection.me_option
 @selection.list_option(
     "-t",
     "--state",
@@ -36,7 +37,7 @@ from libdsec.transport.blocking import Connection
 @click.option(
     "-s", "--signal", "signal_name", metavar="SIGNAL", help="Send this, and don't cancel."
 )
-def main(ids: tuple[str, ...], signal_name: str | None, **filters: Any) -> None:
+def main(ids: tuple[str, ...], signal_name: str | None, me: bool, **filters: Any) -> None:
     """Cancel the tasks that match all that is given. IDS are like 12, 12_3 or 12_[3-9].
 
     \b
@@ -45,6 +46,8 @@ def main(ids: tuple[str, ...], signal_name: str | None, **filters: Any) -> None:
       dcancel -n sweep -t pending
       dcancel -s USR1 12_3
     """
+    if me:
+        filters["users"] = selection.own_user(filters["users"])
     if not (ids or any(filters.values())):
         raise click.UsageError("name what to cancel, by ids or with -n, -u, -t or --label")
     number = None if signal_name is None else _signal_number(signal_name)

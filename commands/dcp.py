@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import click
 
-from dsec.commands.collected import fetch_collected, is_stream, write_stream
+from dsec.commands.collected import explain_no_files, fetch_collected, is_stream, write_stream
 from dsec.commands.entry import command
 from dsec.commands.selection import live_task, named_tasks
 from dsec.errors import NotFound
@@ -42,9 +42,19 @@ class _Bounds(NamedTuple):
     metavar="N",
     help="The same, in files.",
 )
-@click.argument("source_text", metavar="[ID:]SRC")
+@click.option(
+    "-r",
+    "-R",
+    "--recursive",
+    is_flag=True,
+    expose_value=False,
+    help="Accepted: folders are always copied.",
+)
+@click.argument("source_texts", nargs=-1, required=True, metavar="[ID:]SRC...")
 @click.argument("destination_text", metavar="[ID:]DST")
-def main(source_text: str, destination_text: str, max_bytes: str, max_entries: int) -> int:
+def main(
+    source_texts: tuple[str, ...], destination_text: str, max_bytes: str, max_entries: int
+) -> int:
     """Copy a file or a folder into a live sandbox, out of one, or between two, as cp -r does.
 
     Of a task that has ended, of an array, or with no SRC, it fetches what dsub --collect kept.
@@ -56,20 +66,29 @@ def main(source_text: str, destination_text: str, max_bytes: str, max_entries: i
       dcp 12_3:report.xml .
       dcp 12: results/
     """
-    source, destination = _place(source_text), _place(destination_text)
-    if not (source_text and destination_text):
-        raise click.UsageError(f"{'DST' if source_text else 'SRC'} is empty")
-    if not (source.ids or destination.ids):
+    sources, destination = list(map(_place, source_texts)), _place(destination_text)
+    if not (all(source_texts) and destination_text):
+        raise click.UsageError(f"{'DST' if all(source_texts) else 'SRC'} is empty")
+    if not (destination.ids or all(source.ids for source in sources)):
         raise click.UsageError("neither SRC nor DST names a task; write one like 12: or 12_3:PATH")
+    is_folder = os.path.basename(destination.path) in ("", ".") or (
+        not destination.ids and os.path.isdir(destination.path)
+    )
+    if len(sources) > 1 and not is_folder:
+        raise click.UsageError("with several SRC, DST must be a folder; end it with /")
     bounds = _Bounds(parse_size(max_bytes), max_entries)
     with Connection() as connection:
-        if not destination.ids:
-            return _fetch(connection, source, destination.path, bounds)
-        target = _Place(live_task(connection, destination.ids).id, destination.path or ".")
-        if source.ids:
-            return _pass_between(connection, source, target, bounds)
-        _upload(source.path, target)
-        return 0
+        return max(_copy(connection, source, destination, bounds) for source in sources)
+
+
+def _copy(connection: Connection, source: _Place, destination: _Place, bounds: _Bounds) -> int:
+    if not destination.ids:
+        return _fetch(connection, source, destination.path, bounds)
+    target = _Place(live_task(connection, destination.ids).id, destination.path or ".")
+    if source.ids:
+        return _pass_between(connection, source, target, bounds)
+    _upload(source.path, target)
+    return 0
 
 
 def _place(text: str) -> _Place:
@@ -100,13 +119,15 @@ def _fetch(connection: Connection, source: _Place, destination: str, bounds: _Bo
     if source.path and not by_index and first.state in (State.CONFIGURING, State.RUNNING):
         _download(first.id, source.path, destination, bounds)
         return 0
-    copied, failed = fetch_collected(
+    copied, failed, unfinished = fetch_collected(
         connection, chain([first], tasks), source.path, destination, by_index=by_index
     )
     if not (copied or failed):
         what = f"no collected file {source.path!r}" if source.path else "no collected files"
-        raise NotFound(f"{source.ids} has {what}; dsub --collect says which files are kept")
-    return 1 if failed else 0
+        raise NotFound(
+            f"{source.ids} has {what}; {explain_no_files(connection, first, unfinished)}"
+        )
+    return 1 if failed or unfinished else 0
 
 
 def _pass_between(connection: Connection, source: _Place, target: _Place, bounds: _Bounds) -> int:

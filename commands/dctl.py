@@ -113,11 +113,15 @@ def _print_each(print_one: Callable[[_Item], None], items: Iterable[_Item]) -> N
 @main.command()
 @_ids_argument
 def hold(ids: tuple[str, ...]) -> None:
-    """Keep pending tasks from starting.
+    """Keep pending tasks from starting. Those that run go on.
 
     Example: dctl hold '12_[100-999]'
     """
     _steer("hold", ids, done="held", eligible="pending")
+    query = api.TaskFilter(ids=selection.parse_ids(ids), states=(State.CONFIGURING, State.RUNNING))
+    with Connection() as connection:
+        if count := sum(entry.task_count for entry in connection.call(api.QUEUE, query)):
+            complain("dctl", f"running tasks go on ({count} now); dcancel stops them")
 
 
 @main.command()
@@ -154,7 +158,8 @@ def retry(ids: tuple[str, ...], states: tuple[State, ...]) -> None:
 
     Example: dctl retry 12 --state NODE_FAIL,BOOT_FAIL
     """
-    _steer("retry", ids, states, done="queued again", eligible="failed or cancelled")
+    eligible = " or ".join(states) or "failed or cancelled"
+    _steer("retry", ids, states, done="queued again", eligible=eligible)
 
 
 def _steer(

@@ -38,6 +38,13 @@ _GRACE_S = 2
 
 @command("dexec", context_settings={"allow_interspersed_args": False})
 @click.option("-t", "--tty", is_flag=True, help="Give the command a terminal.")
+@click.option(
+    "-i",
+    "--interactive",
+    is_flag=True,
+    expose_value=False,
+    help="Accepted: input is always passed on.",
+)
 @click.option("-u", "--user", metavar="USER[:GROUP]", help="By default, the sandbox's.")
 @click.option("-D", "--chdir", metavar="DIR", help="The folder that the command starts in.")
 @click.option(

@@ -26,6 +26,7 @@ _WATCH_INTERVAL_S = 2
 @command("dq")
 @selection.jobs_option
 @selection.user_option
+@selection.me_option
 @selection.list_option("-n", "--name", "names", metavar="NAMES", help="Only jobs with these names.")
 @selection.list_option(
     "-t",
@@ -38,10 +39,17 @@ _WATCH_INTERVAL_S = 2
 @click.option("-r", "--array", "unfold", is_flag=True, help="Give each task of an array a line.")
 @click.option("-h", "--noheader", is_flag=True, help="Print no header.")
 @click.option("-o", "--format", "layout", metavar="FORMAT", help="Fields, by squeue's % codes.")
+@click.option("-l", "--long", is_flag=True, expose_value=False, help="Accepted: the table is long.")
 @click.option("--watch", is_flag=True, help="Print again every 2 seconds, until Ctrl-C.")
 @selection.json_option
 def main(
-    unfold: bool, noheader: bool, layout: str | None, watch: bool, as_json: bool, **filters: Any
+    unfold: bool,
+    noheader: bool,
+    layout: str | None,
+    watch: bool,
+    as_json: bool,
+    me: bool,
+    **filters: Any,
 ) -> None:
     """List unfinished tasks, with arrays folded and the reason for each wait.
 
@@ -53,6 +61,8 @@ def main(
     if as_json and layout is not None:
         raise click.UsageError("--json and --format can't be used together")
     line_format = None if layout is None else LineFormat(layout)
+    if me:
+        filters["users"] = selection.own_user(filters["users"])
     query = api.TaskFilter(**filters)
     if query.states and all(state.is_final for state in query.states):
         complain("dq", "tasks that have ended are not in the queue; dacct lists them")

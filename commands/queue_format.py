@@ -65,6 +65,7 @@ FIELDS = {
     "R": Field("NODELIST(REASON)", lambda entry, _: _node_or_reason(entry)),
     "N": Field("NODELIST", lambda entry, _: entry.node),
     "B": Field("EXEC_HOST", lambda entry, _: entry.node or "n/a"),
+    "P": Field("PARTITION", lambda entry, _: "n/a"),
     "D": Field("NODES", lambda entry, _: 1),
     "c": Field("MIN_CPUS", lambda entry, _: f"{entry.cpu_millis / 1000:g}"),
     "C": Field("CPUS", lambda entry, _: f"{entry.cpu_millis / 1000:g}"),

@@ -1,5 +1,7 @@
 """How the commands choose tasks: by ids, users, names, states and labels."""
 
+import os
+import pwd
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -11,6 +13,7 @@ from dsec.errors import Conflict, InvalidRequest, NotFound
 from dsec.ids import parse_selectors
 from dsec.states import State
 from libdsec.transport.blocking import Connection
+from libdsec.transport.endpoint import find_endpoint
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -89,6 +92,7 @@ def list_option(
 
 
 user_option = list_option("-u", "--user", "users", metavar="USERS", help="Only these users' tasks.")
+me_option = click.option("--me", is_flag=True, help="Only your own tasks.")
 label_option = list_option(
     "--label", "labels", parse=parse_labels, metavar="K=V", help="Only jobs with this label."
 )
@@ -96,6 +100,18 @@ jobs_option = list_option(
     "-j", "--jobs", "ids", parse=parse_ids, metavar="IDS", help="Only these: 12, 12_3, 12_[3-9]."
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def own_user(users: tuple[str, ...]) -> tuple[str]:
+    """The filter of `--me`: the name that the controller gives this process."""
+    if users:
+        raise click.UsageError("--me and --user can't be used together")
+    if find_endpoint(None, None).token:
+        raise click.UsageError("--me can't tell whose token this is; name the user with -u")
+    try:
+        return (pwd.getpwuid(os.geteuid()).pw_name,)
+    except KeyError:
+        return (str(os.geteuid()),)
 
 
 def find_tasks(connection: Connection, query: api.TaskQuery) -> Iterator[api.TaskInfo]:
