@@ -53,8 +53,8 @@ class Facilities:
     report: Callable[[Report], None]
     # Called once the attempt no longer uses its CPUs and memory.
     release: Callable[[AttemptId], None]
-    # Says what is wrong with the node's disk, if anything.
-    disk_problem: Callable[[], str]
+    # Says what has been wrong with the node's disk since a time, if anything.
+    disk_problem: Callable[[float], str]
 
 
 class Attempt(ABC):
@@ -74,6 +74,8 @@ class Attempt(ABC):
         self.started_at: float | None = None
         self.outcome: Outcome | None = None
         self.idleness = Idleness()
+        self._decided = asyncio.Event()
+        self._admitted = False
         # Set once it has started, or has ended without starting.
         self.settled = asyncio.Event()
         self.forgotten = asyncio.Event()
@@ -100,6 +102,18 @@ class Attempt(ABC):
 
     @abstractmethod
     def signal(self, number: int) -> None: ...
+
+    def _first_files(self) -> tuple[tuple[str, bytes, int], ...]:
+        return ()
+
+    def decide(self, admitted: bool) -> None:
+        """Its sandbox may be made before there is room for it, but nothing runs there until now."""
+        self._admitted = admitted
+        self._decided.set()
+
+    async def _turn(self) -> bool:
+        await self._decided.wait()
+        return self._admitted
 
     def forget(self) -> None:
         self.forgotten.set()
@@ -183,10 +197,14 @@ class Attempt(ABC):
             self._dsnap.cancel()
         self.outcome = outcome
         self.settled.set()
-        self._node.release(self.id)
-        self.report()
-        await self.forgotten.wait()
-        await self._end_sandbox()
+        if await self._turn():
+            self._node.release(self.id)
+            self.report()
+            await self.forgotten.wait()
+        try:
+            await self._end_sandbox()
+        except OSError as error:
+            log.warning("%s: can't be stopped yet: %s", self.id, error)  # Its removal tries again.
         if self._commands:
             await self._commands.close()
         self._node.ledger.discard(str(self.id))
@@ -201,6 +219,7 @@ class Attempt(ABC):
                 surroundings=self.job.surroundings,
                 allowance=self.allowance,
                 output_files=output_files(self.job, self.id.task_index),
+                files=self._first_files(),
             )
         )
         if self.start.allow_snapshot:

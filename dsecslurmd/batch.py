@@ -2,6 +2,7 @@
 
 import posixpath
 from collections.abc import Iterator
+from itertools import chain, filterfalse
 from pathlib import Path
 
 import msgspec
@@ -17,16 +18,27 @@ from dsec.dsecslurmd.desk.setting import Defaults
 from dsec.dsecslurmd.job import Job
 from dsec.dsecslurmd.logins import Login, find_login
 from dsec.dsecslurmd.record import Record, save_record
-from dsec.dsecslurmd.variables import INPUT_PATH, TOOLS_FOLDER, completed, task_variables
+from dsec.dsecslurmd.variables import (
+    INPUT_PATH,
+    RESULT_PATH,
+    TOOLS_FOLDER,
+    completed,
+    task_variables,
+)
 from dsec.dsecslurmd.verdict import Verdict, judge_exit
 from dsec.errors import DSecError, InvalidRequest, LimitExceeded
 from dsec.link import INLINE_OUTPUT_BYTES, KeptOutput, Outcome
 from dsec.stacks import Packing
 from dsec.states import OWN_FAILURES, State
+from dsec.units import MIB
 
 SCRIPT_PATH = f"{PLATFORM_FOLDER}/script"
 # Between the SIGTERM at a time limit and the SIGKILL, so that limits hold to the second.
 _TIMEOUT_GRACE_MS = 500
+# Waking the daemon costs more than a short script does, so its start waits this long for its end.
+_QUIET_MS = 30
+# Up to this size, a file is made with the sandbox and needs no request of its own.
+_SMALL_FILE_BYTES = MIB
 # A warning that is due at once waits this long, for the script to set its trap.
 _EARLIEST_WARNING_MS = 500
 # How long the client of a task in the foreground may be away.
@@ -60,12 +72,15 @@ class BatchAttempt(Attempt):
             variables = completed(variables, login.variables, self.start, given)
         return Defaults(login, self.job.workdir, variables)
 
+    def _first_files(self) -> tuple[tuple[str, bytes, int], ...]:
+        return tuple(filter(_is_small, _own_files(self.job, self.start.row)))
+
     async def _launch(self, sandbox: Sandbox) -> Outcome:
         stack = self.start.stack
         if stack and stack.user not in ("", "root"):
             self._login = await find_login(sandbox, stack.user)
         await self._stage(sandbox)
-        if self._stop_grace_s is not None:
+        if not await self._turn() or self._stop_grace_s is not None:
             return self._outcome(Verdict(State.CANCELLED))
         if self.start.row:
             self.start = replace(self.start, row=b"")
@@ -88,25 +103,31 @@ class BatchAttempt(Attempt):
                 # The script writes its result there.
                 purpose = f"hand over {PLATFORM_FOLDER}"
                 await sandbox.agent.set_attributes(PLATFORM_FOLDER, True, None, None, owner, b"")
-            for path, data, mode in _files(job, self.start.row):
+            large = filterfalse(_is_small, _own_files(job, self.start.row))
+            for path, data, mode in chain(large, _other_files(job, self.start.row)):
                 purpose = f"write {path}"
                 await sandbox.agent.write_file(path, data, mode, owner)
         except OSError as error:
             raise OSError(error.errno, error.strerror, purpose) from None
 
     async def _resume(self, sandbox: Sandbox, record: Record) -> Outcome:
-        self._started(await sandbox.agent.spawn(SCRIPT_KEY, self._spawn(sandbox, record.argv)))
-        self._expect_within(self.start.time_limit_s or None)
-        if self.job.spec.foreground:
-            self.idleness.arm(_FOREGROUND_PATIENCE_S, lambda: self.stop(0))
-        if self._stop_grace_s is not None:
-            self.stop(self._stop_grace_s)
-        ended = await sandbox.agent.wait(SCRIPT_KEY, INLINE_OUTPUT_BYTES)
+        spawn = self._spawn(sandbox, record.argv)
+        ended = await sandbox.agent.run(
+            SCRIPT_KEY, spawn, INLINE_OUTPUT_BYTES, self._on_start, RESULT_PATH
+        )
         self._node.release(self.id)
         if self.forgotten.is_set():
             return self._outcome(Verdict(State.CANCELLED))
         self._expect_within(0)
         return await self._harvest(sandbox, ended)
+
+    def _on_start(self, at: float) -> None:
+        self._started(at)
+        self._expect_within(self.start.time_limit_s or None)
+        if self.job.spec.foreground:
+            self.idleness.arm(_FOREGROUND_PATIENCE_S, lambda: self.stop(0))
+        if self._stop_grace_s is not None:
+            self.stop(self._stop_grace_s)
 
     def _spawn(self, sandbox: Sandbox, argv: tuple[str, ...]) -> Spawn:
         spec, limits, limit_s = self.job.spec, self.job.limits, self.start.time_limit_s
@@ -129,6 +150,7 @@ class BatchAttempt(Attempt):
             keeps_stdin_open=foreground is not None,
             terminal=foreground.terminal if foreground else None,
             script=ScriptSettings(
+                quiet_ms=0 if foreground else _QUIET_MS,
                 grace_ms=_TIMEOUT_GRACE_MS,
                 warn_after_ms=warn_after_ms,
                 warning_signal=warning.number if warning else 0,
@@ -145,7 +167,8 @@ class BatchAttempt(Attempt):
         verdict = judge_exit(ended, cpu_seconds, sandbox.oom_kills(), self.allowance)
         result, collected, complaint = None, 0, ""
         try:
-            result = await harvest.read_result(agent, job.limits.result_bytes)
+            if not ended.file_is_missing:
+                result = await harvest.read_result(agent, job.limits.result_bytes)
         except InvalidRequest as error:
             complaint = str(error)
         if job.spec.collect:
@@ -163,7 +186,7 @@ class BatchAttempt(Attempt):
                 state = State.FAILED if isinstance(error, LimitExceeded) else State.NODE_FAIL
                 verdict = Verdict(state, f"can't take its snapshot: {error}")
             self._expect_within(0)
-        if verdict.state in OWN_FAILURES and (problem := self._node.disk_problem()):
+        if verdict.state in OWN_FAILURES and (problem := self._node.disk_problem(ended.started_at)):
             verdict = Verdict(State.NODE_FAIL, problem)
         return Outcome(
             state=verdict.state,
@@ -188,13 +211,21 @@ class BatchAttempt(Attempt):
         return await harvest.keep_output(output, stream, self._node.store, self.id)
 
 
-def _files(job: Job, row: bytes | None) -> Iterator[tuple[str, bytes, int]]:
+def _is_small(file: tuple[str, bytes, int]) -> bool:
+    return len(file[1]) <= _SMALL_FILE_BYTES
+
+
+def _own_files(job: Job, row: bytes | None) -> Iterator[tuple[str, bytes, int]]:
     yield SCRIPT_PATH, job.spec.script, 0o755
+    if row is not None:
+        yield INPUT_PATH, row, 0o644
+
+
+def _other_files(job: Job, row: bytes | None) -> Iterator[tuple[str, bytes, int]]:
     if not job.spec.sealed:
         yield f"{TOOLS_FOLDER}/srun", _SRUN, 0o755
     if row is None:
         return
-    yield INPUT_PATH, row, 0o644
     fields = msgspec.json.decode(row, type=dict[str, msgspec.Raw]) if job.spec.inputs else {}
     for wanted in job.spec.inputs:
         data = bytes(fields[wanted.column])

@@ -13,6 +13,9 @@ from dsec.spec import Bind, Stack
 # Neighbouring tasks mostly share a stack, or one of a few.
 _MAX_VARIANTS = 16
 
+# A trainer makes a job of each lone sandbox, and a new view of the host costs as much as the rest.
+_STALE_HOST_S = 1
+
 
 class Job:
     def __init__(
@@ -29,6 +32,8 @@ class Job:
         self.limits = definition.limits
         self.node_name = node_name
         self.reserves_nothing = spec.interactive or spec.oversubscribe
+        # Making such a sandbox changes nothing on the host, so it can be undone.
+        self.can_prepare = not (self.reserves_nothing or spec.output or spec.error or spec.binds)
         self.workdir = spec.workdir or (stack.workdir if stack else "/")
         writable = (
             () if spec.sealed else dict.fromkeys(filter(None, (spec.submit_dir, spec.workdir)))
@@ -38,7 +43,8 @@ class Job:
             account=definition.account,
             binds=(*(Bind(source=path, target=path) for path in writable), *spec.binds),
             network=spec.network,
-            known_since=known_since or time.monotonic(),
+            known_since=known_since
+            or time.monotonic() - (_STALE_HOST_S if spec.interactive else 0),
         )
 
     def on(self, stack: Stack | None) -> "Job":

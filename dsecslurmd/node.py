@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+import math
 import os
 import time
 from collections.abc import Callable
+from itertools import islice
 
 from dsec import link
 from dsec.backends.interface import Backend
@@ -26,6 +28,8 @@ from dsec.units import format_size
 
 # Past this many sandboxes that have ended and are not yet gone, no more start.
 _MAX_ENDED_SANDBOXES = 1024
+# Making a sandbox is mostly waiting for the kernel, so that is done while others have the CPUs.
+_MAX_PREPARED = 16
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +51,10 @@ class Node:
         # Those that have a sandbox, or are getting one.
         self.attempts: dict[AttemptId, Attempt] = {}
         self._waiting: dict[AttemptId, Attempt] = {}
+        # The last sandbox of each name that is not yet gone, and those of `_waiting` among them.
+        self._lives: dict[str, asyncio.Task[None]] = {}
+        self._prepared: set[AttemptId] = set()
+        self._most_prepared = min(2 * math.ceil(capacity.cpu_millis / 1000), _MAX_PREPARED)
         self._jobs: dict[int, Job] = {}
         self._reserved = Admission(capacity)
         self._shared = Admission(
@@ -58,6 +66,7 @@ class Node:
         self._pressure = pressure
         self._told: link.Heartbeat | None = None
         self._min_free_disk_bytes = config.min_free_disk_bytes
+        self._disk_was_full_at = 0.0
         self._send: Callable[[link.Report], None] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._builds = Builds(settings, str(store.root), str(home.path), tasks, self._report)
@@ -74,33 +83,32 @@ class Node:
             disk_problem=self.disk_problem,
         )
 
-    async def recover(self) -> None:
+    def recover(self) -> None:
         """Carry on with the sandboxes of the last daemon, and remove those that never ran."""
-        folder, backend = self._facilities.sandboxes_folder, self._facilities.backend
-        async with asyncio.TaskGroup() as removals:
-            for name in os.listdir(folder):
-                if record := load_record(f"{folder}/{name}"):
-                    job = Job(record.job, self.name, record.start.stack)
-                    attempt = self._new_attempt(job, record.start)
-                    self._admission(attempt).hold(attempt.id, _demand(attempt))
-                    self._begin(attempt, record)
-                else:
-                    removals.create_task(remove_sandbox(backend, name))
+        folder = self._facilities.sandboxes_folder
+        for name in os.listdir(folder):
+            if record := load_record(f"{folder}/{name}"):
+                job = Job(record.job, self.name, record.start.stack)
+                attempt = self._new_attempt(job, record.start)
+                self._admission(attempt).hold(attempt.id, _demand(attempt))
+                self._begin(attempt, record)
+            else:
+                self._lives[name] = self._facilities.tasks.create_task(self._clear_away(name))
         self._facilities.ledger.keep_only(set(map(str, self.attempts)))
         if self.attempts:
             log.info("recovered %d sandboxes", len(self.attempts))
 
     async def watch_pressure(self) -> None:
         def on_round() -> None:
+            self.disk_problem()
             if self._told and self._told.pressure != self._pressure_reason():
                 self.beat()
 
-        def on_shortage() -> None:
-            log.warning("the sandboxes together ran out of memory")
+        def on_kills() -> None:
             for attempt in self.attempts.values():
                 attempt.check_memory()
 
-        await self._pressure.watch(lambda: len(self.attempts), on_round, on_shortage)
+        await self._pressure.watch(lambda: len(self.attempts), on_round, on_kills)
 
     def beat(self) -> None:
         self._told = link.Heartbeat(
@@ -162,12 +170,14 @@ class Node:
                         self._refuse(key)
         self._admit()
 
-    def disk_problem(self) -> str:
+    def disk_problem(self, since: float = math.inf) -> str:
+        """Empty unless the disk is full, or was seen to be after the time `since`."""
         disk = os.statvfs(self._facilities.sandboxes_folder)
         free_bytes = disk.f_bavail * disk.f_frsize
         if free_bytes < self._min_free_disk_bytes or (disk.f_files and not disk.f_favail):
+            self._disk_was_full_at = time.time()
             return f"the node's disk is full ({format_size(free_bytes)} free)"
-        return ""
+        return "the node's disk was full meanwhile" if self._disk_was_full_at > since else ""
 
     def _pressure_reason(self) -> str:
         return self._pressure.reason(self._shared.holding_count, self._reserved.held_memory_bytes)
@@ -196,11 +206,17 @@ class Node:
     def _forget(self, key: AttemptId) -> None:
         if attempt := self.attempts.get(key):
             attempt.forget()
-        elif attempt := self._waiting.pop(key, None):
-            self._admission(attempt).withdraw(key)
+        elif key in self._waiting:
+            self._withdraw(key)
+
+    def _withdraw(self, key: AttemptId) -> None:
+        attempt = self._waiting.pop(key)
+        attempt.decide(admitted=False)
+        self._admission(attempt).withdraw(key)
+        self._prepared.discard(key)
 
     def _refuse(self, key: AttemptId) -> None:
-        self._admission(self._waiting.pop(key)).withdraw(key)
+        self._withdraw(key)
         self._report(link.Refused(attempt=key))
 
     def _admit(self) -> None:
@@ -210,13 +226,17 @@ class Node:
         for late in (*self._reserved.overdue(now), *self._shared.overdue(now)):
             self._refuse(late)
         shared_count = self._shared.holding_count
-        ended_count = len(self.attempts) - self._reserved.holding_count - shared_count
+        ended_count = len(self._lives) - self._reserved.holding_count - shared_count
         if ended_count < _MAX_ENDED_SANDBOXES and not self.disk_problem():
             taken_bytes = self._pressure.shared_memory_bytes(shared_count)
             while key := self._reserved.admit_next(taken_bytes):
                 self._begin(self._waiting.pop(key), None)
             if self._shared.next_deadline:
                 self._admit_shared()
+            for attempt in islice(self._waiting.values(), self._most_prepared):
+                if attempt.job.can_prepare and attempt.id not in self._prepared:
+                    self._prepared.add(attempt.id)
+                    self._bring_to_life(attempt, None)
         deadlines = [*filter(None, (self._reserved.next_deadline, self._shared.next_deadline))]
         if self._timer is None and deadlines:
             loop = asyncio.get_running_loop()
@@ -235,11 +255,34 @@ class Node:
 
     def _begin(self, attempt: Attempt, record: Record | None) -> None:
         self.attempts[attempt.id] = attempt
-        self._facilities.tasks.create_task(self._see_through(attempt, record))
+        attempt.decide(admitted=True)
+        if attempt.id in self._prepared:
+            self._prepared.remove(attempt.id)
+        else:
+            self._bring_to_life(attempt, record)
 
-    async def _see_through(self, attempt: Attempt, record: Record | None) -> None:
+    def _bring_to_life(self, attempt: Attempt, record: Record | None) -> None:
+        life = self._see_through(attempt, record, self._lives.get(str(attempt.id)))
+        self._lives[str(attempt.id)] = self._facilities.tasks.create_task(life)
+
+    async def _see_through(
+        self, attempt: Attempt, record: Record | None, namesake: asyncio.Task[None] | None
+    ) -> None:
+        # An attempt that was handed back may come again before its first sandbox has gone.
+        if namesake:
+            await namesake
         await attempt.live(record)
-        del self.attempts[attempt.id]
+        if self.attempts.get(attempt.id) is attempt:
+            del self.attempts[attempt.id]
+        self._end_life(str(attempt.id))
+
+    async def _clear_away(self, name: str) -> None:
+        await remove_sandbox(self._facilities.backend, name)
+        self._end_life(name)
+
+    def _end_life(self, name: str) -> None:
+        if self._lives[name] is asyncio.current_task():
+            del self._lives[name]
 
     def _release(self, key: AttemptId) -> None:
         self._admission(self.attempts[key]).release(key)

@@ -11,6 +11,8 @@ from dsec.plan import NO_SLOT
 from dsec.spec import Terminal
 
 VERSION = 1
+# Fewer say nothing: a timeout of a few milliseconds allows no more.
+_MIN_SAMPLES = 8
 
 
 class Kind(IntEnum):
@@ -63,6 +65,8 @@ class Bounds(Struct, frozen=True, kw_only=True):
 
 
 class ScriptSettings(Struct, frozen=True, kw_only=True):
+    # A script that ends within this time has its start and its end told at once.
+    quiet_ms: int = 0
     # Between the SIGTERM at the timeout and the SIGKILL.
     grace_ms: int
     warn_after_ms: int
@@ -74,7 +78,7 @@ class ScriptSettings(Struct, frozen=True, kw_only=True):
 
     def __bytes__(self) -> bytes:
         warning = (self.warn_after_ms, self.warning_signal, self.warn_all)
-        return pack(self.grace_ms, *warning, self.sink_bytes, *self.sink_slots)
+        return pack(self.quiet_ms, self.grace_ms, *warning, self.sink_bytes, *self.sink_slots)
 
 
 class Spawn(Struct, frozen=True, kw_only=True):
@@ -122,8 +126,8 @@ class Exit(Struct, frozen=True, kw_only=True):
     cause: Cause
     started_at: float
     duration_s: float
-    # At a timeout, the longest that one of its threads had waited for a CPU.
-    run_delay_s: float
+    # With a timeout: the share of its time in which it ran or waited for a CPU, by samples.
+    ready_share: float
     # For the whole sandbox, as far as pid 1 can tell without a cgroup.
     cpu_seconds: float
     max_rss_bytes: int
@@ -132,6 +136,8 @@ class Exit(Struct, frozen=True, kw_only=True):
     setup_error: OSError | None
     stdout: Chunk
     stderr: Chunk
+    # About the file that the request named.
+    file_is_missing: bool
 
 
 class FileStatus(NamedTuple):
@@ -185,14 +191,19 @@ def read_exit(fields: Fields) -> Exit:
         cause=Cause(fields.number()),
         started_at=read_time(fields),
         duration_s=fields.count() / 1e3,
-        run_delay_s=fields.count() / 1e9,
+        ready_share=_ready_share(fields.count(), fields.count()),
         cpu_seconds=fields.count() / 1e6,
         max_rss_bytes=fields.count(),
         sink_errno=fields.count() & 0xFFF,
         setup_error=_setup_error(fields.data()),
         stdout=read_chunk(fields),
         stderr=read_chunk(fields),
+        file_is_missing=bool(fields.number()),
     )
+
+
+def _ready_share(samples: int, ready_samples: int) -> float:
+    return ready_samples / samples if samples >= _MIN_SAMPLES else 0
 
 
 def _setup_error(report: bytes) -> OSError | None:

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
+#include <sys/random.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <time.h>
@@ -14,6 +15,8 @@
 enum { KILL_INTERVAL_MS = 10 };
 // Input beyond this waits in the node, and so holds up its writer.
 enum { MAX_UNSENT_INPUT_BYTES = 1 << 20 };
+// About how often a command is looked at before its timeout, to tell whether others starved it.
+enum { SAMPLES = 32 };
 
 static struct process *processes;
 static bool has_children;
@@ -34,6 +37,15 @@ bool script_has_ended(void) {
     return script && script->exited;
 }
 
+// At random, so that no command can be busy just when it is looked at.
+static void plan_sample(struct process *process, int64_t now_ms) {
+    uint32_t chance = 0;
+    if (getrandom(&chance, sizeof chance, GRND_NONBLOCK) < 0)
+        chance = now_ms;
+    int64_t mean_ms = (process->timeout_at_ms - process->started_ms) / SAMPLES + 1;
+    process->sample_at_ms = now_ms + mean_ms / 2 + 1 + chance % mean_ms;
+}
+
 struct process *new_process(enum kind kind, struct reader *request) {
     struct timespec now;
     clock_gettime(CLOCK_REALTIME, &now);
@@ -46,6 +58,8 @@ struct process *new_process(enum kind kind, struct reader *request) {
 
     int64_t timeout_ms = read_number(request) & (INT64_MAX / 2);
     process->timeout_at_ms = timeout_ms ? process->started_ms + timeout_ms : 0;
+    if (timeout_ms && kind != CONNECTION)
+        plan_sample(process, process->started_ms);
     uint32_t head_limit = read_number(request);
     uint32_t tail_limit = read_number(request);
     int64_t patience_ms = read_number(request) & (INT64_MAX / 2);
@@ -71,6 +85,10 @@ static void free_process(struct process *process) {
 }
 
 int answer_started(const struct process *process, struct buffer *reply) {
+    if (!process->finished && process->answer_at_ms > monotonic_ms()) {
+        wake_at(process->answer_at_ms);
+        return NOT_YET;
+    }
     put_number(reply, process->started_realtime_ns);
     return 0;
 }
@@ -119,6 +137,16 @@ static void send_signal(struct process *process, int number, enum audience audie
             kill(process->pid, number);
 }
 
+// Null for a script, whose family is the whole sandbox.
+static const struct family *family_of(struct process *process) {
+    if (process->kind == SCRIPT)
+        return NULL;
+    pid_t member = process->kind == IN_SHELL ? process->partner->pid : process->pid;
+    if (process->family.namespace < 0)
+        process->family.namespace = open_family_namespace(member);
+    return &process->family;
+}
+
 static void stop(struct process *process, enum cause cause, int64_t grace_ms) {
     if (process->exited || process->cause != BY_ITSELF)
         return;
@@ -130,15 +158,11 @@ static void stop(struct process *process, enum cause cause, int64_t grace_ms) {
     }
     process->stopped_at_ms = monotonic_ms();
     process->kill_at_ms = process->stopped_at_ms + grace_ms;
-    const struct family *family = process->kind == SCRIPT ? NULL : &process->family;
-    if (family) {
+    if (process->kind != SCRIPT) {
         // Were it to exit now, it would take the name of its family with it.
         send_signal(process, SIGSTOP, GROUP);
-        pid_t member = process->kind == IN_SHELL ? process->partner->pid : process->pid;
-        process->family.namespace = open_family_namespace(member);
+        family_of(process);
     }
-    if (cause == BY_TIMEOUT)
-        process->run_delay_ns = longest_run_delay_ns(family);
     if (process->kind == SCRIPT && grace_ms) {
         kill(-1, SIGTERM);
         kill(-1, SIGCONT);
@@ -197,6 +221,12 @@ static void advance(struct process *process, int64_t now_ms) {
         mark_exited(process, 0);
     if (!process->exited && is_due(&process->warn_at_ms, now_ms))
         send_signal(process, process->warning_signal, process->warn_all ? SANDBOX : PROCESS);
+    if (!process->exited && process->timeout_at_ms && is_due(&process->sample_at_ms, now_ms)) {
+        process->samples++;
+        process->ready_samples += wants_cpu(family_of(process));
+        plan_sample(process, now_ms);
+        wake_at(process->sample_at_ms);
+    }
     if (!process->exited && is_due(&process->timeout_at_ms, now_ms))
         stop(process, BY_TIMEOUT, process->grace_ms);
     if (process->finished)
@@ -262,10 +292,12 @@ static int64_t microseconds(struct timeval time) {
     return time.tv_sec * INT64_C(1000000) + time.tv_usec;
 }
 
-// Answers with the status, and with the start of each stream, which is all of most.
+// Answers with the status, the start of each stream, and whether a file is missing. For most
+// commands that is all there is to ask.
 int handle_wait(struct reader *request, struct buffer *reply) {
     struct process *process = read_key(request);
     uint64_t most = read_number(request);
+    const char *file = read_text(request).data;
     if (request->bad || most > MAX_CHUNK_BYTES || !process)
         return process ? EPROTO : ESRCH;
     if (!process->finished)
@@ -276,13 +308,16 @@ int handle_wait(struct reader *request, struct buffer *reply) {
     put_number(reply, process->cause);
     put_number(reply, process->started_realtime_ns);
     put_number(reply, process->duration_ms);
-    put_number(reply, process->run_delay_ns);
+    put_number(reply, process->samples);
+    put_number(reply, process->ready_samples);
     put_number(reply, microseconds(usage.ru_utime) + microseconds(usage.ru_stime));
     put_number(reply, usage.ru_maxrss * INT64_C(1024));
     put_number(reply, process->sinks[0].error ? process->sinks[0].error : process->sinks[1].error);
     put_text(reply, buffer_data(&process->failure), process->failure.length);
     for (int i = 0; i < 2; i++)
         output_read(&process->outputs[i], 0, most, reply);
+    put_number(reply, *file && faccessat(AT_FDCWD, file, F_OK, AT_SYMLINK_NOFOLLOW | AT_EACCESS) < 0 &&
+                          errno == ENOENT);
     return 0;
 }
 
@@ -303,7 +338,6 @@ int handle_read_output(struct reader *request, struct buffer *reply) {
 }
 
 int handle_write_input(struct reader *request, struct buffer *reply) {
-    (void)reply;
     struct process *process = read_key(request);
     int64_t offset = read_number(request);
     struct text data = read_text(request);
@@ -322,6 +356,7 @@ int handle_write_input(struct reader *request, struct buffer *reply) {
     }
     if (is_last)
         input_close(input);
+    put_number(reply, input->total);
     return 0;
 }
 

@@ -38,6 +38,8 @@ struct process {
 
     // Each is on the monotonic clock, or 0 for never.
     int64_t timeout_at_ms, warn_at_ms, kill_at_ms, stopped_at_ms;
+    // Until then, or until it has finished, the request that started it is not answered.
+    int64_t answer_at_ms;
     int64_t grace_ms, last_signal_serial;
     int warning_signal;
     bool warn_all;
@@ -45,7 +47,10 @@ struct process {
     enum cause cause;
     bool exited, finished;
     int status;
-    int64_t started_ms, duration_ms, started_realtime_ns, run_delay_ns;
+    int64_t started_ms, duration_ms, started_realtime_ns;
+    // On the way to its timeout, how often it was looked at, and how often it wanted a CPU.
+    int64_t sample_at_ms;
+    int samples, ready_samples;
 };
 
 struct process *first_process(void);

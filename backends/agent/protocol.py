@@ -11,7 +11,7 @@ from typing import Literal, TypeVar
 
 from dsec.api import Stream
 from dsec.backends.agent import messages
-from dsec.backends.agent.channel import AgentLost, Channel
+from dsec.backends.agent.channel import AgentLost, Channel, abandon
 from dsec.backends.agent.messages import Audience, Bounds, Chunk, Exit, FileStatus, Spawn
 from dsec.calls import CHUNK_BYTES, Output
 from dsec.frames import Fields, pack
@@ -107,8 +107,26 @@ class Agent:
         return True
 
     async def wait(self, key: str, output_bytes: int = 0) -> Exit:
-        reply = self.channel.ask(Verb.WAIT, pack(key, output_bytes))
+        reply = self.channel.ask(Verb.WAIT, pack(key, output_bytes, ""))
         return await _parsed(reply, messages.read_exit)
+
+    async def run(
+        self,
+        key: str,
+        spawn: Spawn,
+        output_bytes: int,
+        on_start: Callable[[float], None],
+        file: str = "",
+    ) -> Exit:
+        """`spawn` and then `wait`, in one exchange."""
+        started = self.channel.ask(Verb.SPAWN, pack(key) + bytes(spawn))
+        ended = self.channel.ask(Verb.WAIT, pack(key, output_bytes, file))
+        try:
+            on_start(await _parsed(started, messages.read_time))
+        except BaseException:
+            abandon(ended)
+            raise
+        return await _parsed(ended, messages.read_exit)
 
     def release(self, key: str) -> None:
         self.channel.tell(Verb.RELEASE, pack(key))
@@ -123,8 +141,17 @@ class Agent:
     def resize(self, key: str, terminal: Terminal) -> None:
         self.channel.tell(Verb.RESIZE, pack(key, terminal.rows, terminal.columns))
 
-    async def write_input(self, key: str, offset: int, data: bytes, close: bool) -> None:
-        await self.channel.ask(Verb.WRITE_INPUT, pack(key, offset, data, close))
+    async def write_input(self, key: str, offset: int, data: bytes, close: bool) -> int:
+        """Returns how much the command has been given in all."""
+        # In rounds, so that a write whose caller has left does not stay in the agent.
+        while True:
+            try:
+                reply = self.channel.ask(Verb.WRITE_INPUT, pack(key, offset, data, close), 1000)
+                return await _parsed(reply, Fields.count)
+            except OSError as error:
+                if error.errno != errno.ETIME:
+                    raise
+                await asyncio.sleep(0.01)
 
     async def read_output(
         self, key: str, stream: Stream, offset: int, wait_s: float, consume: bool = False

@@ -1,15 +1,18 @@
 """The container backend: starts, recovers and removes sandboxes through the launcher."""
 
 import asyncio
+import errno
 import hashlib
 import logging
 import os
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 
 import msgspec
 
+from dsec.backends.agent.channel import AgentLost
 from dsec.backends.agent.launcher import Launcher
 from dsec.backends.container import host_sockets, kernel_folders, recipe, syscalls
 from dsec.backends.container.container import Container, Handle, dismiss, reach
@@ -118,6 +121,8 @@ class ContainerBackend:
             finally:
                 await self.remove(_PROBE.name)
         except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                return  # The node says so by itself, and may have results to hand in.
             complaint = f"can't {error.filename}: {error.strerror}"
             if not self._idmapped:
                 raise Unsupported(complaint) from None
@@ -138,8 +143,9 @@ class ContainerBackend:
                 plan.chdir(folder)
                 limits.create(plan)
                 recipe.open_output_files(plan, self._site, seen, spec.output_files)
-                memory_bytes = spec.allowance.memory_bytes
-                plan.extend(recipe.isolation_steps(self._site, seen, view, memory_bytes))
+                plan.extend(await self._isolation_steps(seen, view, spec.allowance.memory_bytes))
+                for path, data, mode in spec.files:
+                    plan.make_file(path, data, mode)
                 os.mkdir(folder, 0o700)
                 agent, pid = await launcher.launch(self._socket(spec.name), plan)
         except BaseException:
@@ -162,8 +168,8 @@ class ContainerBackend:
         return await Container.recover(self._socket(name), saved, self._limiter, self._packer)
 
     async def remove(self, name: str) -> None:
-        if agent := await reach(self._socket(name)):
-            await dismiss(agent)
+        if (agent := await reach(self._socket(name))) and not await dismiss(agent):
+            raise AgentLost("its agent does not exit")
         self.stacker.cache.release(name)
         await self._remover.remove(name)
 
@@ -179,6 +185,13 @@ class ContainerBackend:
         if not seen.stack.layers:
             return self._host.view(seen.known_since)
         return self.stacker.root(spec.name, seen.stack, seen.network == "none", seen.known_since)
+
+    async def _isolation_steps(
+        self, seen: Surroundings, view: View | Root | None, memory: int
+    ) -> bytes:
+        steps = partial(recipe.isolation_steps, self._site, seen, view, memory)
+        # Writing these looks at users' paths, which may be on a filesystem that hangs.
+        return await asyncio.to_thread(steps) if seen.binds else steps()
 
     def _socket(self, name: str) -> str:
         return f"{self._folder}/{name}/agent.sock"
@@ -198,6 +211,7 @@ class ContainerBackend:
     async def _start_launcher(self) -> Launcher:
         ids = self._site.ids
         plan = Plan()
+        self.pool.enter_as_launcher(plan)
         plan.mount("tmpfs", str(self._mounts), Mount.NO_SUID, "mode=755")
         plan.chdir(str(self._mounts))
         plan.make_folder("root")

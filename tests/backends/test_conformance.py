@@ -3,10 +3,19 @@
 import asyncio
 import os
 import signal
+from contextlib import suppress
 
 import pytest
 
-from libdsec import Conflict, DSecClient, DSecContainerRunArgs, DSecError, InvalidRequest, State
+from libdsec import (
+    Conflict,
+    DSecClient,
+    DSecContainerRunArgs,
+    DSecError,
+    InvalidRequest,
+    LimitExceeded,
+    State,
+)
 from tests.support.features import has, require
 from tests.support.waiting import scaled
 
@@ -31,8 +40,9 @@ async def sandbox(new_sandbox):
 
 
 async def running(sandbox, name):
-    """How many processes have this name, counted without starting any."""
-    count = 'n=0; for f in /proc/[0-9]*/comm; do read c < $f && [ $c = "$N" ] && n=$((n+1)); done'
+    """How many have this name, counted without starting any. The dying have no namespaces."""
+    matches = 'read c < $p/comm && [ $c = "$N" ] && [ -e $p/ns/net ]'
+    count = f"n=0; for p in /proc/[0-9]*; do {matches} && n=$((n+1)); done"
     return int((await sandbox.run_shell(f"{count}; echo $n", env={"N": name})).stdout)
 
 
@@ -236,10 +246,22 @@ async def test_a_mistake_ends_one_command_and_not_the_shell(shell, mistake):
 async def test_a_timeout_in_a_shell_keeps_the_shell_and_its_earlier_jobs(sandbox, shell, endless):
     await shell.run("A=kept; tail -f /dev/null &")
     result = await shell.run(f"echo so far; {endless}; A=lost", timeout=MOMENT_S)
-    assert (result.timed_out, result.stdout) == (True, "so far\n")
+    assert (result.timed_out, result.stdout, result.stderr) == (True, "so far\n", "")
     after = await shell.run("echo $A")
     assert (after.stdout, after.stderr) == ("kept\n", "")
     assert (await running(sandbox, "sleep"), await running(sandbox, "tail")) == (0, 1)
+
+
+async def test_tracing_shows_only_the_users_commands(shell):
+    await shell.run("set -x")
+    assert (await shell.run(": traced")).stderr.lstrip("+") == " : traced\n"
+    await shell.run("set +x")
+    assert (await shell.run(": quiet")).stderr == ""
+
+
+async def test_a_tilde_in_a_file_call_is_the_users_home(sandbox):
+    await sandbox.write_file("~/note", "text")
+    assert (await sandbox.run_shell("cat ~/note")).stdout == "text"
 
 
 async def test_a_shell_runs_commands_in_order_until_it_exits(shell):
@@ -301,3 +323,26 @@ async def test_an_idle_sandbox_stops_but_not_while_a_command_is_awaited(new_sand
     while await sandbox.state() is State.RUNNING:
         await asyncio.sleep(0.05)
     assert await sandbox.state() is State.TIMEOUT
+
+
+async def test_a_shell_command_that_is_cancelled_as_it_waits_never_runs(sandbox):
+    shell = await sandbox.open_shell()
+    first = asyncio.create_task(shell.run("until [ -e /go ]; do sleep 0.01; done"))
+    second = asyncio.create_task(shell.run("touch /ran"))
+    while len(await sandbox.history()) < 2:
+        pass
+    second.cancel()
+    await asyncio.wait([second])
+    await sandbox.run_shell("touch /go")
+    await first
+    assert (await shell.run("ls /ran")).stdout == ""
+
+
+async def test_abandoned_and_oversized_calls_harm_no_other(sandbox):
+    deaf = await sandbox.start(["sleep", "600"])
+    for _ in range(40):
+        with suppress(TimeoutError):
+            await asyncio.wait_for(deaf.write(bytes(1 << 20)), 0.01)
+    with pytest.raises(LimitExceeded):
+        await (await sandbox.open_shell()).run("'" * (4 << 20))
+    assert (await sandbox.run_shell("sleep 0.05; echo fine")).stdout == "fine\n"
