@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from dsec.errors import Conflict
+from dsec.machine import own_cgroups
 from dsec.plan import ABSENT, Plan
 from dsec.qos import cgroups
 from dsec.qos.limits import Limits
@@ -19,7 +20,7 @@ class Freezer:
     """On v1 the freezer is a hierarchy of its own, which a sandbox joins only when it must."""
 
     def __init__(self, name: str, ledger: Path, on_new_parent: Callable[[str], None]) -> None:
-        own = cgroups.own_cgroups().get("freezer")
+        own = own_cgroups().get("freezer")
         self._top = own / name if own and os.access(own, os.W_OK) else None
         self._ledger = ledger
         self._on_new_parent = on_new_parent

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.harness.timing import Stopwatch, run
-from dsec.qos.cgroups import own_cgroups
+from dsec.machine import own_cgroups
 
 _UNSHARE = ["unshare", "--mount", "--cgroup", "--pid", "--kill-child", "--mount-proc"]
 _SYSTEM_FOLDERS = ("usr", "bin", "sbin", "lib", "lib64", "etc")

@@ -67,13 +67,14 @@ async def _source(ctl: Controller, request: Import) -> tuple[AnySource, str]:
 
 async def diff(ctl: Controller, caller: Caller, request: Comparison, receipt: Receipt) -> BuildInfo:
     async with ctl.catalog.lock:
-        after = (await _stack(ctl, caller, request.name)).layers
-        before = after[:-1]
+        stack = await _stack(ctl, caller, request.name)
+        before = stack.layers[:-1]
         if request.base:
             on_host = plain(request.base) == HOST_IMAGE
             before = () if on_host else (await _stack(ctl, caller, request.base)).layers
         ordering = Ordering(ctl, caller.principal.user)
-        return await _follow(ordering, Diff(before=before, after=after), receipt)
+        work = Diff(before=before, after=stack.layers, on_host=stack.on_host)
+        return await _follow(ordering, work, receipt)
 
 
 async def export(ctl: Controller, caller: Caller, request: ImageRef, receipt: Receipt) -> BuildInfo:

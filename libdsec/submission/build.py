@@ -1,6 +1,7 @@
 """Builds a `Submission` from a script, its directives and the caller's options."""
 
 import os
+import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial

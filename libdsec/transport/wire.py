@@ -6,7 +6,17 @@ from urllib.parse import urlencode
 
 import msgspec
 
-from dsec.api import GC, IDEMPOTENCY_HEADER, SNAPSHOT, ErrorReply, Reply, Request, Route
+from dsec.api import (
+    CREATE,
+    GC,
+    IDEMPOTENCY_HEADER,
+    SNAPSHOT,
+    SUBMIT,
+    ErrorReply,
+    Reply,
+    Request,
+    Route,
+)
 from dsec.errors import DSecError, InvalidRequest, LimitExceeded, Unavailable, from_code
 from dsec.units import KIB, format_size
 from libdsec.transport.endpoint import Endpoint
@@ -16,6 +26,8 @@ CONNECT_TIMEOUT_S = 10
 SILENCE_TIMEOUT_S = 120
 # A snapshot or a sweep is answered when it is done, however large it is.
 _UNHURRIED_TIMEOUT_S = 24 * 3600
+# Each row of a submission may name an image, about which the controller has to ask a registry.
+_SLOWEST_PINNING_BYTES_PER_S = 200
 # Just under the longest request line that the daemons read.
 _MAX_TARGET_BYTES = 255 * KIB
 # What a proxy answers while the daemon behind it is away.
@@ -65,7 +77,9 @@ def encode_request(
             " write ids as ranges, such as 12_[0-999]"
         )
     timeout_s = getattr(request, "wait_s", 0) + SILENCE_TIMEOUT_S
-    if route in (SNAPSHOT, GC):
+    if route in (SUBMIT, CREATE):
+        timeout_s += len(body or b"") / _SLOWEST_PINNING_BYTES_PER_S
+    elif route in (SNAPSHOT, GC):
         timeout_s = _UNHURRIED_TIMEOUT_S
     return HttpRequest(route.method, target, headers, body, timeout_s)
 

@@ -7,8 +7,8 @@ from contextlib import closing
 import pytest
 
 from dsec.backends.agent.launcher import Launcher
+from dsec.machine import own_cgroups
 from dsec.plan import Plan
-from dsec.qos.cgroups import own_cgroups
 from dsec.qos.freezer import freeze_for_the_rest
 from tests.support.waiting import wait_until
 
