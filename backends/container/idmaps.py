@@ -43,6 +43,9 @@ class Ids:
 
     @property
     def sealed_map(self) -> str:
+        if self.subordinate:
+            # One line of a map can't span two of the launcher's.
+            return f"0 0 1\n1 1 {self.count - 1}"
         return f"0 {self.first} {self.count}"
 
     def host_job_maps(self, account: Account) -> tuple[str, str]:

@@ -182,8 +182,8 @@ async def test_the_images_env_workdir_and_user_hold_for_scripts_commands_and_sna
     script = f"{report}; cat $DSEC_INPUT > $DSEC_RESULT"
     task = node.finish(f"--image {name} --manifest rows.jsonl --snapshot {name}-2", stdin=script)
     assert (task["stdout"], task["result"]) == ("1000 /home/app /srv/app green\n", {"a": 1})
-    for image in (name, f"{name}-2"):
-        assert await sh_in(on_node, image, report) == task["stdout"]
+    assert await sh_in(on_node, name, report) == task["stdout"]
+    assert node.finish(f"--image {name}-2", stdin=report)["stdout"] == task["stdout"]
 
 
 async def test_a_stack_deeper_than_a_mounts_options_can_name_starts(new_cluster):

@@ -11,7 +11,7 @@ from libdsec import DSecClient, DSecError
 from tests.backends.images import import_image, sh, sh_in, start, system_layer
 from tests.support.features import require
 from tests.support.oci import member, tar
-from tests.support.sandboxes import eventually
+from tests.support.sandboxes import eventually, succeeds
 
 pytestmark = pytest.mark.kernel
 
@@ -80,13 +80,15 @@ async def test_it_is_of_one_moment_and_the_sandbox_runs_on(on_node, name):
     async with await start(on_node) as sandbox:
         await start_counting(sandbox)
         stopped = await sh(sandbox, "sleep 1000 >/dev/null 2>&1 & kill -STOP $!; echo $!")
+        is_stopped = f"grep -q stopped /proc/{stopped.strip()}/status"
+        await eventually(lambda: succeeds(sandbox, is_stopped))
         for _ in range(3):
             _, result = await asyncio.gather(sandbox.pack_diff(name), sh(sandbox, "echo answered"))
             steps = set(map(int, (await sh_in(on_node, name, "cat /count/*")).split()))
             assert max(steps) - min(steps) <= 1
             assert result == "answered\n"
             assert await counts_on(sandbox)
-        assert "stopped" in await sh(sandbox, f"grep State /proc/{stopped.strip()}/status")
+        assert await succeeds(sandbox, is_stopped)
 
 
 @pytest.mark.parametrize("rootless", [False, True])
