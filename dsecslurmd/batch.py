@@ -150,7 +150,7 @@ class BatchAttempt(Attempt):
             keeps_stdin_open=foreground is not None,
             terminal=foreground.terminal if foreground else None,
             script=ScriptSettings(
-                quiet_ms=0 if foreground else _QUIET_MS,
+                quiet_ms=0 if foreground or self.start.allow_snapshot else _QUIET_MS,
                 grace_ms=_TIMEOUT_GRACE_MS,
                 warn_after_ms=warn_after_ms,
                 warning_signal=warning.number if warning else 0,
