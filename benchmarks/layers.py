@@ -136,7 +136,7 @@ class Bench:
         self.report.notes.append(
             "A burst lasts until every sandbox has read some of its workspace. Its bytes are what"
             " the sandboxes' folders hold by then, and for the layer also its copies in the store"
-            " and on the node."
+            " and on the node. Neither packing the layer nor making the tar.gz is timed with it."
         )
 
     async def start(self, count: int) -> None:

@@ -57,7 +57,7 @@ def import_(source: str, name: str, tag: str, as_json: bool) -> None:
       docker save app | dimage import - app
     """
     with Connection() as connection:
-        with ByteBar() as bar:
+        with ByteBar(delay_s=0) as bar:
             if source.startswith(_REGISTRY_PREFIX):
                 if tag:
                     raise click.UsageError("--tag is for archives; write docker://REPOSITORY:TAG")
@@ -90,7 +90,7 @@ def pack(folder: str, name: str, at: str, as_json: bool) -> None:
     """
     folder, at = paths.host_folder(folder), paths.sandbox_path(at)
     with Connection() as connection:
-        with ByteBar() as bar:
+        with ByteBar(delay_s=0) as bar:
             source = FromFolder(upload=upload_folder(connection, folder, bar.report, _warn), at=at)
             _build(connection, api.Import(name=name, source=source), "Packing", bar)
         _print_result(connection, "Packed", name, as_json)

@@ -1,5 +1,6 @@
 """A progress bar for bytes that are read, sent or built, and the wait for a build."""
 
+import os
 import sys
 import time
 from typing import TYPE_CHECKING, NoReturn, Self
@@ -12,7 +13,7 @@ from libdsec.transport.retry import WAIT_RETRY_S
 if TYPE_CHECKING:
     from tqdm import tqdm
 
-# Work that ends sooner gets no bar, and never loads tqdm.
+# A submission that is ready sooner gets no bar, and never loads tqdm.
 _DELAY_S = 0.3
 # The controller answers at once when the build ends, so this only paces the bar.
 _REDRAW_S = 0.25
@@ -21,9 +22,9 @@ _REDRAW_S = 0.25
 class ByteBar:
     """On standard error, if that is a terminal. It is gone at the end of the `with` block."""
 
-    def __init__(self) -> None:
+    def __init__(self, delay_s: float = _DELAY_S) -> None:
         self.is_shown = sys.stderr.isatty()
-        self._since = time.monotonic()
+        self._due = time.monotonic() + delay_s
         self._bar: tqdm[NoReturn] | None = None
         self._verb = ""
 
@@ -36,13 +37,22 @@ class ByteBar:
 
     def report(self, verb: str, done_bytes: int, total_bytes: int) -> None:
         """A total of zero is unknown."""
-        if not self.is_shown or time.monotonic() - self._since < _DELAY_S:
+        if not self.is_shown or time.monotonic() < self._due:
             return
         if self._bar is None:
             from tqdm import tqdm
 
+            # On a terminal that gives its size as zero, tqdm would draw nothing.
+            columns, rows = os.get_terminal_size(sys.stderr.fileno())
             self._bar = tqdm(
-                unit="B", unit_scale=True, unit_divisor=1024, leave=False, miniters=0, desc=verb
+                desc=verb,
+                unit="B",
+                unit_scale=True,
+                unit_divisor=1024,
+                leave=False,
+                miniters=0,
+                ncols=(columns or 80) - 1,
+                nrows=rows or 24,
             )
         self._bar.total = total_bytes or None
         if verb != self._verb or done_bytes < self._bar.n:

@@ -1,6 +1,6 @@
 """Small repositories, each with a bug and the tests that show it, and a toolkit with pytest."""
 
-import importlib.util
+import importlib.metadata
 import shutil
 import subprocess
 from pathlib import Path
@@ -8,7 +8,7 @@ from typing import Any
 
 # Where the toolkit's packages appear in a sandbox.
 PACKAGES = "/opt/testing"
-_PYTEST_MODULES = ("pytest", "_pytest", "py", "pluggy", "iniconfig", "packaging", "pygments")
+_PYTEST_PACKAGES = ("pytest", "pluggy", "iniconfig", "packaging", "pygments")
 _TEST_COMMAND = f"PYTHONPATH=src:{PACKAGES} python3 -B -m pytest -rA -p no:cacheprovider tests"
 
 _REPOSITORIES = {
@@ -80,12 +80,12 @@ def make_instances(folder: Path) -> list[dict[str, Any]]:
 def make_toolkit(folder: Path) -> Path:
     """pytest, copied from this Python's own, since a sandbox has no network to fetch it from."""
     packages = folder / PACKAGES.lstrip("/")
-    packages.mkdir(parents=True)
-    for name in _PYTEST_MODULES:
-        if not ((spec := importlib.util.find_spec(name)) and spec.origin):
-            raise SystemExit("this example needs pytest: pip install pytest")
-        if spec.submodule_search_locations:
-            shutil.copytree(Path(spec.origin).parent, packages / name)
-        else:
-            shutil.copy2(spec.origin, packages)
+    try:
+        files = [file for name in _PYTEST_PACKAGES for file in importlib.metadata.files(name) or ()]
+    except importlib.metadata.PackageNotFoundError:
+        raise SystemExit("this example needs pytest: pip install pytest") from None
+    for file in files:
+        if ".." not in file.parts and Path(file.locate()).exists():
+            (packages / file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(file.locate(), packages / file)
     return folder

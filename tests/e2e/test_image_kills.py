@@ -3,11 +3,13 @@
 import hashlib
 import os
 import signal
+import time
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
+from benchmarks.harness.usage import with_descendants
 from libdsec import DSecContainerRunArgs, sync
 from tests.support.oci import member, tar
 from tests.support.waiting import wait_until
@@ -38,19 +40,24 @@ def objects(cluster, area):
     return set(cluster.home.store.glob(f"{area}/*/*"))
 
 
+def await_moment(command, has_come):
+    """Without `wait_until`'s growing pauses, in one of which the work could end."""
+    while not has_come():
+        assert command.poll() is None, f"it ended too soon: {command.communicate()}"
+        time.sleep(0.001)
+
+
 def builders_of(cluster):
-    """Children of this cluster's node that run the builder."""
+    """Processes below this cluster's node that run the builder."""
     found = []
-    for children in Path(f"/proc/{cluster.pid('node1')}/task").glob("*/children"):
+    for pid in with_descendants([cluster.pid("node1")]):
         with suppress(FileNotFoundError, ProcessLookupError):
-            for pid in children.read_text().split():
-                if b"dsec.fsmount.build" in Path(f"/proc/{pid}/cmdline").read_bytes():
-                    found.append(int(pid))
+            if b"dsec.dsecslurmd.builder" in Path(f"/proc/{pid}/cmdline").read_bytes():
+                found.append(pid)
     return found
 
 
 def kill(cluster, victim, command):
-    assert command.poll() is None, f"it ended before the kill: {command.communicate()}"
     if victim == "command":
         os.killpg(command.pid, signal.SIGKILL)
     elif victim == "builder":
@@ -85,7 +92,7 @@ def test_a_kill_during_an_import_leaves_the_name_whole(new_cluster, verb, area, 
         cluster.write("new", tar(*(member(path, data) for path, data in files.items())))
     before = objects(cluster, area)
     command = cluster.start(f"exec dimage {verb} new {NAME}")
-    wait_until(lambda: objects(cluster, area) - before, f"the first of its {area}")
+    await_moment(command, lambda: objects(cluster, area) - before)
     kill(cluster, victim, command)
 
     assert checksum_with(cluster, f"--toolkit {NAME}") in (old, new)
@@ -107,7 +114,7 @@ def test_a_kill_during_a_snapshot_leaves_the_name_whole(new_cluster, victim):
         new = sandbox.run_shell(f"head -c 96M /dev/urandom | split -b 1M; {CHECKSUM}").stdout[:32]
         before = objects(cluster, "chunks")
         command = cluster.start(f"exec dsnap pack {sandbox.id} {NAME}")
-        wait_until(lambda: objects(cluster, "chunks") - before, "the first of its chunks")
+        await_moment(command, lambda: objects(cluster, "chunks") - before)
         kill(cluster, victim, command)
 
         assert checksum_with(cluster, f"--image {NAME}") in (old, new)
@@ -132,15 +139,13 @@ def test_a_kill_during_gc_takes_nothing_that_is_needed(new_cluster):
     chunk_count = len(objects(cluster, "chunks"))
 
     command = cluster.start("exec dimage gc")
-    # With no pause, since the sweep is over in a moment.
-    while all(map(os.path.exists, layers)):
-        assert command.poll() is None, command.communicate()
+    await_moment(command, lambda: not all(map(os.path.exists, layers)))
     os.kill(controller, signal.SIGKILL)
     os.killpg(command.pid, signal.SIGKILL)
     wait_until(lambda: not cluster.pid("dsecctld"))
     cluster.up()
 
-    # Its chunks are half gone, and none of those that are left may be taken for the whole.
+    # Some of its chunks may be gone, and none of those that are left may be taken for the whole.
     cluster.run("dimage pack unneeded _again")
     assert checksum_with(cluster, "--toolkit _again") == sums["unneeded"]
     cluster.run(f"dimage rm _again; dimage gc; dctl release {job}")

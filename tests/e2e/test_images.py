@@ -4,9 +4,12 @@ import asyncio
 import base64
 import gzip
 import json
+import os
+import re
 import subprocess
 import threading
 import uuid
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -63,6 +66,23 @@ def test_each_kind_of_source_imports_and_runs(cluster, name, form):
     line = f"cat source | dimage import - {name}" if form == "piped" else None
     assert cluster.output(line or f"dimage import source {name}").startswith(f"Imported {name}: ")
     assert cluster.finish(f"--image {name} {PRINT_VERSION}")["stdout"] == f"{form}\n"
+
+
+def test_a_terminal_shows_an_imports_progress(cluster, registry, name):
+    image, may_go_on = registry.blobs.image(*with_shell("shown")), threading.Event()
+    held = registry.blobs.layers_of(image)[-1]
+    registry.intercept = lambda request: request.path.endswith(held) and not may_go_on.wait(60)
+    screen, terminal = os.openpty()
+    command = cluster.start(f"dimage import docker://{registry.address}/x {name}", stderr=terminal)
+    os.close(terminal)
+    shown = b""
+    with open(screen, "rb", 0) as drawn, suppress(OSError):
+        while not re.search(rb"Importing: +\d+%", shown):
+            shown += drawn.read(4096)
+        may_go_on.set()
+        drawn.read()
+    assert may_go_on.is_set(), shown
+    assert command.wait() == 0
 
 
 def test_a_name_is_listed_shown_and_removed(cluster, name):
