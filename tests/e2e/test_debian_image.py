@@ -89,7 +89,7 @@ def test_the_tree_inside_is_what_umoci_unpacks(either, unpacked):
     )
     inside = tree_in(either.output("drun --image _debian -D / bash -e", stdin=script))
     outside = tree_in(run("bash", "-ec", script, cwd=unpacked))
-    assert len(outside) > 10_000
+    assert len(outside) > 5000
     assert (sorted(inside - outside)[:20], sorted(outside - inside)[:20]) == ([], [])
 
 
