@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from dsec.config_values import checked_sections, explain_syntax
 from dsec.errors import InvalidRequest
@@ -51,12 +51,48 @@ class NodeConfig(Section, frozen=True):
     build_timeout_s: Seconds = 4 * 3600
 
 
+class NodeTraits(Section, frozen=True):
+    """What the nodes whose names match have, beside what they find for themselves."""
+
+    features: tuple[str, ...] = ()
+    # Counted, and no more: by NAME or NAME:TYPE.
+    gres: dict[str, Positive] = {}
+
+
+class Partition(Section, frozen=True):
+    # A host list, such as "node[1-4]", or "ALL".
+    nodes: str = "ALL"
+    default: bool = False
+    # Zero is no limit.
+    max_time_s: Annotated[int, Meta(ge=0)] = 0
+
+
+class Qos(Section, frozen=True):
+    priority: Annotated[int, Meta(ge=0)] = 0
+    # Those whose tasks make room for this one's.
+    preempts: tuple[str, ...] = ()
+    # Between the SIGTERM and the SIGKILL of a batch task of this QoS that is preempted.
+    grace_s: Annotated[float, Meta(ge=0)] = 10
+
+
+class Retention(Section, frozen=True):
+    """Counted from a job's end. Zero keeps for ever, or never collects."""
+
+    history_s: Annotated[int, Meta(ge=0)] = 0
+    output_s: Annotated[int, Meta(ge=0)] = 0
+    gc_interval_s: Annotated[int, Meta(ge=0)] = 24 * 3600
+
+
 class Defaults(Section, frozen=True):
     cpus: Annotated[float, Meta(ge=0.01)] = 1
     memory_bytes: Annotated[int, Meta(ge=4 * MIB)] = GIB
     time_limit_s: Annotated[int, Meta(ge=0)] = 0
-    # An interactive task that gets no call for this long is stopped. Zero is never.
-    idle_stop_s: Annotated[float, Meta(ge=0)] = 24 * 3600
+    qos: str = "normal"
+    # An interactive task that gets no call for this long is stopped, or paused. Zero is never.
+    idle_stop_s: Annotated[float, Meta(ge=0)] = 0
+    idle_pause_s: Annotated[float, Meta(ge=0)] = 600
+    # One that stays paused for this long is stopped.
+    paused_stop_s: Annotated[float, Meta(ge=0)] = 24 * 3600
 
 
 class Limits(Section, frozen=True):
@@ -81,6 +117,9 @@ class Limits(Section, frozen=True):
     toolkits: Positive = 32
     # Of an image, a workspace and toolkits together. OverlayFS takes 500.
     stack_layers: Annotated[int, Meta(gt=0, le=480)] = 256
+    # Of one user.
+    schedules: Positive = 100
+    projects: Positive = 10_000
     # The names that one task may give to snapshots of itself.
     own_snapshots: Positive = 1000
     # The changes in one snapshot, with the holes of sparse files, and how many files they are.
@@ -105,6 +144,19 @@ class Config(Section, frozen=True):
     defaults: Defaults = Defaults()
     limits: Limits = Limits()
     registry: RegistryConfig = RegistryConfig()
+    retention: Retention = Retention()
+    # By a host list each.
+    nodes: dict[str, NodeTraits] = {}
+    partitions: dict[str, Partition] = field(
+        default_factory=lambda: {"main": Partition(default=True)}
+    )
+    qos: dict[str, Qos] = field(
+        default_factory=lambda: {
+            "high": Qos(priority=100, preempts=("low",)),
+            "normal": Qos(priority=50),
+            "low": Qos(priority=0),
+        }
+    )
 
 
 def load_config(path: Path) -> Config:

@@ -17,7 +17,11 @@ _NUMBER = re.compile(r"\s*[0-9]+(\.[0-9]+)?\s*")
 
 def checked_sections(document: dict[str, Any], config: type[Struct]) -> dict[str, Any]:
     """`document`, with each size and time as a number."""
-    known = {part.name: {f.name: f.type for f in fields(part.type)} for part in fields(config)}
+    known = {
+        part.name: {f.name: f.type for f in fields(part.type)}
+        for part in fields(config)
+        if isinstance(part.type, type)
+    }
     sections: dict[str, Any] = {}
     for name, section in document.items():
         if name not in known or not isinstance(section, dict):

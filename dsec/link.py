@@ -8,6 +8,8 @@ the controller sends again every `Start` and `Stop` that is missing, and a `Forg
 It also repeats each `Build` and `Snapshot` that has no answer yet, so an answer may be lost.
 """
 
+from typing import Literal
+
 from msgspec import Struct
 
 from dsec.api import ErrorReply, SnapshotInfo
@@ -35,6 +37,10 @@ class Offer(Record, frozen=True, kw_only=True):
     backends: tuple[str, ...]
     features: tuple[str, ...] = ()
     lacks: tuple[str, ...] = ()
+    # How many it has of each generic resource, by NAME or NAME:TYPE.
+    gres: dict[str, int] = {}
+    # What keeps best-effort tasks from latency-sensitive ones, in a few words for `dinfo`.
+    latency_classes: str = ""
     # The one user whose host files this node can touch, or None if it runs as root.
     only_uid: int | None = None
     # How many times its size the limits of tasks that reserve nothing may add up to.
@@ -56,7 +62,8 @@ class Hello(Message, frozen=True, kw_only=True):
     # For callers that came by the Unix socket, and for those that came by TCP.
     unix_url: str
     tcp_url: str = ""
-    # The node follows with a `Started` or an `Ended` for each that has got that far.
+    # The node follows with a `Started` or an `Ended` for each that has got that far, and a `Rest`
+    # for each that is paused. Any other that has started runs.
     attempts: tuple[AttemptId, ...] = ()
 
 
@@ -100,6 +107,27 @@ class Heartbeat(Message, frozen=True, kw_only=True):
 class Started(Message, frozen=True, kw_only=True):
     attempt: AttemptId
     at: float
+
+
+# Why a sandbox is paused: its own idleness, a user's order, or the scheduler's.
+PauseCause = Literal["idle", "user", "preempted"]
+
+
+class Rest(Message, frozen=True, kw_only=True):
+    """Sent at each change, and in answer to every `Pause` and `Resume`.
+
+    A paused attempt holds no CPUs. One that reserves them and is to run again is "waking" until
+    they are free; it goes before all that waits to start. Any other wakes at once.
+    """
+
+    attempt: AttemptId
+    state: Literal["paused", "waking", "running"]
+    # None while it runs.
+    cause: PauseCause | None = None
+    # How long it has been paused in all, before the pause that it is in.
+    paused_s: float = 0
+    # Why a `Pause` was not carried out.
+    error: str = ""
 
 
 class Refused(Message, frozen=True, kw_only=True):
@@ -159,7 +187,9 @@ class AskSnapshot(Message, frozen=True, kw_only=True):
     packing: Packing = Packing()
 
 
-Report = Heartbeat | Started | Refused | Ended | BuildProgress | Built | Snapshotted | AskSnapshot
+Report = (
+    Heartbeat | Started | Rest | Refused | Ended | BuildProgress | Built | Snapshotted | AskSnapshot
+)
 
 
 class Welcome(Message, frozen=True, kw_only=True):
@@ -226,6 +256,24 @@ class Stop(Message, frozen=True, kw_only=True):
     grace_s: float
 
 
+class Pause(Message, frozen=True, kw_only=True):
+    """Freeze a started attempt, reclaim its memory, and stop the clocks of its time limits.
+
+    A call wakes it, unless it is preempted: then calls wait for the scheduler's `Resume`. The
+    node keeps the cause through its own restart. "preempted" replaces any other, and is replaced
+    by none.
+    """
+
+    attempt: AttemptId
+    cause: PauseCause
+
+
+class Resume(Message, frozen=True, kw_only=True):
+    """Ends a pause, whatever its cause. The controller sends none for a user if it is preempted."""
+
+    attempt: AttemptId
+
+
 class Signal(Message, frozen=True, kw_only=True):
     attempt: AttemptId
     number: int
@@ -281,6 +329,8 @@ Order = (
     | UndefineJob
     | Start
     | Stop
+    | Pause
+    | Resume
     | Signal
     | Forget
     | Recall

@@ -19,6 +19,12 @@ VariableName = Annotated[str, Meta(pattern=r"^[^\x00=]+$")]
 CpuMillis = Annotated[int, Meta(ge=10, le=10**9)]
 # Below this not even a shell starts, and the failure would look like the task's.
 MemoryBytes = Annotated[int, Meta(ge=4 * MIB, le=1024 * TIB)]
+IdleTime = Annotated[float, Meta(ge=0, le=10**9)]
+Nice = Annotated[int, Meta(ge=-2147483645, le=2147483645)]
+# How many of each generic resource, by NAME or NAME:TYPE.
+Gres = dict[Name, Annotated[int, Meta(ge=1, le=10**15)]]
+# Best effort, or latency sensitive.
+LatencyClass = Literal["be", "ls"]
 TimeLimit = Annotated[int, Meta(ge=0, le=10 * 365 * 86400)]
 
 
@@ -46,6 +52,22 @@ class WarningSignal(Record, frozen=True, kw_only=True):
     number: Annotated[int, Meta(ge=1, le=64)]
     before_s: Annotated[int, Meta(ge=0, le=65535)]
     script_only: bool = False
+
+
+class Dependency(Record, frozen=True, kw_only=True):
+    kind: Literal["after", "afterany", "afterok", "afternotok", "aftercorr", "singleton"]
+    # Zero for "singleton".
+    job_id: Annotated[int, Meta(ge=0, lt=2**62)] = 0
+    # One task of an array, or None for the whole job.
+    index: Annotated[int, Meta(ge=0, lt=2**62)] | None = None
+    # Only for "after".
+    delay_s: TimeLimit = 0
+
+
+class Dependencies(Record, frozen=True, kw_only=True):
+    on: Annotated[tuple[Dependency, ...], Meta(max_length=10_000)] = ()
+    # One that is met is enough, as with Slurm's `?`.
+    any_one: bool = False
 
 
 class Terminal(Record, frozen=True, kw_only=True):
@@ -79,9 +101,20 @@ class InteractiveSpec(Record, frozen=True, kw_only=True, forbid_unknown_fields=T
     # Limits, not reservations.
     cpu_millis: CpuMillis | None = None
     memory_bytes: MemoryBytes | None = None
-    # For both, zero means no limit.
+    # For all four, zero means no limit. The first stands still while the task is paused.
     time_limit_s: TimeLimit | None = None
-    idle_stop_s: Annotated[float, Meta(ge=0, le=10**9)] | None = None
+    # Counted from the last call, also through a pause for idleness, but through no other.
+    idle_stop_s: IdleTime | None = None
+    idle_pause_s: IdleTime | None = None
+    paused_stop_s: IdleTime | None = None
+
+    # As in `JobSpec`. These are the job's, so tasks that are created together agree in them.
+    project: Name | None = None
+    qos: Name | None = None
+    latency_class: LatencyClass = "be"
+    partitions: tuple[Name, ...] = ()
+    constraint: Name = ""
+    gres: Gres = {}
 
 
 class JobSpec(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -140,12 +173,25 @@ class JobSpec(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
     error: AbsolutePath | None = None
     append_output: bool = False
 
-    nice: Annotated[int, Meta(ge=-2147483645, le=2147483645)] = 0
+    # None takes the caller's default, or the cluster's, which the controller fills in.
+    project: Name | None = None
+    qos: Name | None = None
+    # The CPUs of an "ls" task are always reserved.
+    latency_class: LatencyClass = "be"
+    nice: Nice = 0
     hold: bool = False
+    # Seconds since the epoch.
+    begin_at: Annotated[float, Meta(ge=0, le=2**37)] | None = None
+    dependencies: Dependencies = Dependencies()
     # Whether an attempt that the platform lost runs again.
     requeue: bool = True
     # How many times a task that failed by itself runs again.
     retries: Annotated[int, Meta(ge=0, le=100)] = 0
+    # Any of them will do. None is the default partition.
+    partitions: tuple[Name, ...] = ()
+    # Of node features, in Slurm's syntax: `dsec.constraints` reads it.
+    constraint: Name = ""
+    gres: Gres = {}
     nodelist: tuple[Name, ...] = ()
     exclude: tuple[Name, ...] = ()
 

@@ -1,0 +1,174 @@
+"""Uploads, builds, names and snapshots."""
+
+from datetime import datetime
+from typing import Literal
+
+from dsec.api.base import Id, Nothing, Report, Route, Wait
+from dsec.api.jobs import TaskRef
+from dsec.spec import (
+    InteractiveSpec,
+    Name,
+    Record,
+)
+from dsec.stacks import Credentials, Digest, Dropped, FromArchive, FromFolder, Kind, Packing
+
+# How long an upload that is not used yet, a snapshot with no name, or a build's file is kept.
+UNNAMED_KEPT_S = 3600
+
+
+class UploadRef(Record, frozen=True, kw_only=True):
+    digest: Digest
+
+
+class UploadInfo(Report, frozen=True, kw_only=True):
+    # The caller has sent it, and it is kept for `UNNAMED_KEPT_S` or until it is used.
+    present: bool
+    limit_bytes: int
+
+
+class Import(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Builds a stack, and then gives it the name, whether or not the caller still waits."""
+
+    # NAME or NAME:TAG. One that exists is moved.
+    name: Name
+    # Text is a registry's reference, without docker://. The registry is always asked for its tag.
+    source: Name | FromArchive | FromFolder
+    # As in `Submission`.
+    credentials: dict[Name, Credentials] = {}
+
+
+class BuildRef(Record, frozen=True, kw_only=True):
+    build_id: Id
+
+
+class BuildQuery(BuildRef, frozen=True, kw_only=True):
+    """Answered once the build has ended, or after `wait_s`. A progress bar waits briefly."""
+
+    wait_s: Wait = 0
+
+
+class BuildInfo(Report, frozen=True, kw_only=True):
+    build_id: int
+    # After "done", the import's name is there, or `BUILT_FILE` has the file.
+    state: Literal["waiting", "running", "done", "failed"]
+    done_bytes: int = 0
+    # Zero while it is unknown.
+    total_bytes: int = 0
+    # Why it failed.
+    error: str = ""
+
+
+class ImageQuery(Record, frozen=True, kw_only=True):
+    """The caller's names and those that an admin shares, in order of name."""
+
+    # Only snapshots, or none of them. None is both.
+    snapshots: bool | None = None
+    cursor: str = ""
+
+
+class ImageInfo(Report, frozen=True, kw_only=True):
+    """A name, and the image, workspace or toolkit that it stands for."""
+
+    # Without its tag, where that is `latest`.
+    name: str
+    # A packed folder is a toolkit if it lies at /, else a workspace. It works as either.
+    kind: Kind
+    user: str
+    # An admin named it, so everyone can use it. Never so for a snapshot.
+    shared: bool
+    # The id of the task that this is a snapshot of, or None.
+    task: str | None
+    # A registry's reference, "archive", "folder" or "snapshot".
+    source: str
+    # Equal for equal stacks.
+    digest: str
+    layer_count: int
+    # Of its layers, as a node holds them.
+    size_bytes: int
+    created_at: datetime
+
+
+class ImagePage(Report, frozen=True, kw_only=True):
+    images: list[ImageInfo]
+    # Pass it back for the next page. Empty on the last one.
+    cursor: str
+
+
+class ImageRef(Record, frozen=True, kw_only=True):
+    # A name, or a snapshot's reference.
+    name: Name
+
+
+class LayerInfo(Report, frozen=True, kw_only=True):
+    digest: str
+    size_bytes: int
+
+
+class ImageDetail(ImageInfo, frozen=True, kw_only=True):
+    # From the bottom up.
+    layers: list[LayerInfo]
+    # In the store: compressed, and equal content once.
+    stored_bytes: int
+    on_host: bool
+    env: dict[str, str]
+    workdir: str
+    # The image's USER. `user` is the name's owner.
+    run_as: str
+    dropped: Dropped
+
+
+class Removal(Record, frozen=True, kw_only=True):
+    """Removes the caller's names: all of them or, if one is unknown, none. Jobs keep theirs."""
+
+    names: tuple[Name, ...]
+    # Refuse a name that is not a snapshot's.
+    only_snapshots: bool = False
+
+
+class Freed(Report, frozen=True, kw_only=True):
+    layers: int
+    uploads: int
+    freed_bytes: int
+
+
+class SnapshotRequest(TaskRef, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Packs a running, sealed task. The reply takes as long as that does, so set no deadline."""
+
+    # NAME or NAME:TAG. One that exists is moved. With none, it is kept for `UNNAMED_KEPT_S`.
+    name: Name = ""
+    packing: Packing = Packing()
+
+
+class SnapshotInfo(Report, frozen=True, kw_only=True):
+    # Works as an image, or as its `kind`. Where no name was given, it is a reference.
+    name: str
+    kind: Kind
+    # Of the layer with the changes.
+    size_bytes: int
+    dropped: Dropped
+    # Where no name was given: the task's own settings on this snapshot. To fork, create it.
+    spec: InteractiveSpec | None = None
+
+
+class Comparison(ImageRef, frozen=True, kw_only=True):
+    """Starts a build whose file is a JSON list of `stacks.Change`."""
+
+    # The name to compare with. With none, the changes are those of the last layer.
+    base: Name = ""
+
+
+UPLOADED = Route("GET", "/v1/uploads/{digest}", UploadRef, UploadInfo)
+# The body is a tar, compressed or not, whose SHA-256 is the digest. Ask `UPLOADED` first.
+UPLOAD = Route("PUT", "/v1/uploads/{digest}", UploadRef, Nothing)
+IMPORT = Route("POST", "/v1/images", Import, BuildInfo)
+IMAGES = Route("GET", "/v1/images", ImageQuery, ImagePage)
+IMAGE = Route("GET", "/v1/images/show", ImageRef, ImageDetail)
+REMOVE = Route("POST", "/v1/images/remove", Removal, Nothing)
+DIFF = Route("POST", "/v1/images/diff", Comparison, BuildInfo)
+# Its file is a tar of an OCI layout. A stack on the host image is refused.
+EXPORT = Route("POST", "/v1/images/export", ImageRef, BuildInfo)
+# For admins. The reply takes as long as the sweep does, so set no deadline.
+GC = Route("POST", "/v1/images/gc", Nothing, Freed)
+BUILD = Route("GET", "/v1/builds/{build_id}", BuildQuery, BuildInfo)
+BUILT_FILE = Route("GET", "/v1/builds/{build_id}/file", BuildRef, bytes)
+SNAPSHOT = Route("POST", "/v1/snapshots", SnapshotRequest, SnapshotInfo)

@@ -1,0 +1,1 @@
+"""Jobs that are submitted on a schedule."""
