@@ -1,18 +1,23 @@
 """`dsec.toml`: every setting, with its default. Each daemon reads it at start."""
 
+import re
 import tomllib
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct, field
+from msgspec.structs import asdict
 
-from dsec.config_values import checked_sections, explain_syntax
+from dsec.config_values import checked_sections, explain_syntax, header_of
 from dsec.errors import InvalidRequest
 from dsec.units import GIB, KIB, MIB
 
 Positive = Annotated[int, Meta(gt=0)]
 Seconds = Annotated[float, Meta(gt=0)]
+
+# Flags take lists of these names, and `--constraint` has operators, so they hold no punctuation.
+_NAME = r"\w[\w.-]{0,63}"
 
 
 class Section(Struct, frozen=True, forbid_unknown_fields=True):
@@ -56,23 +61,29 @@ class NodeTraits(Section, frozen=True):
 
     features: tuple[str, ...] = ()
     # Counted, and no more: by NAME or NAME:TYPE.
-    gres: dict[str, Positive] = {}
+    gres: dict[str, Annotated[int, Meta(gt=0, le=10**15)]] = {}
 
 
 class Partition(Section, frozen=True):
     # A host list, such as "node[1-4]", or "ALL".
     nodes: str = "ALL"
+    # Where none says so, the first is the default.
     default: bool = False
     # Zero is no limit.
-    max_time_s: Annotated[int, Meta(ge=0)] = 0
+    max_time_s: Annotated[int, Meta(ge=0, le=10 * 365 * 86400)] = 0
+
+    @property
+    def node_names(self) -> frozenset[str] | None:
+        """None for all nodes."""
+        return None if self.nodes.upper() == "ALL" else _hosts(self.nodes)
 
 
 class Qos(Section, frozen=True):
-    priority: Annotated[int, Meta(ge=0)] = 0
+    priority: Annotated[int, Meta(ge=0, le=10**6)] = 0
     # Those whose tasks make room for this one's.
     preempts: tuple[str, ...] = ()
     # Between the SIGTERM and the SIGKILL of a batch task of this QoS that is preempted.
-    grace_s: Annotated[float, Meta(ge=0)] = 10
+    grace_s: Annotated[float, Meta(ge=0, le=86400)] = 10
 
 
 class Retention(Section, frozen=True):
@@ -158,6 +169,18 @@ class Config(Section, frozen=True):
         }
     )
 
+    @property
+    def default_partition(self) -> str:
+        return max(self.partitions, key=lambda name: self.partitions[name].default)
+
+    def traits_of(self, node: str) -> NodeTraits:
+        """From all the sections that name it. Of two counts, the later stands."""
+        found = [traits for hosts, traits in self.nodes.items() if node in _hosts(hosts)]
+        return NodeTraits(
+            features=tuple(dict.fromkeys(name for traits in found for name in traits.features)),
+            gres={name: count for traits in found for name, count in traits.gres.items()},
+        )
+
 
 def load_config(path: Path) -> Config:
     """Read the file, if there is one. Sizes and times may be text, such as "4G" and "10m"."""
@@ -165,10 +188,89 @@ def load_config(path: Path) -> Config:
         raw = path.read_bytes()
         encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
         text = raw.decode(encoding)
-        return msgspec.convert(checked_sections(tomllib.loads(text), Config), Config)
+        sections = checked_sections(tomllib.loads(text), Config)
+        config = msgspec.convert(_over_defaults(sections), Config)
+        _check_names(config)
+        _check_qos(config)
+        _check_partitions(config)
+        return config
     except FileNotFoundError:
         return Config()
     except tomllib.TOMLDecodeError as error:
         raise InvalidRequest(f"{path}: {explain_syntax(error, text)}") from None
     except (OSError, ValueError, msgspec.ValidationError, InvalidRequest) as error:
         raise InvalidRequest(f"{path}: {error}") from None
+
+
+def _over_defaults(sections: dict[str, Any]) -> dict[str, Any]:
+    """A [qos.NAME] adds to the built-in ones, or changes one. Partitions replace `main`."""
+    qos = {name: asdict(level) for name, level in Config().qos.items()}
+    for name, settings in sections.get("qos", {}).items():
+        qos[name] = qos.get(name, {}) | settings
+    partitions = sections.get("partitions") or {"main": {}}
+    if not any(settings.get("default") for settings in partitions.values()):
+        for settings in partitions.values():
+            if settings.setdefault("default", True):
+                break
+    return sections | {"qos": qos, "partitions": partitions}
+
+
+def _hosts(text: str) -> frozenset[str]:
+    import hostlist  # Few clusters name nodes, and every command that starts one loads this file.
+
+    try:
+        names = frozenset(hostlist.expand_hostlist(re.sub(r"\s*,\s*", ",", text.strip())))
+    except hostlist.BadHostlist:
+        names = frozenset()
+    if not (names and all(re.fullmatch(r"[\w.-]+", name, re.ASCII) for name in names)):
+        raise InvalidRequest(f'{text!r} is not a host list, such as "node[1-4]" or "node1,node3"')
+    return names
+
+
+def _check_names(config: Config) -> None:
+    names = [(header_of("qos", name), name, _NAME) for name in config.qos]
+    names += [(header_of("partitions", name), name, _NAME) for name in config.partitions]
+    for hosts, traits in config.nodes.items():
+        header = header_of("nodes", hosts)
+        if hosts.upper() == "ALL":
+            raise InvalidRequest(f'{header}: name the nodes, as in [nodes."node[1-4]"]')
+        try:
+            _hosts(hosts)
+        except InvalidRequest as error:
+            raise InvalidRequest(f"{header}: {error}") from None
+        names += [(f"{header} features", name, _NAME) for name in traits.features]
+        names += [(f"{header} gres", name, f"{_NAME}(:{_NAME})?") for name in traits.gres]
+    for where, name, pattern in names:
+        if not re.fullmatch(pattern, name, re.ASCII):
+            raise InvalidRequest(
+                f"{where}: {name!r} is no name; use up to 64 letters, digits, . _ and -"
+            )
+
+
+def _check_qos(config: Config) -> None:
+    known = ", ".join(config.qos)
+    if config.defaults.qos not in config.qos:
+        raise InvalidRequest(f"[defaults] qos: {config.defaults.qos!r} is not one of {known}")
+    for name, level in config.qos.items():
+        where = f"{header_of('qos', name)} preempts"
+        for victim in level.preempts:
+            if victim not in config.qos:
+                raise InvalidRequest(f"{where}: {victim!r} is not one of {known}")
+            # Or the victim would be first in line for the room that it has just given up.
+            if config.qos[victim].priority >= level.priority:
+                raise InvalidRequest(
+                    f"{where}: {victim} has the priority {config.qos[victim].priority}, and only"
+                    f" one below {name}'s {level.priority} can be preempted"
+                )
+
+
+def _check_partitions(config: Config) -> None:
+    defaults = [name for name, partition in config.partitions.items() if partition.default]
+    if len(defaults) != 1:
+        found = " and ".join(defaults) + " have" if defaults else "none has"
+        raise InvalidRequest(f"one partition must be the default, but {found} `default = true`")
+    for name, partition in config.partitions.items():
+        try:
+            _ = partition.node_names
+        except InvalidRequest as error:
+            raise InvalidRequest(f"{header_of('partitions', name)} nodes: {error}") from None

@@ -2,7 +2,7 @@
 
 import re
 import tomllib
-from typing import Any
+from typing import Any, get_args, get_origin
 
 import msgspec
 from msgspec import Struct
@@ -13,32 +13,69 @@ from dsec.errors import InvalidRequest
 from dsec.units import format_size, parse_size, parse_time_limit
 
 _NUMBER = re.compile(r"\s*[0-9]+(\.[0-9]+)?\s*")
+_EXAMPLES = {
+    "default": "true or false, with no quotes",
+    "features": 'a list of names, such as ["nvme", "avx512"]',
+    "gres": 'a table of counts above zero, such as { license = 2, "fpga:u50" = 1 }',
+    "nodes": 'a host list, such as "node[1-4]" or "node1,node3"',
+    "preempts": 'a list of names, such as ["low"]',
+}
 
 
 def checked_sections(document: dict[str, Any], config: type[Struct]) -> dict[str, Any]:
-    """`document`, with each size and time as a number."""
-    known = {
-        part.name: {f.name: f.type for f in fields(part.type)}
-        for part in fields(config)
-        if isinstance(part.type, type)
-    }
+    """`document`, with each size and time as a number.
+
+    A field of `config` that is a dict holds a section for each name, such as [qos.high].
+    """
+    known, named = {}, set()
+    for part in fields(config):
+        kind: Any = part.type
+        if get_origin(kind) is dict:
+            named.add(part.name)
+            kind = get_args(kind)[1]
+        known[part.name] = {setting.name: setting.type for setting in fields(kind)}
+    headers = {name: f"[{name}.NAME]" if name in named else f"[{name}]" for name in known}
+
+    def misplaced(key: str) -> str | None:
+        homes = " or ".join(headers[name] for name, settings in known.items() if key in settings)
+        return f"`{key}` belongs under {homes}" if homes else None
+
+    def checked(header: str, section: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+        values = {}
+        for key, value in section.items():
+            if key not in settings:
+                raise InvalidRequest(
+                    misplaced(key)
+                    or f"{header} has no setting `{key}`; it has {', '.join(settings)}"
+                )
+            try:
+                values[key] = _value(key, value, settings[key])
+            except InvalidRequest as error:
+                raise InvalidRequest(f"{header} {key}: {error}") from None
+        return values
+
     sections: dict[str, Any] = {}
     for name, section in document.items():
         if name not in known or not isinstance(section, dict):
-            headers = ", ".join(f"[{header}]" for header in known)
-            raise InvalidRequest(_misplaced(name, known) or f"`{name}` is not one of {headers}")
+            raise InvalidRequest(
+                misplaced(name) or f"`{name}` is not one of {', '.join(headers.values())}"
+            )
+        if name not in named:
+            sections[name] = checked(headers[name], section, known[name])
+            continue
         sections[name] = {}
-        for key, value in section.items():
-            if key not in known[name]:
+        for key, inner in section.items():
+            if not isinstance(inner, dict):
                 raise InvalidRequest(
-                    _misplaced(key, known)
-                    or f"[{name}] has no setting `{key}`; it has {', '.join(known[name])}"
+                    misplaced(key) or f"`{key}` needs a section of its own, {header_of(name, key)}"
                 )
-            try:
-                sections[name][key] = _value(key, value, known[name][key])
-            except InvalidRequest as error:
-                raise InvalidRequest(f"[{name}] {key}: {error}") from None
+            sections[name][key] = checked(header_of(name, key), inner, known[name])
     return sections
+
+
+def header_of(section: str, name: str) -> str:
+    quoted = name if re.fullmatch(r"[\w-]+", name, re.ASCII) else f'"{name}"'
+    return f"[{section}.{quoted}]"
 
 
 def explain_syntax(error: tomllib.TOMLDecodeError, text: str) -> str:
@@ -51,12 +88,9 @@ def explain_syntax(error: tomllib.TOMLDecodeError, text: str) -> str:
             tomllib.loads(f"value = {setting[2]}")
         except tomllib.TOMLDecodeError:
             return f'line {number}: put it in quotes: {setting[1]} = "{setting[2]}"'
+    if hosts := re.fullmatch(r"\s*\[nodes\.([\w.,-]*[\[,][^\s\"']*)\]\s*(#.*)?", lines[number - 1]):
+        return f"line {number}: put the nodes in quotes: {header_of('nodes', hosts[1])}"
     return str(error)
-
-
-def _misplaced(key: str, known: dict[str, dict[str, Any]]) -> str | None:
-    homes = " or ".join(f"[{name}]" for name, settings in known.items() if key in settings)
-    return f"`{key}` belongs under {homes}" if homes else None
 
 
 def _value(key: str, value: object, kind: Any) -> object:
@@ -65,6 +99,11 @@ def _value(key: str, value: object, kind: Any) -> object:
         is_address = host and re.fullmatch("[0-9]{1,5}", port) and int(port) < 65536
         if not (isinstance(value, str) and (is_address or not value)):
             raise InvalidRequest(f'{value!r} is not HOST:PORT, such as "127.0.0.1:6817"')
+    if key in _EXAMPLES:
+        try:
+            return msgspec.convert(value, kind)
+        except msgspec.ValidationError:
+            raise InvalidRequest(f"{value!r} is not {_EXAMPLES[key]}") from None
     number = _from_text(key, value) if isinstance(value, str) else value
     try:
         return msgspec.convert(number, kind, strict=not isinstance(number, str))

@@ -14,7 +14,7 @@ from dsec.dsecctld.images.pins import Pin
 from dsec.ids import task_id
 from dsec.indices import IndexSet
 from dsec.scheduler.model import Job, Needs, PerTask
-from dsec.spec import Account, JobSpec, Record
+from dsec.spec import Account, Dependencies, JobSpec, LatencyClass, Record
 from dsec.states import State
 
 # How many tasks have ended in each state with each exit code.
@@ -45,6 +45,15 @@ class Terms(Record, frozen=True, kw_only=True):
     nodelist: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     host_uid: int | None = None
+    qos: str = "normal"
+    latency_class: LatencyClass = "be"
+    partitions: tuple[str, ...] = ()
+    constraint: str = ""
+    gres: dict[str, int] = {}
+    begin_at: float | None = None
+    dependencies: Dependencies = Dependencies()
+    # Each run of this many tasks starts whole or not at all.
+    group_size: int = 1
     nice: int = 0
     throttle: int = 0
     retries: int = 0

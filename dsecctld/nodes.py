@@ -1,8 +1,9 @@
-"""Lists the nodes, for `dinfo`."""
+"""Lists the nodes and partitions, for `dinfo`."""
 
+from collections import defaultdict
 from typing import Literal
 
-from dsec.api import NodeInfo, Nothing
+from dsec.api import NodeInfo, Nothing, PartitionInfo
 from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.identity import Caller
 from dsec.dsecctld.peers import Peer
@@ -11,10 +12,27 @@ from dsec.states import State
 
 
 async def list_nodes(ctl: Controller, caller: Caller, request: Nothing) -> list[NodeInfo]:
-    return [_info(ctl.cluster.nodes[name], ctl.peers[name]) for name in sorted(ctl.peers)]
+    partitions = defaultdict(list)
+    for partition in await list_partitions(ctl, caller, request):
+        for name in partition.nodes:
+            partitions[name].append(partition.name)
+    nodes = ctl.cluster.nodes
+    return [_info(nodes[name], ctl.peers[name], partitions[name]) for name in sorted(ctl.peers)]
 
 
-def _info(node: Node, peer: Peer) -> NodeInfo:
+async def list_partitions(ctl: Controller, caller: Caller, request: Nothing) -> list[PartitionInfo]:
+    return [
+        PartitionInfo(
+            name=name,
+            default=name == ctl.config.default_partition,
+            max_time_s=partition.max_time_s,
+            nodes=sorted(ctl.peers.keys() & (partition.node_names or ctl.peers)),
+        )
+        for name, partition in ctl.config.partitions.items()
+    ]
+
+
+def _info(node: Node, peer: Peer, partitions: list[str]) -> NodeInfo:
     offer, pressure = node.offer, node.pressure if node.connected else ""
     reasons = (
         "" if node.connected else "not responding",
@@ -38,6 +56,11 @@ def _info(node: Node, peer: Peer) -> NodeInfo:
         load=peer.load,
         backends=list(offer.backends),
         features=list(offer.features),
+        partitions=partitions,
+        gres=offer.gres,
+        used_gres={},
+        latency_classes=offer.latency_classes,
+        paused_count=0,
         lacks=list(offer.lacks),
         pid=peer.hello.pid if peer.hello and node.connected else None,
         version=peer.hello.release if peer.hello else "",

@@ -20,7 +20,7 @@ from dsec.dsecctld.images.snapshots import snapshot
 from dsec.dsecctld.images.uploads import show_upload, upload
 from dsec.dsecctld.links import serve_link
 from dsec.dsecctld.listing import list_queue
-from dsec.dsecctld.nodes import list_nodes
+from dsec.dsecctld.nodes import list_nodes, list_partitions
 from dsec.dsecctld.output import read_collected, read_output
 from dsec.dsecctld.progress import list_results, show_job, show_progress
 from dsec.dsecctld.quiesce import quiesce
@@ -68,6 +68,7 @@ def build_app(ctl: Controller) -> web.Application:
     serve(api.ISSUE_TOKEN, once(issue_token, api.TokenInfo))
     serve(api.REVOKE_TOKENS, once(revoke_tokens, list[api.TokenInfo]))
     serve(api.NODES, list_nodes)
+    serve(api.PARTITIONS, list_partitions)
     serve(api.DRAIN, once(drain, api.Nothing), Scope.ADMIN)
     serve(api.QUIESCE, quiesce, Scope.ADMIN)
     serve(api.UPLOADED, show_upload)

@@ -126,6 +126,8 @@ def vet_interactive(spec: InteractiveSpec, config: Config) -> InteractiveSpec:
         memory_bytes=spec.memory_bytes or defaults.memory_bytes,
         time_limit_s=defaults.time_limit_s if spec.time_limit_s is None else spec.time_limit_s,
         idle_stop_s=defaults.idle_stop_s if spec.idle_stop_s is None else spec.idle_stop_s,
+        idle_pause_s=defaults.idle_pause_s if spec.idle_pause_s is None else spec.idle_pause_s,
+        paused_stop_s=defaults.paused_stop_s if spec.paused_stop_s is None else spec.paused_stop_s,
     )
 
 

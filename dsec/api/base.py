@@ -5,9 +5,7 @@ from typing import Annotated, Generic, Literal, TypeVar
 
 from msgspec import Meta, Struct
 
-from dsec.spec import (
-    Record,
-)
+from dsec.spec import Record
 
 IDEMPOTENCY_HEADER = "Idempotency-Key"
 # The longest that a daemon holds a request open while it waits for something to happen.

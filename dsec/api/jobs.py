@@ -61,6 +61,7 @@ class QueueEntry(Report, frozen=True, kw_only=True):
     name: str
     user: str
     state: State
+    # Why it waits. Of a paused task, here and elsewhere: Idle, PausedByUser, Preempted or Waking.
     reason: str
     node: str | None
     attempts: int
@@ -72,13 +73,18 @@ class QueueEntry(Report, frozen=True, kw_only=True):
     qos: str
     # Its node's, or all that it may run in, with commas.
     partition: str
+    constraint: str
+    gres: dict[str, int]
     latency_class: LatencyClass
     priority: int
     # Those that it still waits for, as `--dependency` takes them.
     dependency: str
     comment: str
     submitted_at: datetime
+    begin_at: datetime | None
     started_at: datetime | None
+    # All the time that the attempt has been paused, which its time limit does not count.
+    paused_s: float
 
 
 class TaskInfo(Report, frozen=True, kw_only=True):

@@ -5,9 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from dsec.api.base import Nothing, Report, Route
-from dsec.spec import (
-    Record,
-)
+from dsec.spec import Record
 
 
 class NodeInfo(Report, frozen=True, kw_only=True):
@@ -39,6 +37,15 @@ class NodeInfo(Report, frozen=True, kw_only=True):
     version: str
 
 
+class PartitionInfo(Report, frozen=True, kw_only=True):
+    name: str
+    default: bool
+    # Zero is no limit.
+    max_time_s: int
+    # Those that have ever joined.
+    nodes: list[str]
+
+
 class Drain(Record, frozen=True, kw_only=True):
     nodes: tuple[str, ...]
     drain: bool
@@ -64,5 +71,6 @@ class Finding(Report, frozen=True, kw_only=True):
 
 
 NODES = Route("GET", "/v1/nodes", Nothing, list[NodeInfo])
+PARTITIONS = Route("GET", "/v1/partitions", Nothing, list[PartitionInfo])
 DRAIN = Route("POST", "/v1/nodes/drain", Drain, Nothing)
 QUIESCE = Route("POST", "/v1/quiesce", Quiesce, Nothing)

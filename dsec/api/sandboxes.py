@@ -6,11 +6,7 @@ from msgspec import Meta
 
 from dsec.api.base import ErrorReply, Id, Route, Ticket, Wait
 from dsec.api.jobs import TaskFilter
-from dsec.spec import (
-    InteractiveSpec,
-    Name,
-    Record,
-)
+from dsec.spec import InteractiveSpec, Name, Record
 from dsec.stacks import Credentials
 from dsec.states import State
 

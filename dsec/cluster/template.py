@@ -6,7 +6,8 @@ from pathlib import Path
 
 from msgspec.structs import asdict
 
-from dsec.config import Config
+from dsec.config import Config, Section
+from dsec.config_values import header_of
 from dsec.units import KIB, format_size, parse_size
 
 _HEADER = """\
@@ -14,17 +15,29 @@ _HEADER = """\
 # Sizes and times may be text, such as "4G" and "10m". `dsec doctor` checks this file.
 # The daemons read it when they start: `dsec down && dsec up` applies a change.
 """
+_NODES = """\
+# What nodes have beside CPUs and memory, for --constraint and --gres. For example:
+#   [nodes."node[1-4]"]
+#   features = ["nvme"]
+#   gres = { license = 2 }
+"""
 
 
 def write_if_missing(path: Path) -> None:
-    # The headers are live, so that a line works as soon as it is uncommented.
-    sections = [
-        f"[{name}]\n"
-        + "".join(f"# {key} = {_toml(key, value)}\n" for key, value in asdict(section).items())
-        for name, section in asdict(Config()).items()
-    ]
+    sections = []
+    for name, section in asdict(Config()).items():
+        if isinstance(section, dict):
+            sections += [_section(header_of(name, key), inner) for key, inner in section.items()]
+        else:
+            sections.append(_section(f"[{name}]", section))
     with suppress(FileExistsError), path.open("x") as file:
-        file.write("\n".join([_HEADER, *sections]))
+        file.write("\n".join([_HEADER, *sections, _NODES]))
+
+
+def _section(header: str, section: Section) -> str:
+    """The header is live, so that a line works as soon as it is uncommented."""
+    lines = (f"# {key} = {_toml(key, value)}\n" for key, value in asdict(section).items())
+    return f"{header}\n{''.join(lines)}"
 
 
 def _toml(key: str, value: object) -> str:
