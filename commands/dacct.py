@@ -12,7 +12,7 @@ from dsec.commands import selection
 from dsec.commands.columns import TASK_FIELDS, Columns, parse_sacct_fields
 from dsec.commands.display import as_text, print_csv, print_json, print_json_list, print_table
 from dsec.commands.entry import command, complain
-from dsec.commands.moments import parse_moment
+from libdsec.moments import parse_moment
 from dsec.commands.summary import Summary, summarize
 from dsec.states import State
 from libdsec.transport.blocking import Connection

@@ -31,7 +31,7 @@ def main(script: str | None, args: tuple[str, ...], **options: object) -> int:
     """
     from_stdin = script == "-" or (script is None and options["wrap"] is None)
     source = _read_standard_input() if from_stdin else script
-    submission, wait, parsable = prepare(source, args, options, _warn)
+    submission, wait, parsable, cron = prepare(source, args, options, _warn)
     if flag := _misplaced_flag(args, submission.spec.script):
         _warn(f"{flag} follows the script's name, so the script gets it; dsub's flags go before")
     with Connection() as connection:

@@ -17,6 +17,7 @@ from libdsec.submission import paths, values
 from libdsec.submission.directives import read_directives
 from libdsec.submission.environment import exported
 from libdsec.submission.options import SUBMIT_FLAGS, StrPath, SubmitOptions
+from libdsec.submission.scheduling import with_scheduling
 from libdsec.submission.script import Script, open_script, run_arguments, wrap_command
 from libdsec.submission.settings import Setting, Settings
 from libdsec.submission.stack import StackOptions, takes_column
@@ -33,6 +34,7 @@ class Prepared(NamedTuple):
     submission: Submission
     wait: bool
     parsable: bool
+    cron: str | None
 
 
 def build_submission(
@@ -59,12 +61,13 @@ def prepare(
     settings = Settings([] if source is None else read_directives(script, warn), given)
     stack = StackOptions(settings, warn)
     spec = stack.for_job(_base_spec(script, args, settings))
-    spec = _with_resources(spec, settings)
+    spec = with_scheduling(_with_resources(spec, settings), settings, warn)
     spec, rows = _with_tasks(spec, settings, stack, warn)
     spec = _with_host_files(spec, settings, warn)
     _warn_of_shared_files(spec, warn)
     submission = Submission(spec=spec, rows=rows, test_only=_is_on(settings, "test_only"))
-    return Prepared(submission, _is_on(settings, "wait"), _is_on(settings, "parsable"))
+    wait, parsable = _is_on(settings, "wait"), _is_on(settings, "parsable")
+    return Prepared(submission, wait, parsable, settings.get("cron", values.filled))
 
 
 def prepare_foreground(
@@ -75,7 +78,7 @@ def prepare_foreground(
     stack = StackOptions(settings, warn)
     spec = stack.for_job(_base_spec(run_arguments(argv[0]), argv, settings))
     spec = _with_resources(replace(spec, foreground=foreground, requeue=False), settings)
-    spec, _ = _with_tasks(spec, settings, stack, warn)
+    spec, _ = _with_tasks(with_scheduling(spec, settings, warn), settings, stack, warn)
     return _with_host_files(spec, settings, warn)
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Annotated, Literal, NamedTuple, TypedDict
 
 StrPath = str | os.PathLike[str]
@@ -51,6 +51,14 @@ class SubmitOptions(TypedDict, total=False):
     ]
     oversubscribe: Annotated[
         bool | None, Flag("Reserve nothing: CPUs and memory are only limits.", letter="s")
+    ]
+    gres: Annotated[
+        str | Iterable[str] | Mapping[str, int] | None,
+        Flag("Counted resources that the nodes declare.", "NAME[[:TYPE]:N],..."),
+    ]
+    latency_class: Annotated[
+        Literal["be", "ls"] | None,
+        Flag("Best effort (the default), or latency sensitive.", "be|ls"),
     ]
     nodes: Annotated[str | int | None, Flag("A task runs on one node.", "1", "N")]
     ntasks: Annotated[str | int | None, Flag("A task runs its script once.", "1", "n")]
@@ -102,13 +110,27 @@ class SubmitOptions(TypedDict, total=False):
         Flag("The environment: ALL, NONE, NIL or [ALL,]NAME[=VALUE],...", "VARIABLES"),
     ]
 
-    nice: Annotated[
-        str | int | None, Flag("Wait behind jobs with a lower value.", "N", bare_value="100")
+    account: Annotated[str | None, Flag("The project whose share it uses.", "PROJECT", "A")]
+    qos: Annotated[str | None, Flag("Its urgency, such as high, normal or low.", "QOS", "q")]
+    nice: Annotated[str | int | None, Flag("Lower its priority by this.", "N", bare_value="100")]
+    begin: Annotated[
+        str | datetime | timedelta | None,
+        Flag("Start no sooner: 16:00, tomorrow, now+1hour or 2030-01-31T12:00.", "TIME", "b"),
+    ]
+    dependency: Annotated[
+        str | Iterable[str] | None,
+        Flag("Wait for jobs: afterok:12, afterany:12:13, singleton and so on.", "LIST", "d"),
     ]
     hold: Annotated[bool | None, Flag("Start nothing until `dctl release`.", letter="H")]
     requeue: Annotated[bool | None, Flag("Run a task again if the platform loses it (default).")]
     no_requeue: Annotated[bool | None, Flag("Never run a task again that the platform lost.")]
     retries: Annotated[str | int | None, Flag("Run a failed task up to N more times.", "N")]
+    partition: Annotated[
+        str | Iterable[str] | None, Flag("Run in any of these; dinfo lists them.", "NAMES", "p")
+    ]
+    constraint: Annotated[
+        str | None, Flag("Run on nodes with these features: a&b, or a|b.", "FEATURES", "C")
+    ]
     nodelist: Annotated[
         str | Iterable[str] | None, Flag("Run only on these nodes: node[1-4].", "NODES", "w")
     ]
@@ -120,8 +142,9 @@ class SubmitOptions(TypedDict, total=False):
 SUBMIT_FLAGS: dict[str, Flag] = {
     key: annotation.__metadata__[0] for key, annotation in SubmitOptions.__annotations__.items()
 }
-# These shape the command's answer and not the job, so the SDK has no use for them.
+# These shape what the command does and not the job, so `submit` has no use for them.
 FLAGS = SUBMIT_FLAGS | {
+    "cron": Flag("Submit it at these times, and not now: '0 3 * * *' or @daily.", "SPEC"),
     "parsable": Flag("Print the job's id alone."),
     "wait": Flag("Wait for the job, and exit 0 only if every task completed.", letter="W"),
 }

@@ -8,27 +8,28 @@ from dsec.errors import InvalidRequest
 # dsub has these too. Only sbatch's names may be abbreviated, so that a new flag of DSec's own
 # never makes a working script ambiguous.
 SHARED = """
-    array= chdir= comment= cpus-per-task= error= exclude= export= hold input= job-name= mem=
-    mem-per-cpu= network= nice? no-requeue nodelist= nodes= ntasks= open-mode= output=
-    oversubscribe parsable requeue signal= test-only time= wait wrap=
+    account= array= begin= chdir= comment= constraint= cpus-per-task= dependency= error= exclude=
+    export= gres= hold input= job-name= mem= mem-per-cpu= network= nice? no-requeue nodelist= nodes=
+    ntasks= open-mode= output= oversubscribe parsable partition= qos= requeue signal= test-only
+    time= wait wrap=
 """
 
-# Mail, billing, queue policy and placement hints: the script computes the same without them.
+# Mail, billing and placement hints: the script computes the same without them.
 HARMLESS = """
-    account= acctg-freq= cluster= cluster-constraint= clusters= consolidate-segments contiguous
+    acctg-freq= cluster= cluster-constraint= clusters= consolidate-segments contiguous
     core-spec= cpu-freq= delay-boot= distribution= extra= get-user-env? gpu-bind= gpu-freq=
     gres-flags= hint= ignore-pbs kill-on-invalid-dep= mail-type= mail-user= mcs-label= mem-bind=
-    no-kill? ntasks-per-core= ntasks-per-socket= oom-kill-step? overcommit partition=
-    power= prefer= priority= profile= propagate? qos= quiet reservation= segment= spread-job
+    no-kill? ntasks-per-core= ntasks-per-socket= oom-kill-step? overcommit
+    power= prefer= priority= profile= propagate? quiet reservation= segment= spread-job
     spread-segments stepmgr switches= thread-spec= threads-per-core= time-min= tmp= tres-bind=
     use-min-nodes verbose wait-all-nodes= wckey=
 """
 
 # Without one of these a script would run at another time, as another user, or with other means.
 REFUSED = """
-    batch= bb= bbf= begin= constraint= container= container-id= context= cores-per-socket=
-    cpus-per-gpu= deadline= dependency= exclusive? export-file= external extra-node-info= gid= gpus=
-    gpus-per-node= gpus-per-socket= gpus-per-task= gres= help licenses= mem-per-gpu= mem-update=
+    batch= bb= bbf= container= container-id= context= cores-per-socket=
+    cpus-per-gpu= deadline= exclusive? export-file= external extra-node-info= gid= gpus=
+    gpus-per-node= gpus-per-socket= gpus-per-task= help licenses= mem-per-gpu= mem-update=
     mincpus= nodefile= ntasks-per-gpu= ntasks-per-node= ntasks-per-tres= reboot resources=
     resv-ports? runtime= sockets-per-node= tasks-per-node= tres-per-task= uid= usage version
 """
@@ -39,7 +40,6 @@ NEUTRAL_VALUES = {
     "gpus": "0",
     "gpus-per-node": "0",
     "gpus-per-task": "0",
-    "gres": "none",
     "mincpus": "1",
     "ntasks-per-node": "1",
     "sockets-per-node": "1",
@@ -48,11 +48,7 @@ NEUTRAL_VALUES = {
 
 # `-i` is left out: it names sbatch's standard input, and dsub's `--input` is another thing.
 LETTERS = {
-    "A": "account",
     "B": "extra-node-info",
-    "b": "begin",
-    "C": "constraint",
-    "d": "dependency",
     "F": "nodefile",
     "G": "gpus",
     "h": "help",
@@ -61,9 +57,7 @@ LETTERS = {
     "M": "clusters",
     "m": "distribution",
     "O": "overcommit",
-    "p": "partition",
     "Q": "quiet",
-    "q": "qos",
     "S": "core-spec",
     "V": "version",
     "v": "verbose",

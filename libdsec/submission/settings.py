@@ -14,6 +14,8 @@ _RIVALS = (
     ("image", "host_job"),
     ("workspace", "host_job"),
     ("toolkit", "host_job"),
+    ("cron", "wait"),
+    ("cron", "begin"),
 )
 
 

@@ -2,7 +2,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from dsec.commands.moments import parse_moment
+from libdsec.moments import parse_moment
 from dsec.errors import InvalidRequest
 
 
