@@ -128,6 +128,10 @@ class FolderStore:
         with _writing(key):
             (self.root / key).unlink(missing_ok=True)
 
+    def delete_area(self, area: str) -> None:
+        with _writing(area), suppress(FileNotFoundError):
+            shutil.rmtree(self.root / area)
+
     @contextmanager
     def locked(self, *, to_delete: bool = False) -> Iterator[None]:
         """Keeps a sweep from deleting an object between seeing its age and someone's touch."""

@@ -36,5 +36,10 @@ def collected_key(attempt: AttemptId) -> str:
     return f"{_prefix(attempt)}.tar"
 
 
+def job_area(job_id: int) -> str:
+    """Holds all of the job's output and collected files."""
+    return f"jobs/{job_id}"
+
+
 def _prefix(attempt: AttemptId) -> str:
-    return f"jobs/{attempt.job_id}/{attempt.task_index}.{attempt.number}"
+    return f"{job_area(attempt.job_id)}/{attempt.task_index}.{attempt.number}"
