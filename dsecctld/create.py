@@ -1,15 +1,11 @@
-"""Creates interactive tasks, as one job, or finds those that their keys already name.
-
-The job enters the queue at once, so that one commit holds it, its keys and its first placements.
-"""
+"""Creates interactive tasks, as few jobs as can be, or finds those that their keys already name."""
 
 import asyncio
-import time
-from functools import cache, partial
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
-from msgspec import msgpack
-from msgspec.structs import replace
 from sqlalchemy import Connection, bindparam, select
 
 from dsec.api import MAX_CREATION_SANDBOXES, Created, Creation, ErrorReply
@@ -21,17 +17,12 @@ from dsec.dsecctld.idempotency import Receipt
 from dsec.dsecctld.identity import Caller, Principal
 from dsec.dsecctld.images.pinning import pinning
 from dsec.dsecctld.images.pins import Pin
-from dsec.dsecctld.images.waiting import admit
-from dsec.dsecctld.jobs import Header, LiveJob, Terms, Variant
-from dsec.dsecctld.recent import Recent, remember
+from dsec.dsecctld.interactive import Common, VettedTask, add_job, terms_of, vet_task
+from dsec.dsecctld.jobs import LiveJob
 from dsec.dsecctld.room import check_queue_has_room, check_some_node_could, queue_refusal
-from dsec.dsecctld.vetting import label_texts, stack_count, vet_interactive
-from dsec.errors import DSecError, InvalidRequest, LimitExceeded, StorageFailed
-from dsec.indices import IndexSet
-from dsec.link import DefineJob
-from dsec.scheduler.jobs import on_cancel, on_submitted
-from dsec.scheduler.model import Needs
-from dsec.spec import DEFAULT_PROJECT, InteractiveSpec, JobSpec
+from dsec.errors import Conflict, DSecError, InvalidRequest, LimitExceeded, StorageFailed
+from dsec.scheduler.jobs import on_cancel
+from dsec.spec import DEFAULT_PROJECT, InteractiveSpec
 from dsec.stacks import StackNames
 from dsec.states import State
 
@@ -58,15 +49,23 @@ _TAKEN_KEYS = (
         | attempts.c.started_at.is_not(None),
     )
 )
-_encode = msgpack.Encoder(order="deterministic").encode
+
+# A spec as it will run, or why it won't.
+_Verdict = VettedTask | DSecError
 
 
-class _Vetted(NamedTuple):
-    spec: InteractiveSpec
-    encoded: bytes
-    variant: Variant
-    names: StackNames
-    pin: Pin = Pin()
+@dataclass(slots=True)
+class _NewJob:
+    tasks: list[VettedTask] = field(default_factory=list)
+    keys: dict[str, int] = field(default_factory=dict)
+
+
+class _NewTask(NamedTuple):
+    """Stands in for an answer until its job has an id."""
+
+    job: Common
+    task_index: int
+    existed: bool = False
 
 
 async def create(
@@ -75,7 +74,7 @@ async def create(
     _check_shape(ctl, request)
     vet = partial(_vet, request.specs, ctl.config)
     specs = _that_could_run(ctl, vet() if caller.is_brief else await asyncio.to_thread(vet))
-    stacks = dict.fromkeys(spec.names for spec in specs if isinstance(spec, _Vetted))
+    stacks = dict.fromkeys(spec.names for spec in specs if isinstance(spec, VettedTask))
     async with pinning(ctl, caller.principal.user, stacks, request.credentials) as pins:
         specs = [_pinned(spec, pins) for spec in specs]
         if keys := {wanted.key for wanted in request.sandboxes if wanted.key}:
@@ -85,15 +84,15 @@ async def create(
                 ctl.journal.check_writable()
                 read = partial(_taken_keys, caller.principal.user, keys)
                 taken = await ctl.database.read(read, brief=caller.is_brief)
-                reply, job = _enqueue(ctl, caller.principal, request, specs, taken)
+                reply, jobs = _enqueue(ctl, caller.principal, request, specs, taken)
         else:
-            reply, job = _enqueue(ctl, caller.principal, request, specs, {})
+            reply, jobs = _enqueue(ctl, caller.principal, request, specs, {})
     try:
         await ctl.journal.commit(receipt(reply))
     except StorageFailed:
         failure = ctl.journal.failure
-        if job:  # Its caller will never learn the ids, so nobody would stop them.
-            async with ctl.ending:
+        async with ctl.ending:
+            for job in jobs:  # Its caller will never learn the ids, so nobody would stop them.
                 ctl.journal.record(on_cancel(ctl.cluster, job.tasks, job.header.indices))
         raise StorageFailed(f"{failure}; no sandbox was created") from None
     return reply
@@ -109,51 +108,42 @@ def _check_shape(ctl: Controller, request: Creation) -> None:
         )
     if any(wanted.spec >= len(request.specs) for wanted in request.sandboxes):
         raise InvalidRequest(f"a sandbox names a spec beyond the {len(request.specs)} given")
+    if request.group_size > 1 and not request.together:
+        raise InvalidRequest("only sandboxes that are created together can form groups")
+    if len(request.sandboxes) % request.group_size:
+        raise InvalidRequest(
+            f"{len(request.sandboxes):,} sandboxes make no whole groups of {request.group_size:,}"
+        )
 
 
-def _vet(specs: list[InteractiveSpec], config: Config) -> list[_Vetted | DSecError]:
-    def vet(given: InteractiveSpec) -> _Vetted | DSecError:
+def _vet(specs: list[InteractiveSpec], config: Config) -> list[_Verdict]:
+    def vet(spec: InteractiveSpec) -> _Verdict:
         try:
-            spec = vet_interactive(given, config)
+            return vet_task(spec, spec.project or DEFAULT_PROJECT, config)
         except DSecError as error:
             return error
-        assert spec.cpu_millis
-        assert spec.memory_bytes
-        assert spec.time_limit_s is not None
-        variant = Variant(
-            name=spec.name,
-            labels=label_texts(spec.labels),
-            cpu_millis=spec.cpu_millis,
-            memory_bytes=spec.memory_bytes,
-            time_limit_s=spec.time_limit_s,
-            allow_snapshot=spec.allow_snapshot,
-        )
-        names = StackNames(image=spec.image, workspace=spec.workspace, toolkits=spec.toolkits)
-        return _Vetted(spec, _encode(spec), variant, names)
 
     return [vet(spec) for spec in specs]
 
 
-def _that_could_run(ctl: Controller, specs: list[_Vetted | DSecError]) -> list[_Vetted | DSecError]:
-    @cache
-    def refusal(cpu_millis: int, memory_bytes: int) -> DSecError | None:
-        try:
-            check_some_node_could(ctl.cluster.nodes, Needs(cpu_millis, memory_bytes, shared=True))
-        except InvalidRequest as error:
-            return error
-        return None
+def _that_could_run(ctl: Controller, specs: list[_Verdict]) -> list[_Verdict]:
+    refusals: dict[tuple[object, ...], DSecError | None] = {}
 
-    return [
-        spec
-        if isinstance(spec, DSecError)
-        else refusal(spec.variant.cpu_millis, spec.variant.memory_bytes) or spec
-        for spec in specs
-    ]
+    def checked(task: VettedTask) -> _Verdict:
+        size = task.variant
+        kind = task.common, size.cpu_millis, size.memory_bytes, size.time_limit_s
+        if kind not in refusals:
+            refusals[kind] = None
+            try:
+                check_some_node_could(ctl.cluster.nodes, terms_of(task.common, size).needs)
+            except DSecError as error:
+                refusals[kind] = error
+        return refusals[kind] or task
+
+    return [spec if isinstance(spec, DSecError) else checked(spec) for spec in specs]
 
 
-def _pinned(
-    spec: _Vetted | DSecError, pins: dict[StackNames, Pin | DSecError]
-) -> _Vetted | DSecError:
+def _pinned(spec: _Verdict, pins: dict[StackNames, Pin | DSecError]) -> _Verdict:
     if isinstance(spec, DSecError):
         return spec
     pin = pins[spec.names]
@@ -172,116 +162,86 @@ def _enqueue(
     ctl: Controller,
     owner: Principal,
     request: Creation,
-    specs: list[_Vetted | DSecError],
+    specs: list[_Verdict],
     taken: dict[str, str],
-) -> tuple[list[Created], LiveJob | None]:
+) -> tuple[list[Created], list[LiveJob]]:
     ctl.journal.check_writable()
-    new: list[_Vetted] = []
-    new_keys: dict[str, int] = {}
-    # A new task's index stands in for its answer, with whether its key found it.
-    answers: list[Created | tuple[int, bool]] = []
-    full: DSecError | None = None
+    answers, new = _sort_out(ctl, request, specs, taken)
+    if request.together and new:
+        _check_together(request, answers, list(new))
+        check_queue_has_room(ctl, jobs=1, tasks=sum(len(job.tasks) for job in new.values()))
+    jobs = {
+        common: add_job(
+            ctl,
+            owner,
+            job.tasks,
+            job.keys,
+            is_array=request.together or len(job.tasks) > 1,
+            group_size=request.group_size,
+        )
+        for common, job in new.items()
+    }
+    return [
+        a
+        if isinstance(a, Created)
+        else Created(id=jobs[a.job].header.id_of(a.task_index), existed=a.existed)
+        for a in answers
+    ], list(jobs.values())
+
+
+def _sort_out(
+    ctl: Controller, request: Creation, specs: list[_Verdict], taken: dict[str, str]
+) -> tuple[list[Created | _NewTask], dict[Common, _NewJob]]:
+    answers: list[Created | _NewTask] = []
+    new: dict[Common, _NewJob] = {}
+    new_keys: dict[str, _NewTask] = {}
+    count = 0
     for wanted in request.sandboxes:
         spec = specs[wanted.spec]
         if wanted.key in taken:
             answers.append(Created(id=taken[wanted.key], existed=True))
         elif wanted.key in new_keys:
-            answers.append((new_keys[wanted.key], True))
+            answers.append(new_keys[wanted.key]._replace(existed=True))
         elif isinstance(spec, DSecError):
             if request.together:
                 raise spec
             answers.append(_refused(spec))
-        elif not request.together and (full := full or queue_refusal(ctl, 1, len(new) + 1)):
+        elif not request.together and (
+            full := queue_refusal(ctl, len(new) + (spec.common not in new), count + 1)
+        ):
             answers.append(_refused(full))
         else:
+            job = new.get(spec.common) or new.setdefault(spec.common, _NewJob())
+            answers.append(task := _NewTask(spec.common, len(job.tasks)))
             if wanted.key:
-                new_keys[wanted.key] = len(new)
-            answers.append((len(new), False))
-            new.append(spec)
-    if not new:
-        return [answer for answer in answers if isinstance(answer, Created)], None
-    check_queue_has_room(ctl, jobs=1, tasks=len(new))
-    job = _add_job(ctl, owner, new, new_keys, is_array=request.together or len(new) > 1)
-    return [
-        a if isinstance(a, Created) else Created(id=job.header.id_of(a[0]), existed=a[1])
-        for a in answers
-    ], job
+                new_keys[wanted.key], job.keys[wanted.key] = task, task.task_index
+            job.tasks.append(spec)
+            count += 1
+    return answers, new
+
+
+def _check_together(
+    request: Creation, answers: list[Created | _NewTask], jobs: list[Common]
+) -> None:
+    if len(jobs) > 1:
+        name, *values = next(
+            (name, one, other)
+            for name, one, other in zip(Common._fields, *jobs[:2], strict=True)
+            if one != other
+        )
+        raise InvalidRequest(
+            f"sandboxes that are created together are one job, with one {name}, but these have"
+            f" {values[0]!r} and {values[1]!r}; create them apart"
+        )
+    if (size := request.group_size) > 1:
+        new = Counter(place // size for place, answer in enumerate(answers) if not answer.existed)
+        for group, count in new.items():
+            if count < size:
+                raise Conflict(
+                    f"the keys of {size - count} of the {size} sandboxes in group {group} are"
+                    " taken, so it can't start whole; give that group new keys"
+                )
 
 
 def _refused(error: DSecError) -> Created:
     return Created(error=ErrorReply(code=error.code, message=str(error)))
-
-
-def _add_job(
-    ctl: Controller, owner: Principal, new: list[_Vetted], keys: dict[str, int], *, is_array: bool
-) -> LiveJob:
-    distinct = list({task.encoded: task for task in new}.values())
-    places = {task.encoded: place for place, task in enumerate(distinct)}
-    first, indices, alike = distinct[0].variant, IndexSet(range(len(new))), len(distinct) == 1
-    stacks = {task.names: task.pin for task in distinct}
-    numbers, pins = {names: number for number, names in enumerate(stacks)}, list(stacks.values())
-    spec = JobSpec(
-        name=first.name,
-        labels=distinct[0].spec.labels if alike else {},
-        interactive=True,
-        script=b"",
-        array=str(indices) if is_array else None,
-        image=distinct[0].spec.image,
-        workspace=distinct[0].spec.workspace,
-        toolkits=distinct[0].spec.toolkits,
-        cpu_millis=first.cpu_millis,
-        memory_bytes=first.memory_bytes,
-        time_limit_s=first.time_limit_s,
-    )
-    ctl.last_job_id += 1
-    header = Header(
-        id=ctl.last_job_id,
-        user=owner.user,
-        project=DEFAULT_PROJECT,
-        name=first.name if all(task.variant.name == first.name for task in distinct) else None,
-        submitted_at=time.time(),
-        indices=indices,
-        terms=Terms(
-            is_array=is_array,
-            cpu_millis=first.cpu_millis,
-            memory_bytes=first.memory_bytes,
-            time_limit_s=first.time_limit_s,
-            backend=spec.backend,
-            largest_row_bytes=max(map(len, places)),
-            stack_count=stack_count(list(stacks)),
-            variants=tuple(replace(t.variant, stack_number=numbers[t.names]) for t in distinct),
-            task_variants=() if alike else tuple(places[task.encoded] for task in new),
-        ),
-    )
-    rows = header.rows(spec, owner.account, pins)
-    rows.specs = [
-        {"job_id": header.id, "variant": place, "spec": encoded}
-        for encoded, place in places.items()
-    ]
-    rows.keys = [
-        {
-            "user_name": owner.user,
-            "key": key,
-            "job_id": header.id,
-            "task_index": index,
-            "task_id": header.id_of(index),
-        }
-        for key, index in keys.items()
-    ]
-    definition = DefineJob(
-        job_id=header.id,
-        user=header.user,
-        project=header.project,
-        account=owner.account,
-        spec=spec,
-        limits=ctl.config.limits,
-    )
-    if all(pin.is_ready for pin in pins):
-        recent = Recent(definition, [t.spec for t in distinct], [pin.stack() for pin in pins])
-        remember(ctl.recent, recent, sum(map(len, places)) + len(_encode(recent.stacks)))
-    job = ctl.jobs[header.id] = LiveJob.without_tasks(header, None)
-    job.tasks.ready = IndexSet(range(len(new)))
-    on_submitted(ctl.cluster, job.tasks)
-    admit(ctl, job, dict(enumerate(pins)), indices)
-    ctl.journal.record_job(rows)
-    return job

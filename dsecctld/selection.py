@@ -18,7 +18,7 @@ from dsec.ids import parse_selectors, task_id
 from dsec.indices import IndexSet
 from dsec.states import State
 
-# Of users, of names and of labels in one filter.
+# In one field of a filter, but for its ids.
 _MAX_VALUES = 1000
 _CURSOR = re.compile(r"(\d{1,18})_(\d{1,9})", re.ASCII)
 
@@ -31,6 +31,9 @@ class Selection:
     names: frozenset[str]
     labels: frozenset[str]
     states: frozenset[State]
+    projects: frozenset[str]
+    partitions: frozenset[str]
+    qos: frozenset[str]
 
     @classmethod
     async def of(
@@ -40,8 +43,9 @@ class Selection:
 
         With `own`, even an admin means only their own jobs, unless they name ids or users.
         """
-        if max(len(wanted.users), len(wanted.names), len(wanted.labels)) > _MAX_VALUES:
-            raise LimitExceeded(f"a filter takes {_MAX_VALUES} users, names or labels at most")
+        for field in ("users", "names", "labels", "projects", "partitions", "qos"):
+            if len(getattr(wanted, field)) > _MAX_VALUES:
+                raise LimitExceeded(f"a filter takes {_MAX_VALUES} {field} at most")
         for label in wanted.labels:
             if "=" not in label:
                 raise InvalidRequest(f"the label {label!r} is not KEY=VALUE")
@@ -60,6 +64,9 @@ class Selection:
             frozenset(wanted.names),
             frozenset(wanted.labels),
             frozenset(wanted.states),
+            frozenset(wanted.projects),
+            frozenset(wanted.partitions),
+            frozenset(wanted.qos),
         )
 
     def allows(self, state: State) -> bool:
@@ -78,6 +85,8 @@ class Selection:
         query = jobs.select().where(*conditions).order_by(jobs.c.id)
         if self.users is not None:
             query = query.where(jobs.c.user_name.in_(self.users))
+        if self.projects:
+            query = query.where(jobs.c.project.in_(self.projects))
         if self.names:
             query = query.where(jobs.c.name.in_(self.names) | jobs.c.name.is_(None))
         parts = [query.where(jobs.c.id.in_(ids)) for ids in chunks(sorted(self.ids or ()))]
@@ -88,7 +97,12 @@ class Selection:
                         yield header, indices
 
     def indices_of(self, job: Header) -> IndexSet | None:
-        if self.users is not None and job.user not in self.users:
+        if (
+            (self.users is not None and job.user not in self.users)
+            or (self.projects and job.project not in self.projects)
+            or (self.qos and job.terms.qos not in self.qos)
+            or (self.partitions and self.partitions.isdisjoint(job.terms.partitions))
+        ):
             return None
         chosen = self.ids[job.id] if self.ids else None
         indices = job.indices if chosen is None else job.indices & chosen

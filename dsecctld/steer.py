@@ -5,7 +5,7 @@ from collections.abc import Collection
 from contextlib import nullcontext
 
 from dsec import link
-from dsec.api import MAX_WAIT_S, Steered, Steering
+from dsec.api import MAX_WAIT_S, Steered, Steering, TaskFilter
 from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.idempotency import Receipt
 from dsec.dsecctld.identity import Caller
@@ -62,7 +62,7 @@ async def wait_until_over(ctl: Controller, attempts: Collection[Attempt], timeou
 
 
 def _check(caller: Caller, request: Steering) -> None:
-    if not (request.ids or request.users or request.names or request.states or request.labels):
+    if not any(getattr(request, name) for name in TaskFilter.__struct_fields__):
         raise InvalidRequest(f"say which tasks to {request.action}: by id, user, name or state")
     if (request.action == "signal") != (request.signal is not None):
         raise InvalidRequest("the action `signal` needs a signal, and no other takes one")

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 
 from msgspec import msgpack
 from sqlalchemy import Connection
@@ -27,9 +28,17 @@ from dsec.spec import DEFAULT_PROJECT, Row
 _ADD_ROWS = tables.manifest_rows.insert()
 _ADD_SNAPSHOTS = tables.task_snapshots.insert()
 
+# Writes more in the transaction that holds the job with this id.
+Also = Callable[[Connection, int], None]
+
 
 async def submit(
-    ctl: Controller, caller: Caller, submission: Submission, receipt: Receipt
+    ctl: Controller,
+    caller: Caller,
+    submission: Submission,
+    receipt: Receipt,
+    *,
+    also: Also | None = None,
 ) -> Submitted:
     vetted = await asyncio.to_thread(vet, submission, caller.principal, ctl.config, ctl.home.path)
     task_count = len(vetted.indices)
@@ -43,7 +52,7 @@ async def submit(
         pins = _pins([found[names] for names in vetted.stacks])
         if test_only:
             return Submitted(job_id=None, task_count=task_count)
-        return await _enqueue(ctl, caller, vetted, pins, submission.rows, receipt)
+        return await _enqueue(ctl, caller, vetted, pins, submission.rows, receipt, also)
 
 
 def _pins(found: list[Pin | DSecError]) -> list[Pin]:
@@ -61,6 +70,7 @@ async def _enqueue(
     pins: list[Pin],
     rows: list[Row],
     receipt: Receipt,
+    also: Also | None,
 ) -> Submitted:
     task_count = len(vetted.indices)
     check_queue_has_room(ctl, jobs=1, tasks=task_count)  # Pinning may have taken long.
@@ -80,6 +90,8 @@ async def _enqueue(
         _insert(connection, header, caller.principal, vetted, pins, rows)
         reply = Submitted(job_id=header.id, task_count=task_count)
         Changes(receipts=receipt(reply)).write(connection)
+        if also:
+            also(connection, header.id)
         return LiveJob.without_tasks(header, vetted.row_limits)
 
     ctl.arriving.append(task_count)

@@ -10,28 +10,19 @@ from msgspec.structs import replace
 
 from dsec.api import CREATE, Submission
 from dsec.config import Config, Limits
+from dsec.dsecctld import standing
 from dsec.dsecctld.identity import Principal
 from dsec.dsecctld.images.names import vet_name
 from dsec.dsecctld.images.pins import HOST_NAMES
 from dsec.dsecctld.jobs import RowLimits, Terms
+from dsec.dsecctld.sizes import check_size, check_sizes, check_toolkits
 from dsec.errors import InvalidRequest, LimitExceeded, PermissionDenied
 from dsec.indices import IndexSet
-from dsec.spec import InteractiveSpec, JobSpec, Row
+from dsec.spec import JobSpec, Row
 from dsec.stacks import StackNames
-from dsec.units import KIB, MIB, format_size
 
-# What execve takes: for one string with its NUL, and for all under the usual 8 MiB stack. Some of
-# the latter is left for the variables that the node adds.
-_MAX_STRING_BYTES = 128 * KIB
-_MAX_STRINGS_BYTES = 2 * MIB - 128 * KIB
-_POINTER_BYTES = 8
-# These stay in memory for each queued job.
-_MAX_LABEL_BYTES = 4 * KIB
-# All of a spec but its script, arguments, environment and array.
-_MAX_SETTINGS_BYTES = MIB
 # Rows that each bring other keys must not make the list of columns as long as the manifest.
 _MAX_COLUMNS = 4096
-_INTERACTIVE_NAME = "sandbox"
 
 NOT_SEALED = (
     "a host job writes to the host's folders, and has no layer of its own;"
@@ -58,14 +49,13 @@ class Vetted:
 
 def vet(submission: Submission, principal: Principal, config: Config, home: Path) -> Vetted:
     spec, rows, defaults = submission.spec, submission.rows, config.defaults
-    if spec.nice < 0 and not principal.is_admin:
-        raise PermissionDenied("only the cluster's owner and root may give a negative nice value")
+    standing.check_nice(spec.nice, principal)
     if spec.interactive:
         raise InvalidRequest(f"an interactive task is not submitted; create it at {CREATE.path}")
     if spec.foreground and spec.retries:
         raise InvalidRequest("a foreground task runs once, so it takes no retries")
     indices = _indices(spec, config.limits)
-    _check_sizes(spec, config.limits)
+    check_sizes(spec, config.limits)
     host_uid = _host_uid(spec, principal, home)
     columns = _check_rows(spec, rows, indices, config.limits)
     stacks, stack_numbers = _stacks(spec, rows, config.limits)
@@ -73,12 +63,16 @@ def vet(submission: Submission, principal: Principal, config: Config, home: Path
 
     cpu_millis = spec.cpu_millis or round(defaults.cpus * 1000)
     memory_bytes = spec.memory_bytes or defaults.memory_bytes
-    time_limit_s = defaults.time_limit_s if spec.time_limit_s is None else spec.time_limit_s
+    qos = standing.vet_qos(spec.qos, config)
+    partitions = standing.vet_partitions(spec.partitions, config)
+    time_limit_s = standing.time_limit_or_default(spec.time_limit_s, partitions, config)
     limits = RowLimits(
         memory_bytes=_per_row([row.memory_bytes for row in rows], memory_bytes),
         time_limit_s=_per_row([row.time_limit_s for row in rows], time_limit_s),
         stack_numbers=stack_numbers if len(stacks) > 1 else [],
     )
+    longest_s = standing.longest(limits.time_limit_s or [time_limit_s])
+    standing.check_time_limit(longest_s, partitions, config)
     terms = Terms(
         is_array=spec.array is not None,
         cpu_millis=cpu_millis,
@@ -88,6 +82,13 @@ def vet(submission: Submission, principal: Principal, config: Config, home: Path
         nodelist=spec.nodelist,
         exclude=spec.exclude,
         host_uid=host_uid,
+        qos=qos,
+        latency_class=spec.latency_class,
+        partitions=partitions,
+        constraint=spec.constraint,
+        gres=spec.gres,
+        begin_at=spec.begin_at,
+        dependencies=spec.dependencies,
         nice=spec.nice,
         throttle=spec.throttle,
         retries=spec.retries,
@@ -103,7 +104,14 @@ def vet(submission: Submission, principal: Principal, config: Config, home: Path
         allow_snapshot=spec.allow_snapshot,
     )
     return Vetted(
-        replace(spec, cpu_millis=cpu_millis, memory_bytes=memory_bytes, time_limit_s=time_limit_s),
+        replace(
+            spec,
+            cpu_millis=cpu_millis,
+            memory_bytes=memory_bytes,
+            time_limit_s=time_limit_s,
+            qos=qos,
+            partitions=partitions,
+        ),
         stacks,
         snapshots,
         indices,
@@ -114,23 +122,6 @@ def vet(submission: Submission, principal: Principal, config: Config, home: Path
     )
 
 
-def vet_interactive(spec: InteractiveSpec, config: Config) -> InteractiveSpec:
-    defaults = config.defaults
-    _check_toolkits(spec.toolkits, config.limits)
-    _check_strings((), spec.env)
-    _check_labels(spec.labels)
-    return replace(
-        spec,
-        name=spec.name or _INTERACTIVE_NAME,
-        cpu_millis=spec.cpu_millis or round(defaults.cpus * 1000),
-        memory_bytes=spec.memory_bytes or defaults.memory_bytes,
-        time_limit_s=defaults.time_limit_s if spec.time_limit_s is None else spec.time_limit_s,
-        idle_stop_s=defaults.idle_stop_s if spec.idle_stop_s is None else spec.idle_stop_s,
-        idle_pause_s=defaults.idle_pause_s if spec.idle_pause_s is None else spec.idle_pause_s,
-        paused_stop_s=defaults.paused_stop_s if spec.paused_stop_s is None else spec.paused_stop_s,
-    )
-
-
 def label_texts(labels: dict[str, str]) -> tuple[str, ...]:
     return tuple(f"{key}={value}" for key, value in labels.items())
 
@@ -138,14 +129,6 @@ def label_texts(labels: dict[str, str]) -> tuple[str, ...]:
 def stack_count(stacks: list[StackNames]) -> int:
     """For `Terms`."""
     return 0 if stacks == [HOST_NAMES] else len(stacks)
-
-
-def _check_toolkits(toolkits: tuple[str, ...], limits: Limits) -> None:
-    if len(toolkits) > limits.toolkits:
-        raise LimitExceeded(
-            f"a task has {len(toolkits)} toolkits, and the limit is {limits.toolkits}"
-            " (limits.toolkits); pack some of them together"
-        )
 
 
 def _stacks(spec: JobSpec, rows: list[Row], limits: Limits) -> tuple[list[StackNames], list[int]]:
@@ -167,7 +150,7 @@ def _stacks(spec: JobSpec, rows: list[Row], limits: Limits) -> tuple[list[StackN
         )
         numbers.append(found.setdefault(names, len(found)))
     for names in found:
-        _check_toolkits(names.toolkits, limits)
+        check_toolkits(names.toolkits, limits)
     return list(found), numbers
 
 
@@ -205,39 +188,6 @@ def _indices(spec: JobSpec, limits: Limits) -> IndexSet:
     return indices
 
 
-def _check_size(what: str, size_bytes: int, limit_bytes: int, source: str) -> None:
-    if size_bytes > limit_bytes:
-        raise LimitExceeded(
-            f"{what}: {size_bytes:,} bytes, and the limit is {format_size(limit_bytes)} ({source})"
-        )
-
-
-def _check_sizes(spec: JobSpec, limits: Limits) -> None:
-    _check_size("the script", len(spec.script), limits.script_bytes, "limits.script_bytes")
-    _check_strings(spec.args, spec.env)
-    _check_labels(spec.labels)
-    settings = msgspec.json.encode(replace(spec, script=b"", args=(), env={}, array=None))
-    _check_size("the job's binds, inputs and lists", len(settings), _MAX_SETTINGS_BYTES, "fixed")
-
-
-def _check_strings(args: tuple[str, ...], env: dict[str, str]) -> None:
-    strings = [(f"argument {number}", arg) for number, arg in enumerate(args, 1)]
-    strings += [(f"the variable {name[:64]!r}", f"{name}={text}") for name, text in env.items()]
-    total_bytes, kernel = 0, "the kernel's; pass large data in a file or a manifest"
-    for what, text in strings:
-        size_bytes = len(text.encode()) + 1
-        _check_size(what, size_bytes, _MAX_STRING_BYTES, kernel)
-        total_bytes += size_bytes + _POINTER_BYTES
-    _check_size("the arguments and environment", total_bytes, _MAX_STRINGS_BYTES, kernel)
-
-
-def _check_labels(labels: dict[str, str]) -> None:
-    _check_size("the labels", len(msgspec.json.encode(labels)), _MAX_LABEL_BYTES, "fixed")
-    for key in labels:
-        if "=" in key:  # A filter could not tell where it ends.
-            raise InvalidRequest(f"the label {key!r} has = in its key")
-
-
 def _host_uid(spec: JobSpec, principal: Principal, home: Path) -> int | None:
     """The user as whom the job touches the host's files, if it does."""
     paths = [("the bind", bind.source) for bind in spec.binds]
@@ -273,7 +223,7 @@ def _check_rows(spec: JobSpec, rows: list[Row], indices: IndexSet, limits: Limit
     columns: dict[str, None] = {}
     for index, row in zip(indices, rows, strict=True):
         if len(row.data) > limits.row_bytes:
-            _check_size(f"row {index}", len(row.data), limits.row_bytes, "limits.row_bytes")
+            check_size(f"row {index}", len(row.data), limits.row_bytes, "limits.row_bytes")
         try:
             fields = decode_row(str(row.data, "utf-8")).keys()
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:

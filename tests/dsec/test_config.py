@@ -1,6 +1,6 @@
 import pytest
 
-from dsec.config import Config, load_config
+from dsec.config import Config, NodeTraits, Qos, load_config
 from dsec.errors import InvalidRequest
 from dsec.units import GIB
 
@@ -37,6 +37,25 @@ def test_sizes_and_times_are_read_however_the_file_was_saved(tmp_path, encoding,
         ("cpus = 2", "`cpus` belongs under [defaults]"),
         ('[node]\nlisten = "6817"', "[node] listen: '6817' is not HOST:PORT"),
         ("\n[limits", "table declaration"),
+        ("[qos.high]\npriorty = 1", "[qos.high] has no setting `priorty`; it has priority"),
+        ("[qos]\npriority = 1", "`priority` belongs under [qos.NAME]"),
+        ("[qos]\nurgent = 1", "`urgent` needs a section of its own, [qos.urgent]"),
+        ('[qos.low]\ngrace_s = "10"', '[qos.low] grace_s: "10" has no unit'),
+        ('[qos.high]\npreempts = "low"', "'low' is not a list of names"),
+        ('[qos.high]\npreempts = ["lo"]', "'lo' is not one of high, normal, low"),
+        ('[qos.low]\npreempts = ["high"]', "only one below low's 0 can be preempted"),
+        ('[qos."a,b"]', "'a,b' is no name"),
+        ('[defaults]\nqos = "best"', "[defaults] qos: 'best' is not one of"),
+        ("[partition.gpu]", "[partitions.NAME]"),
+        ('[partitions.a]\nnodes = "node[1-"', "[partitions.a] nodes: 'node[1-' is not a host list"),
+        ('[partitions.a]\nnodes = ["node1"]', "is not a host list"),
+        ("[partitions.a]\ndefault = true\n[partitions.b]\ndefault = true", "a and b have"),
+        ("[partitions.a]\ndefault = false", "none has `default = true`"),
+        ("[nodes.node[1-4]]", 'line 1: put the nodes in quotes: [nodes."node[1-4]"]'),
+        ('[nodes."a b"]', "'a b' is not a host list"),
+        ('[nodes.a]\nfeatures = ["x|y"]', "[nodes.a] features: 'x|y' is no name"),
+        ("[nodes.a]\ngres = { fpga = 0 }", "is not a table of counts above zero"),
+        ('[node]\nfeatures = ["x"]', "`features` belongs under [nodes.NAME]"),
     ],
 )
 def test_a_bad_setting_is_refused_with_its_file_and_cause(tmp_path, text, cause):
@@ -52,3 +71,32 @@ def test_a_bad_setting_is_refused_with_its_file_and_cause(tmp_path, text, cause)
 def test_a_number_that_has_no_unit_may_be_in_quotes(tmp_path):
     (path := tmp_path / "dsec.toml").write_text('[defaults]\ncpus = "2"')
     assert load_config(path).defaults.cpus == 2
+
+
+def load(tmp_path, text):
+    (path := tmp_path / "dsec.toml").write_text(text)
+    return load_config(path)
+
+
+def test_a_qos_section_changes_a_built_in_one_or_adds_to_them(tmp_path):
+    qos = load(tmp_path, '[qos.high]\ngrace_s = "1m"\n[qos.bulk]\npriority = 10').qos
+    assert qos == Config().qos | {"high": Qos(100, ("low",), 60), "bulk": Qos(10)}
+
+
+def test_partitions_replace_the_built_in_one_and_the_first_is_the_default(tmp_path):
+    text = '[partitions.a]\nnodes = "node[1-2], big"\n[partitions.b]\n'
+    config = load(tmp_path, text)
+    names = {name: partition.node_names for name, partition in config.partitions.items()}
+    assert names == {"a": {"node1", "node2", "big"}, "b": None}
+    assert config.default_partition == "a"
+    assert load(tmp_path, text + "default = true").default_partition == "b"
+
+
+def test_a_node_has_the_traits_of_every_section_that_names_it(tmp_path):
+    config = load(
+        tmp_path,
+        '[nodes."node[1-2]"]\nfeatures = ["a"]\ngres = { x = 1, "y:z" = 1 }\n'
+        '[nodes.node2]\nfeatures = ["b", "a"]\ngres = { x = 4 }',
+    )
+    assert config.traits_of("node2") == NodeTraits(("a", "b"), {"x": 4, "y:z": 1})
+    assert config.traits_of("node3") == NodeTraits()

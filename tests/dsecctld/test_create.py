@@ -20,16 +20,17 @@ def ids(created):
 @pytest.mark.parametrize("restart", [False, True])
 async def test_each_task_starts_with_its_own_spec_and_the_defaults(rig, restart):
     own = {"name": "b", "env": {"A": "1"}, "cpu_millis": 4000, "memory_bytes": 16 * GIB}
-    own |= {"time_limit_s": 60, "idle_stop_s": 0}
+    own |= {"time_limit_s": 60, "idle_stop_s": 5}
     assert ids(await rig.create({}, own, {})) == ["1_0", "1_1", "1_2"]
     if restart:
         await rig.restart()
     node = await rig.node()
     starts = [await node.expect(link.Start) for _ in range(3)]
-    usual = InteractiveSpec(
-        name="sandbox", cpu_millis=1000, memory_bytes=GIB, time_limit_s=0, idle_stop_s=86400
-    )
-    assert [start.interactive for start in starts] == [usual, InteractiveSpec(**own), usual]
+    defaults = {"name": "sandbox", "cpu_millis": 1000, "memory_bytes": GIB, "time_limit_s": 0}
+    defaults |= {"idle_stop_s": 0, "idle_pause_s": 600, "paused_stop_s": 86400}
+    defaults |= {"project": "default", "qos": "normal", "partitions": ("main",)}
+    usual, other = InteractiveSpec(**defaults), InteractiveSpec(**defaults | own)
+    assert [start.interactive for start in starts] == [usual, other, usual]
     limits = [(start.cpu_millis, start.memory_bytes, start.time_limit_s) for start in starts]
     assert limits == [(1000, GIB, 0), (4000, 16 * GIB, 60), (1000, GIB, 0)]
     job = node.definitions[1].spec
