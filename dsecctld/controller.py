@@ -10,6 +10,7 @@ from dsec.dsecctld.images.catalog import Catalog
 from dsec.dsecctld.jobs import LiveJob
 from dsec.dsecctld.journal import Journal
 from dsec.dsecctld.peers import Peer
+from dsec.dsecctld.projects.tree import Projects
 from dsec.dsecctld.recent import Recent
 from dsec.dsecctld.watchers import Watchers
 from dsec.home import Home
@@ -39,7 +40,8 @@ class Controller:
     ending: asyncio.Lock = field(default_factory=asyncio.Lock)
     # The task counts of submissions that are being written. They count against the limits.
     arriving: list[int] = field(default_factory=list)
-    tokens: Tokens = field(default_factory=dict, repr=False)
+    tokens: Tokens = field(default_factory=Tokens, repr=False)
+    projects: Projects = field(default_factory=Projects)
     recent: dict[int, Recent] = field(default_factory=dict)
     # Set when the request with that user and idempotency key has been answered.
     requests: dict[tuple[str, str], asyncio.Event] = field(default_factory=dict)

@@ -3,22 +3,23 @@
 import hashlib
 import os
 import pwd
+import re
 import secrets
 import socket
 import struct
 import time
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import lru_cache
 from pathlib import Path
 
 from aiohttp import web
-from sqlalchemy import Connection
+from sqlalchemy import Connection, select
 
 from dsec.api import IDEMPOTENCY_HEADER
 from dsec.dsecctld.db import tables
-from dsec.errors import PermissionDenied, Unauthenticated
+from dsec.errors import InvalidRequest, PermissionDenied, Unauthenticated
 from dsec.serving import bearer_token
 from dsec.spec import Account
 
@@ -27,11 +28,15 @@ _SO_PEERGROUPS = 59
 # The most that Python lets `getsockopt` return.
 _MAX_OPTION_BYTES = 1024
 _BRIEF_REQUEST_BYTES = 4096
+_ID_CHARACTERS = 12
+_USER_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._@-]{0,63}")
 
 
 class Scope(StrEnum):
     # Submit jobs, and see and steer one's own.
     JOBS = "jobs"
+    # Act as a manager, in the projects where the user is one.
+    MANAGE = "manage"
     # See and steer all jobs, and drain nodes.
     ADMIN = "admin"
     # Open a node's link.
@@ -43,6 +48,9 @@ class Principal:
     user: str
     scopes: frozenset[Scope]
     account: Account | None
+    # These are a token's. It reaches only that project and those below it.
+    project: str | None = None
+    expires_at: float | None = None
 
     @property
     def is_admin(self) -> bool:
@@ -65,8 +73,16 @@ class Caller:
     token_sha256: str
 
 
-# By the SHA-256 of each.
-Tokens = dict[str, Principal]
+@dataclass(slots=True)
+class Tokens:
+    # By the SHA-256 of each.
+    holders: dict[str, Principal] = field(default_factory=dict)
+    # By id, when each was revoked, for as long as its tickets could last.
+    revoked: dict[str, float] = field(default_factory=dict)
+
+
+def token_id(sha256: str) -> str:
+    return sha256[:_ID_CHARACTERS]
 
 
 def identify(tokens: Tokens, scope: Scope, http: web.Request) -> Caller:
@@ -91,51 +107,84 @@ def identify(tokens: Tokens, scope: Scope, http: web.Request) -> Caller:
 
 
 def holder(tokens: Tokens, token_sha256: str) -> Principal:
-    if token_sha256 not in tokens:
+    principal = tokens.holders.get(token_sha256)
+    if principal is None:
+        if token_id(token_sha256) in tokens.revoked:
+            raise Unauthenticated("the token has been revoked; check DSEC_TOKEN")
         raise Unauthenticated("this cluster does not know the token; check DSEC_TOKEN")
-    return tokens[token_sha256]
+    if principal.expires_at and principal.expires_at <= time.time():
+        raise Unauthenticated("the token has expired; put a new one in DSEC_TOKEN")
+    return principal
+
+
+def check_still_valid(tokens: Tokens, caller: Caller) -> None:
+    """Its token may have ended while the request waited."""
+    if caller.token_sha256:
+        holder(tokens, caller.token_sha256)
 
 
 def load_tokens(connection: Connection, owner_file: Path) -> Tokens:
     """Issues the owner's token if its file has none that is valid. That revokes the one before."""
     table = tables.tokens
-    known = set(connection.scalars(table.select().with_only_columns(table.c.sha256)))
+    valid = table.c.revoked_at.is_(None)
+    known = set(connection.scalars(select(table.c.sha256).where(valid)))
     if not (
         owner_file.exists() and _sha256(owner_file.read_text(errors="replace").strip()) in known
     ):
-        token = secrets.token_hex(32)
-        owner = {"user_name": _user_name(os.geteuid()), "scopes": " ".join(Scope)}
-        connection.execute(table.delete().filter_by(**owner))
+        token, now = secrets.token_hex(32), time.time()
+        before = table.c.scopes.contains(Scope.ADMIN.value)
+        connection.execute(table.update().where(valid, before).values(revoked_at=now))
         connection.execute(
-            table.insert(),
-            {"sha256": _sha256(token), "uid": os.geteuid(), "created_at": time.time(), **owner},
+            table.insert().values(
+                sha256=_sha256(token),
+                user_name=_user_name(os.geteuid()),
+                uid=os.geteuid(),
+                scopes=" ".join(Scope),
+                created_at=now,
+            )
         )
         owner_file.unlink(missing_ok=True)
         owner_file.touch(mode=0o600, exist_ok=False)
         owner_file.write_text(f"{token}\n")
-    return {
-        row.sha256: Principal(
-            row.user_name, frozenset(map(Scope, row.scopes.split())), listed_account(row.uid)
+    tokens = Tokens()
+    for row in connection.execute(table.select()):
+        if row.revoked_at:
+            tokens.revoked[token_id(row.sha256)] = row.revoked_at
+        else:
+            scopes = frozenset(map(Scope, row.scopes.split()))
+            tokens.holders[row.sha256] = Principal(
+                row.user_name, scopes, listed_account(row.uid), row.project, row.expires_at
+            )
+    return tokens
+
+
+def vet_user(user: str) -> None:
+    """For a name that a caller gives. The kernel's are taken as they come."""
+    if not _USER_NAME.fullmatch(user):
+        raise InvalidRequest(
+            f"{user!r} is no name for a user; use up to 64 letters, digits, . _ @ and -"
         )
-        for row in connection.execute(table.select())
-    }
 
 
 def _unix_peer(connection: socket.socket) -> Principal:
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _UCRED.size)
     _, uid, gid = _UCRED.unpack(credentials)
-    owner = os.geteuid()
-    if owner != 0 and uid not in (0, owner):
-        raise PermissionDenied(
-            f"this cluster is {_user_name(owner)}'s own; start yours with `dsec up`"
-        )
     try:
         packed = connection.getsockopt(socket.SOL_SOCKET, _SO_PEERGROUPS, _MAX_OPTION_BYTES)
         groups = tuple(array("I", packed))
     except OSError:  # More groups than fit.
         groups = tuple(os.getgrouplist(_user_name(uid), gid))
-    scopes = frozenset(Scope if uid in (0, owner) else [Scope.JOBS])
-    return Principal(_user_name(uid), scopes, Account(uid=uid, gid=gid, groups=groups))
+    return unix_principal(uid, Account(uid=uid, gid=gid, groups=groups))
+
+
+def unix_principal(uid: int, account: Account | None) -> Principal:
+    owner = os.geteuid()
+    if owner != 0 and uid not in (0, owner):
+        raise PermissionDenied(
+            f"this cluster is {_user_name(owner)}'s own; start yours with `dsec up`"
+        )
+    scopes = frozenset(Scope if uid in (0, owner) else [Scope.JOBS, Scope.MANAGE])
+    return Principal(_user_name(uid), scopes, account)
 
 
 def listed_account(uid: int | None) -> Account | None:

@@ -17,6 +17,7 @@ from dsec.dsecctld.identity import load_tokens
 from dsec.dsecctld.images.building import run_builds
 from dsec.dsecctld.images.snapshots import answer_sandboxes
 from dsec.dsecctld.images.waiting import resume
+from dsec.dsecctld.projects.stored import load_projects
 from dsec.dsecctld.recovery import recover
 from dsec.dsecctld.routes import build_app
 from dsec.dsecctld.watchdog import watch_nodes
@@ -60,6 +61,7 @@ async def serve(home: Home) -> None:
         gc.freeze()
         gc.enable()
         ctl.tokens = tokens
+        ctl.projects = await database.read(load_projects)
         await resume(ctl)
         await _listen(ctl)
     finally:

@@ -1,17 +1,20 @@
-"""Hands out tickets, by which a caller reaches a live sandbox on its node."""
+"""Hands out tickets, by which a caller reaches a live sandbox on its node, and takes them back."""
 
 import time
+from collections.abc import Iterable
 from datetime import UTC, datetime
 
+from dsec import link
 from dsec.api import Ticket
 from dsec.dsecctld.controller import Controller
-from dsec.dsecctld.identity import Caller, holder
+from dsec.dsecctld.identity import Caller, check_still_valid, token_id
 from dsec.dsecctld.peers import ticket_key
+from dsec.dsecctld.projects.view import View
 from dsec.scheduler.model import Attempt
 from dsec.tickets import sign_ticket
 
 # So long may the controller be away before a client loses a sandbox that it has just opened.
-_TICKET_S = 12 * 3600
+TICKET_S = 12 * 3600
 
 
 def node_url(ctl: Controller, caller: Caller, attempt: Attempt) -> str:
@@ -21,11 +24,21 @@ def node_url(ctl: Controller, caller: Caller, attempt: Attempt) -> str:
 
 
 def ticket_for(ctl: Controller, caller: Caller, attempt: Attempt) -> Ticket | None:
-    """The caller must be one who may touch the attempt's job."""
-    if caller.token_sha256:  # It may have been revoked while the request waited.
-        holder(ctl.tokens, caller.token_sha256)
-    if not (url := node_url(ctl, caller, attempt)):
+    """None for a caller who can't reach the node, or may not enter the job."""
+    check_still_valid(ctl.tokens, caller)
+    principal, url = caller.principal, node_url(ctl, caller, attempt)
+    if not (url and View.of(ctl.projects, principal).enters(ctl.jobs[attempt.id.job_id].header)):
         return None
-    expires_at = int(time.time()) + _TICKET_S
-    token = sign_ticket(ticket_key(ctl.secret, attempt.node.name), attempt.id, expires_at)
+    expires_at = int(min(time.time() + TICKET_S, principal.expires_at or float("inf")))
+    key = ticket_key(ctl.secret, attempt.node.name)
+    token = sign_ticket(key, attempt.id, expires_at, token_id(caller.token_sha256))
     return Ticket(url=url, token=token, expires_at=datetime.fromtimestamp(expires_at, UTC))
+
+
+def tell_nodes(ctl: Controller, nodes: Iterable[str]) -> None:
+    """Which tokens' tickets to refuse. One that is away is told when it joins."""
+    long_ago = time.time() - TICKET_S
+    ids = frozenset(each for each, at in ctl.tokens.revoked.items() if at > long_ago)
+    for node in nodes:
+        if ids and (outbox := ctl.peers[node].outbox):
+            outbox.put(link.Revoked(token_ids=ids))
