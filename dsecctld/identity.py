@@ -187,6 +187,10 @@ def unix_principal(uid: int, account: Account | None) -> Principal:
     return Principal(_user_name(uid), scopes, account)
 
 
+def is_admin_user(user: str) -> bool:
+    return user in (_user_name(0), _user_name(os.geteuid()))
+
+
 def listed_account(uid: int | None) -> Account | None:
     if uid is None:
         return None

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from dsec.api import Quota, Resource, Role
 from dsec.config import Config
-from dsec.dsecctld.identity import Principal, Scope
+from dsec.dsecctld.identity import Principal, Scope, is_admin_user
 from dsec.errors import Conflict, InvalidRequest, NotFound, PermissionDenied
 from dsec.spec import DEFAULT_PROJECT
 from dsec.units import format_size
@@ -113,9 +113,26 @@ class Projects:
             if principal.is_admin:
                 raise NotFound(f"there is no project {name!r}; {hint}")
             raise PermissionDenied(f"{principal.user} is in no project {name!r}; {hint}")
-        if self.leaving and self.leaving & {(name, None), (name, principal.user)}:
-            raise Conflict(f"the project {name}, or your place in it, is being removed")
+        self._check_not_leaving(principal.user, name)
         return self.by_name[name].name
+
+    def check_may_run(self, user: str, name: str) -> None:
+        """For a job that is to run again, whoever asks for that."""
+        if name not in self.by_name:
+            raise Conflict(f"the project {name} has been removed; submit the job anew")
+        if not (self.role_of_user(user, name) or is_admin_user(user)):
+            raise Conflict(f"{user} is no longer in the project {name}; submit the job anew")
+        self._check_not_leaving(user, name)
+
+    def _check_not_leaving(self, user: str, name: str) -> None:
+        if self.leaving and self.leaving & {(name, None), (name, user)}:
+            raise Conflict(f"the project {name}, or {user}'s place in it, is being removed")
+
+    def may_steer(self, principal: Principal, user: str, name: str) -> bool:
+        """What that user has in that project."""
+        if principal.may_touch(user):
+            return is_within(name, principal.project or name)
+        return self.role(principal, name) == "manager"
 
     def allowed_qos(self, name: str, config: Config) -> list[str]:
         lists = [project.qos for project in self.upwards(name) if project.qos]
