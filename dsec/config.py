@@ -187,7 +187,7 @@ def load_config(path: Path) -> Config:
     try:
         raw = path.read_bytes()
         encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        text = raw.decode(encoding)
+        text = re.sub("\r\n?", "\n", raw.decode(encoding))
         sections = checked_sections(tomllib.loads(text), Config)
         config = msgspec.convert(_over_defaults(sections), Config)
         _check_names(config)

@@ -90,7 +90,8 @@ def explain_syntax(error: tomllib.TOMLDecodeError, text: str) -> str:
             return f'line {number}: put it in quotes: {setting[1]} = "{setting[2]}"'
     if hosts := re.fullmatch(r"\s*\[nodes\.([\w.,-]*[\[,][^\s\"']*)\]\s*(#.*)?", lines[number - 1]):
         return f"line {number}: put the nodes in quotes: {header_of('nodes', hosts[1])}"
-    return str(error)
+    # Escaped, so that a no-break space or a curly quote shows.
+    return f"{error}: {lines[number - 1][:100]!a}"
 
 
 def _value(key: str, value: object, kind: Any) -> object:

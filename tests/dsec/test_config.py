@@ -12,7 +12,7 @@ def test_without_a_file_every_setting_has_its_default(tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 def test_sizes_and_times_are_read_however_the_file_was_saved(tmp_path, encoding, line_end):
     path = tmp_path / "dsec.toml"
     path.write_bytes(SETTINGS.replace("\n", line_end).encode(encoding))
@@ -37,6 +37,7 @@ def test_sizes_and_times_are_read_however_the_file_was_saved(tmp_path, encoding,
         ("cpus = 2", "`cpus` belongs under [defaults]"),
         ('[node]\nlisten = "6817"', "[node] listen: '6817' is not HOST:PORT"),
         ("\n[limits", "table declaration"),
+        ("[defaults]\ncpus =\xa02", "'cpus =\\xa02'"),
         ("[qos.high]\npriorty = 1", "[qos.high] has no setting `priorty`; it has priority"),
         ("[qos]\npriority = 1", "`priority` belongs under [qos.NAME]"),
         ("[qos]\nurgent = 1", "`urgent` needs a section of its own, [qos.urgent]"),
