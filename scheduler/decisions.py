@@ -32,7 +32,24 @@ class Withdraw:
 
 @dataclass(slots=True)
 class Stop:
-    """Record why the attempt is being stopped, and tell its node."""
+    """Record why the attempt is being stopped, and tell its node.
+
+    One that is preempted has the grace time of its QoS.
+    """
+
+    attempt: Attempt
+
+
+@dataclass(slots=True)
+class Pause:
+    """Have the node pause it as preempted. There is nothing to record: the node remembers."""
+
+    attempt: Attempt
+
+
+@dataclass(slots=True)
+class Resume:
+    """A preempted attempt has its room again. Tell its node."""
 
     attempt: Attempt
 
@@ -105,6 +122,8 @@ Decision = (
     | RecordStart
     | Withdraw
     | Stop
+    | Pause
+    | Resume
     | Conclude
     | Forget
     | Recall
