@@ -22,7 +22,7 @@ def schedule() -> None:
 @click.option("-h", "--noheader", is_flag=True, help="Print only the schedules' lines.")
 @json_option
 def list_schedules(noheader: bool, as_json: bool) -> None:
-    """List your schedules or, as the cluster's owner or root, everyone's.
+    """List your schedules, and those in the projects that you manage.
 
     NEXT and LAST are in your time zone. ERROR says why the last firing submitted nothing.
 

@@ -12,6 +12,7 @@ from dsec.dsecctld.journal import Journal
 from dsec.dsecctld.peers import Peer
 from dsec.dsecctld.projects.tree import Projects
 from dsec.dsecctld.recent import Recent
+from dsec.dsecctld.timers.clock import Clock
 from dsec.dsecctld.watchers import Watchers
 from dsec.home import Home
 from dsec.scheduler.cluster import Cluster
@@ -35,6 +36,7 @@ class Controller:
     watchers: Watchers
 
     catalog: Catalog = field(default_factory=Catalog)
+    clock: Clock = field(default_factory=Clock)
 
     # Held by whatever may end a task, so that a holder can read ended tasks and miss none.
     ending: asyncio.Lock = field(default_factory=asyncio.Lock)

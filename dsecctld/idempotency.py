@@ -14,7 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from sqlalchemy import Connection, bindparam, select
 
-from dsec.api import Creation, Import, Submission
+from dsec.api import Creation, Import, Scheduling, Submission
 from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.db.changes import Values
 from dsec.dsecctld.db.database import chunks
@@ -82,6 +82,9 @@ def once(
 
 def _sha256(request: Struct) -> str:
     digest = hashlib.sha256(type(request).__name__.encode())
+    if isinstance(request, Scheduling):
+        digest.update(_encode((request.cron, request.time_zone)))
+        request = request.submission
     if isinstance(request, Submission):  # In pieces, or its rows would be in memory twice.
         for rows in chunks(request.rows):
             digest.update(_encode(rows))

@@ -20,6 +20,7 @@ from dsec.dsecctld.images.waiting import resume
 from dsec.dsecctld.projects.stored import load_projects
 from dsec.dsecctld.recovery import recover
 from dsec.dsecctld.routes import build_app
+from dsec.dsecctld.timers.running import run_timers
 from dsec.dsecctld.watchdog import watch_nodes
 from dsec.home import Home, own_home
 from dsec.serving import serving
@@ -85,6 +86,7 @@ async def _listen(ctl: Controller) -> None:
         group.create_task(watch_nodes(ctl))
         group.create_task(run_builds(ctl))
         group.create_task(answer_sandboxes(ctl))
+        group.create_task(run_timers(ctl))
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from dsec.dsecctld.identity import Caller
 from dsec.dsecctld.selection import find_task
 from dsec.dsecctld.task_info import TASK_ROWS
 from dsec.dsecctld.tickets import node_url, ticket_for
+from dsec.dsecctld.timers.expired import output_expired
 from dsec.errors import NotFound
 from dsec.ids import AttemptId
 from dsec.link import KeptOutput
@@ -51,6 +52,8 @@ async def read_output(ctl: Controller, caller: Caller, query: OutputQuery) -> Ou
         if query.attempt:
             ended = ended.where(attempts.c.number == query.attempt)
         if row := connection.execute(ended).first():
+            if row[1] is None:
+                raise output_expired(job.id_of(query.index))
             kept = msgpack.decode(row[1], type=KeptOutput)
             return _chunk(FolderStore(ctl.home.store), query, row.number, kept)
         task = _task_row(connection, query)
@@ -70,6 +73,11 @@ async def read_collected(ctl: Controller, caller: Caller, task: TaskRef) -> web.
         row = _task_row(connection, task)
         if row is None or not row.collected_files:
             raise NotFound(f"task {job.id_of(task.index)} has no collected files")
+        kept = select(attempts.c.stdout.is_not(None)).filter_by(
+            job_id=job.id, task_index=task.index, number=row.attempts
+        )
+        if not connection.scalar(kept):
+            raise output_expired(job.id_of(task.index))
         key = collected_key(AttemptId(job.id, task.index, row.attempts))
         return FolderStore(ctl.home.store).open(key)
 

@@ -27,6 +27,7 @@ from dsec.dsecctld.quiesce import quiesce
 from dsec.dsecctld.sandboxes import list_sandboxes, wait_for_ready
 from dsec.dsecctld.steer import steer
 from dsec.dsecctld.submit import submit
+from dsec.dsecctld.timers.schedules import add_schedule, list_schedules, remove_schedule
 from dsec.dsecctld.tokens import issue_token, list_tokens, revoke_tokens
 from dsec.serving import add_put_route, add_route, new_app
 
@@ -83,5 +84,8 @@ def build_app(ctl: Controller) -> web.Application:
     serve(api.BUILD, show_build)
     serve(api.BUILT_FILE, read_built_file)
     serve(api.SNAPSHOT, once(snapshot, api.SnapshotInfo))
+    serve(api.ADD_SCHEDULE, once(add_schedule, api.ScheduleInfo))
+    serve(api.SCHEDULES, list_schedules)
+    serve(api.REMOVE_SCHEDULE, once(remove_schedule, api.Nothing))
     app.router.add_get(link.PATH, node_link)
     return app

@@ -13,6 +13,7 @@ from dsec.dsecctld.db.database import chunks
 from dsec.dsecctld.db.tables import jobs
 from dsec.dsecctld.identity import Principal
 from dsec.dsecctld.jobs import Header, LiveJob
+from dsec.dsecctld.timers.expired import IS_KEPT, no_such_job
 from dsec.errors import InvalidRequest, LimitExceeded, NotFound, PermissionDenied
 from dsec.ids import parse_selectors, task_id
 from dsec.indices import IndexSet
@@ -54,7 +55,7 @@ class Selection:
         if ended := [job_id for job_id in ids if job_id not in owners]:
             owners |= await ctl.database.read(lambda connection: _owners(connection, ended))
         for job_id in ids:
-            _check_access(principal, job_id, owners.get(job_id))
+            _check_access(ctl, principal, job_id, owners.get(job_id))
         users = frozenset(wanted.users) or None
         if not principal.is_admin or (own and not (ids or users)):
             users = frozenset(wanted.users or [principal.user]) & {principal.user}
@@ -119,12 +120,12 @@ class Selection:
 
 async def find_job(ctl: Controller, principal: Principal, job_id: int) -> Header:
     def read(connection: Connection) -> Header | None:
-        row = connection.execute(jobs.select().where(jobs.c.id == job_id)).first()
+        row = connection.execute(jobs.select().where(jobs.c.id == job_id, IS_KEPT)).first()
         return Header.from_row(row) if row else None
 
     live = ctl.jobs.get(job_id)
     header = live.header if live else await ctl.database.read(read)
-    _check_access(principal, job_id, header.user if header else None)
+    _check_access(ctl, principal, job_id, header.user if header else None)
     assert header
     return header
 
@@ -144,9 +145,9 @@ def parse_cursor(cursor: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
-def _check_access(principal: Principal, job_id: int, owner: str | None) -> None:
+def _check_access(ctl: Controller, principal: Principal, job_id: int, owner: str | None) -> None:
     if owner is None:
-        raise NotFound(f"there is no job {job_id}")
+        raise no_such_job(ctl, job_id)
     if not principal.may_touch(owner):
         raise PermissionDenied(f"job {job_id} belongs to another user")
 
@@ -171,7 +172,7 @@ def _union(sets: list[IndexSet]) -> IndexSet:
 
 
 def _owners(connection: Connection, ids: list[int]) -> dict[int, str]:
-    query = select(jobs.c.id, jobs.c.user_name)
+    query = select(jobs.c.id, jobs.c.user_name).where(IS_KEPT)
     return {
         row.id: row.user_name
         for chunk in chunks(ids)

@@ -16,7 +16,15 @@ from sqlalchemy import Connection, bindparam, select
 from dsec.api import UNNAMED_KEPT_S, Freed, Nothing
 from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.db.database import chunks
-from dsec.dsecctld.db.tables import build_users, builds, job_stacks, jobs, names, uploads
+from dsec.dsecctld.db.tables import (
+    build_users,
+    builds,
+    job_stacks,
+    jobs,
+    names,
+    schedule_uploads,
+    uploads,
+)
 from dsec.dsecctld.identity import Caller
 from dsec.dsecctld.images.names import upload_of
 from dsec.dsecctld.images.pins import decode_pin
@@ -42,6 +50,10 @@ class _Needed:
 
 
 async def collect_garbage(ctl: Controller, caller: Caller, request: Nothing) -> Freed:
+    return await collect(ctl)
+
+
+async def collect(ctl: Controller) -> Freed:
     store = FolderStore(ctl.home.store)
     async with ctl.catalog.sweeping:
         async with ctl.catalog.lock:
@@ -98,6 +110,7 @@ def _add_stored_needs(needed: _Needed, now: float, connection: Connection) -> No
     )
     fresh = select(uploads.c.digest).where(uploads.c.fresh_until > now)
     needed.uploads.update(connection.scalars(files), connection.scalars(fresh))
+    needed.uploads.update(connection.scalars(select(schedule_uploads.c.digest)))
 
 
 def _forget_the_rest(needed: _Needed, now: float, connection: Connection) -> None:

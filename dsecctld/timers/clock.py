@@ -27,6 +27,8 @@ class Clock:
     def __init__(self) -> None:
         self._scheduler = AsyncIOScheduler(timezone=UTC, job_defaults={"misfire_grace_time": None})
         self._rung: asyncio.Queue[tuple[str, Action]] = asyncio.Queue()
+        # Schedules fire in turn, or all of a midnight's submissions would be in memory at once.
+        self.firing = asyncio.Lock()
 
     def set(self, name: str, at: float, action: Action) -> None:
         self._scheduler.add_job(

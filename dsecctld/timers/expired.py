@@ -1,6 +1,11 @@
 """What a caller is told of things that retention has deleted."""
 
+from dsec.dsecctld.controller import Controller
+from dsec.dsecctld.db.tables import jobs
 from dsec.errors import NotFound
+
+# Retention empties a job's indices before it deletes any of its rows.
+IS_KEPT = jobs.c.indices != ""
 
 
 def output_expired(task: str) -> NotFound:
@@ -10,5 +15,7 @@ def output_expired(task: str) -> NotFound:
     )
 
 
-def job_expired(job_id: int) -> NotFound:
-    return NotFound(f"there is no job {job_id} any more: it has expired (retention.history_s)")
+def no_such_job(ctl: Controller, job_id: int) -> NotFound:
+    if ctl.config.retention.history_s and 0 < job_id <= ctl.last_job_id:
+        return NotFound(f"there is no job {job_id} any more: it has expired (retention.history_s)")
+    return NotFound(f"there is no job {job_id}")
