@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -86,6 +87,17 @@ class Qos(Section, frozen=True):
     grace_s: Annotated[float, Meta(ge=0, le=86400)] = 10
 
 
+class Priority(Section, frozen=True):
+    """What orders the jobs of one QoS."""
+
+    # Points for each day of waiting.
+    age_per_day: Annotated[int, Meta(ge=0, le=10**9)] = 200
+    # Points for the user who is furthest below a fair share.
+    fair_share_weight: Annotated[int, Meta(ge=0, le=10**9)] = 10_000
+    # Past usage counts half after this long.
+    half_life_s: Annotated[float, Meta(ge=1, le=10**9)] = 24 * 3600
+
+
 class Retention(Section, frozen=True):
     """Counted from a job's end. Zero keeps for ever, or never collects."""
 
@@ -155,6 +167,7 @@ class Config(Section, frozen=True):
     defaults: Defaults = Defaults()
     limits: Limits = Limits()
     registry: RegistryConfig = RegistryConfig()
+    priority: Priority = Priority()
     retention: Retention = Retention()
     # By a host list each.
     nodes: dict[str, NodeTraits] = {}
@@ -215,6 +228,7 @@ def _over_defaults(sections: dict[str, Any]) -> dict[str, Any]:
     return sections | {"qos": qos, "partitions": partitions}
 
 
+@lru_cache(maxsize=1024)
 def _hosts(text: str) -> frozenset[str]:
     import hostlist  # Few clusters name nodes, and every command that starts one loads this file.
 
