@@ -6,52 +6,26 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from sqlalchemy import Connection, bindparam, select
-
 from dsec.api import MAX_CREATION_SANDBOXES, Created, Creation, ErrorReply
 from dsec.config import Config
 from dsec.dsecctld.controller import Controller
-from dsec.dsecctld.db.database import chunks
-from dsec.dsecctld.db.tables import attempts, sandbox_keys, tasks
 from dsec.dsecctld.idempotency import Receipt
-from dsec.dsecctld.identity import Caller, Principal
+from dsec.dsecctld.identity import Caller, Principal, check_still_valid
 from dsec.dsecctld.images.pinning import pinning
 from dsec.dsecctld.images.pins import Pin
 from dsec.dsecctld.interactive import Common, VettedTask, add_job, terms_of, vet_task
 from dsec.dsecctld.jobs import LiveJob
+from dsec.dsecctld.keys import Key, find_taken, keys_of
 from dsec.dsecctld.room import check_queue_has_room, check_some_node_could, queue_refusal
 from dsec.errors import Conflict, DSecError, InvalidRequest, LimitExceeded, StorageFailed
 from dsec.scheduler.jobs import on_cancel
-from dsec.spec import DEFAULT_PROJECT, InteractiveSpec
+from dsec.spec import InteractiveSpec
 from dsec.stacks import StackNames
-from dsec.states import State
-
-# A key is taken unless its task has ended without a start.
-_TAKEN_KEYS = (
-    select(sandbox_keys.c.key, sandbox_keys.c.task_id)
-    .select_from(sandbox_keys)
-    .outerjoin(
-        tasks,
-        (tasks.c.job_id == sandbox_keys.c.job_id)
-        & (tasks.c.task_index == sandbox_keys.c.task_index),
-    )
-    .outerjoin(
-        attempts,
-        (attempts.c.job_id == tasks.c.job_id)
-        & (attempts.c.task_index == tasks.c.task_index)
-        & (attempts.c.number == tasks.c.final_attempt),
-    )
-    .where(
-        sandbox_keys.c.user_name == bindparam("user"),
-        sandbox_keys.c.key.in_(bindparam("keys", expanding=True)),
-        tasks.c.state.is_(None)
-        | (tasks.c.state == State.PENDING.value)
-        | attempts.c.started_at.is_not(None),
-    )
-)
 
 # A spec as it will run, or why it won't.
 _Verdict = VettedTask | DSecError
+# The project and the QoS, by those that were asked for.
+_Choices = dict[tuple[str | None, str | None], tuple[str, str] | DSecError]
 
 
 @dataclass(slots=True)
@@ -72,21 +46,22 @@ async def create(
     ctl: Controller, caller: Caller, request: Creation, receipt: Receipt
 ) -> list[Created]:
     _check_shape(ctl, request)
-    vet = partial(_vet, request.specs, ctl.config)
+    vet = partial(_vet, request.specs, _choose(ctl, caller.principal, request.specs), ctl.config)
     specs = _that_could_run(ctl, vet() if caller.is_brief else await asyncio.to_thread(vet))
     stacks = dict.fromkeys(spec.names for spec in specs if isinstance(spec, VettedTask))
     async with pinning(ctl, caller.principal.user, stacks, request.credentials) as pins:
         specs = [_pinned(spec, pins) for spec in specs]
-        if keys := {wanted.key for wanted in request.sandboxes if wanted.key}:
+        keys = keys_of(ctl.projects, caller.principal, request)
+        if any(keys):
             # With the lock held and the journal settled, no key is taken or freed unseen.
             async with ctl.ending:
                 await ctl.journal.settle()
                 ctl.journal.check_writable()
-                read = partial(_taken_keys, caller.principal.user, keys)
+                read = partial(find_taken, caller.principal.user, keys)
                 taken = await ctl.database.read(read, brief=caller.is_brief)
-                reply, jobs = _enqueue(ctl, caller.principal, request, specs, taken)
+                reply, jobs = _enqueue(ctl, caller, request, specs, keys, taken)
         else:
-            reply, jobs = _enqueue(ctl, caller.principal, request, specs, {})
+            reply, jobs = _enqueue(ctl, caller, request, specs, keys, {})
     try:
         await ctl.journal.commit(receipt(reply))
     except StorageFailed:
@@ -116,10 +91,22 @@ def _check_shape(ctl: Controller, request: Creation) -> None:
         )
 
 
-def _vet(specs: list[InteractiveSpec], config: Config) -> list[_Verdict]:
-    def vet(spec: InteractiveSpec) -> _Verdict:
+def _choose(ctl: Controller, principal: Principal, specs: list[InteractiveSpec]) -> _Choices:
+    def choose(name: str | None, qos: str | None) -> tuple[str, str] | DSecError:
         try:
-            return vet_task(spec, spec.project or DEFAULT_PROJECT, config)
+            project = ctl.projects.choose(principal, name)
+            return project, ctl.projects.choose_qos(project, qos, ctl.config)
+        except DSecError as error:
+            return error
+
+    return {asked: choose(*asked) for asked in {(spec.project, spec.qos) for spec in specs}}
+
+
+def _vet(specs: list[InteractiveSpec], choices: _Choices, config: Config) -> list[_Verdict]:
+    def vet(spec: InteractiveSpec) -> _Verdict:
+        chosen = choices[spec.project, spec.qos]
+        try:
+            return chosen if isinstance(chosen, DSecError) else vet_task(spec, *chosen, config)
         except DSecError as error:
             return error
 
@@ -136,6 +123,12 @@ def _that_could_run(ctl: Controller, specs: list[_Verdict]) -> list[_Verdict]:
             refusals[kind] = None
             try:
                 check_some_node_could(ctl.cluster.nodes, terms_of(task.common, size).needs)
+                ctl.projects.check_fits(
+                    task.common.project,
+                    sandboxes=1,
+                    cpu_millis=size.cpu_millis,
+                    memory_bytes=size.memory_bytes,
+                )
             except DSecError as error:
                 refusals[kind] = error
         return refusals[kind] or task
@@ -150,30 +143,27 @@ def _pinned(spec: _Verdict, pins: dict[StackNames, Pin | DSecError]) -> _Verdict
     return spec._replace(pin=pin) if isinstance(pin, Pin) else pin
 
 
-def _taken_keys(user: str, keys: set[str], connection: Connection) -> dict[str, str]:
-    return {
-        key: task_id
-        for chunk in chunks(keys)
-        for key, task_id in connection.execute(_TAKEN_KEYS, {"user": user, "keys": chunk})
-    }
-
-
 def _enqueue(
     ctl: Controller,
-    owner: Principal,
+    caller: Caller,
     request: Creation,
     specs: list[_Verdict],
-    taken: dict[str, str],
+    keys: list[Key | None],
+    taken: dict[Key, str],
 ) -> tuple[list[Created], list[LiveJob]]:
     ctl.journal.check_writable()
-    answers, new = _sort_out(ctl, request, specs, taken)
+    answers, new = _sort_out(ctl, request, specs, keys, taken)
+    # Pinning may have taken long.
+    check_still_valid(ctl.tokens, caller)
+    for common in new:
+        ctl.projects.choose(caller.principal, common.project)
     if request.together and new:
         _check_together(request, answers, list(new))
         check_queue_has_room(ctl, jobs=1, tasks=sum(len(job.tasks) for job in new.values()))
     jobs = {
         common: add_job(
             ctl,
-            owner,
+            caller.principal,
             job.tasks,
             job.keys,
             is_array=request.together or len(job.tasks) > 1,
@@ -190,18 +180,22 @@ def _enqueue(
 
 
 def _sort_out(
-    ctl: Controller, request: Creation, specs: list[_Verdict], taken: dict[str, str]
+    ctl: Controller,
+    request: Creation,
+    specs: list[_Verdict],
+    keys: list[Key | None],
+    taken: dict[Key, str],
 ) -> tuple[list[Created | _NewTask], dict[Common, _NewJob]]:
     answers: list[Created | _NewTask] = []
     new: dict[Common, _NewJob] = {}
-    new_keys: dict[str, _NewTask] = {}
+    new_keys: dict[Key, _NewTask] = {}
     count = 0
-    for wanted in request.sandboxes:
+    for wanted, key in zip(request.sandboxes, keys, strict=True):
         spec = specs[wanted.spec]
-        if wanted.key in taken:
-            answers.append(Created(id=taken[wanted.key], existed=True))
-        elif wanted.key in new_keys:
-            answers.append(new_keys[wanted.key]._replace(existed=True))
+        if key in taken:
+            answers.append(Created(id=taken[key], existed=True))
+        elif key in new_keys:
+            answers.append(new_keys[key]._replace(existed=True))
         elif isinstance(spec, DSecError):
             if request.together:
                 raise spec
@@ -213,8 +207,8 @@ def _sort_out(
         else:
             job = new.get(spec.common) or new.setdefault(spec.common, _NewJob())
             answers.append(task := _NewTask(spec.common, len(job.tasks)))
-            if wanted.key:
-                new_keys[wanted.key], job.keys[wanted.key] = task, task.task_index
+            if key:
+                new_keys[key], job.keys[wanted.key] = task, task.task_index
             job.tasks.append(spec)
             count += 1
     return answers, new

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from msgspec import msgpack
 from msgspec.structs import replace
 
+from dsec import constraints
 from dsec.config import Config
 from dsec.dsecctld import standing
 from dsec.dsecctld.controller import Controller
@@ -47,16 +48,17 @@ class VettedTask(NamedTuple):
     pin: Pin = Pin()
 
 
-def vet_task(given: InteractiveSpec, project: str, config: Config) -> VettedTask:
+def vet_task(given: InteractiveSpec, project: str, qos: str, config: Config) -> VettedTask:
     """It may run in a thread."""
     defaults = config.defaults
     check_toolkits(given.toolkits, config.limits)
     check_strings((), given.env)
     check_labels(given.labels)
+    constraints.check(given.constraint)
     partitions = standing.vet_partitions(given.partitions, config)
     common = Common(
         project,
-        standing.vet_qos(given.qos, config),
+        qos,
         given.latency_class,
         partitions,
         given.constraint,
@@ -81,7 +83,7 @@ def vet_task(given: InteractiveSpec, project: str, config: Config) -> VettedTask
         idle_pause_s=_or_default(given.idle_pause_s, defaults.idle_pause_s),
         paused_stop_s=_or_default(given.paused_stop_s, defaults.paused_stop_s),
         project=project,
-        qos=common.qos,
+        qos=qos,
         partitions=partitions,
     )
     names = StackNames(image=spec.image, workspace=spec.workspace, toolkits=spec.toolkits)
@@ -151,6 +153,7 @@ def add_job(
     rows.keys = [
         {
             "user_name": owner.user,
+            "project": header.project,
             "key": key,
             "job_id": header.id,
             "task_index": index,

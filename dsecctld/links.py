@@ -15,6 +15,7 @@ from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.dispatch import dispatch, send
 from dsec.dsecctld.images import building, snapshots
 from dsec.dsecctld.peers import Outbox, Peer, ticket_key
+from dsec.dsecctld.tickets import tell_nodes
 from dsec.errors import StorageFailed
 from dsec.scheduler import attempts, nodes
 from dsec.scheduler.decisions import Decision, Forget
@@ -143,6 +144,7 @@ def _join(ctl: Controller, hello: link.Hello, outbox: Outbox) -> None:
             lease_s=timeout_s * 2 / 3,
         )
     )
+    tell_nodes(ctl, [name])
     if hello.cluster_id != ctl.cluster_id:
         ctl.journal.record(Forget(name, attempt) for attempt in hello.attempts)
         hello = peer.hello

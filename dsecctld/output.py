@@ -13,6 +13,7 @@ from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.db.database import AnyRow
 from dsec.dsecctld.db.tables import attempts, tasks
 from dsec.dsecctld.identity import Caller
+from dsec.dsecctld.projects.view import View
 from dsec.dsecctld.selection import find_task
 from dsec.dsecctld.task_info import TASK_ROWS
 from dsec.dsecctld.tickets import node_url, ticket_for
@@ -31,6 +32,7 @@ CHUNK_BYTES = MIB
 
 async def read_output(ctl: Controller, caller: Caller, query: OutputQuery) -> OutputChunk:
     job = await find_task(ctl, caller.principal, query)
+    View.of(ctl.projects, caller.principal).check_enters(job)
     await ctl.watchers.wait(job.id, lambda: _has_output(ctl, caller, query), query.wait_s)
     if running := _running(ctl, query):
         return OutputChunk(
@@ -68,6 +70,7 @@ async def read_output(ctl: Controller, caller: Caller, query: OutputQuery) -> Ou
 
 async def read_collected(ctl: Controller, caller: Caller, task: TaskRef) -> web.StreamResponse:
     job = await find_task(ctl, caller.principal, task)
+    View.of(ctl.projects, caller.principal).check_enters(job)
 
     def open_archive(connection: Connection) -> IO[bytes]:
         row = _task_row(connection, task)

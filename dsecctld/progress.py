@@ -13,6 +13,7 @@ from dsec.dsecctld.db.tables import definitions, jobs, manifest_rows, tasks
 from dsec.dsecctld.identity import Caller
 from dsec.dsecctld.jobs import Header, Tally
 from dsec.dsecctld.listing import moment
+from dsec.dsecctld.projects.view import View
 from dsec.dsecctld.selection import find_job
 from dsec.dsecctld.task_info import (
     PAGE_BYTES,
@@ -51,11 +52,14 @@ async def show_job(ctl: Controller, caller: Caller, request: JobRef) -> JobInfo:
     row = await ctl.database.read(lambda connection: connection.execute(query).first())
     if row is None:
         raise StorageFailed(f"job {job.id} is not yet on disk: {ctl.journal.failure}")
+    spec = replace(msgpack.decode(row.spec, type=JobSpec), env={})
+    if not View.of(ctl.projects, caller.principal).enters(job):
+        spec = replace(spec, script=b"", args=())
     return JobInfo(
         job_id=job.id,
         user=job.user,
         project=job.project,
-        spec=replace(msgpack.decode(row.spec, type=JobSpec), env={}),
+        spec=spec,
         manifest_columns=msgpack.decode(row.manifest_columns, type=list[str]),
         task_count=len(job.indices),
         states=(await _progress(ctl, job)).states,

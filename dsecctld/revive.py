@@ -79,6 +79,8 @@ async def find_ended(
     check_queue_has_room(ctl, jobs=len(ended_jobs), tasks=task_count)
     revivals = [(loaded.get(job_id) or ctl.jobs[job_id], found[job_id]) for job_id in found]
     pins = await pin_again(ctl, [(job, revival.attempts) for job, revival in revivals])
+    for job, _ in revivals:
+        ctl.projects.check_may_run(job.header.user, job.header.project)
     for job_id in pins:
         found[job_id].pins = pins[job_id]
     return revivals

@@ -1,11 +1,11 @@
 """Which jobs and tasks a request means, among those that its caller may touch."""
 
 import re
-from collections.abc import Generator
+from collections.abc import Collection, Generator
 from dataclasses import dataclass
 from typing import Self
 
-from sqlalchemy import ColumnElement, Connection, select
+from sqlalchemy import ColumnElement, Connection
 
 from dsec.api import TaskFilter, TaskRef
 from dsec.dsecctld.controller import Controller
@@ -13,8 +13,10 @@ from dsec.dsecctld.db.database import chunks
 from dsec.dsecctld.db.tables import jobs
 from dsec.dsecctld.identity import Principal
 from dsec.dsecctld.jobs import Header, LiveJob
+from dsec.dsecctld.projects.tree import lineage
+from dsec.dsecctld.projects.view import View
 from dsec.dsecctld.timers.expired import IS_KEPT, no_such_job
-from dsec.errors import InvalidRequest, LimitExceeded, NotFound, PermissionDenied
+from dsec.errors import InvalidRequest, LimitExceeded, NotFound
 from dsec.ids import parse_selectors, task_id
 from dsec.indices import IndexSet
 from dsec.states import State
@@ -26,12 +28,14 @@ _CURSOR = re.compile(r"(\d{1,18})_(\d{1,9})", re.ASCII)
 
 @dataclass(frozen=True, slots=True)
 class Selection:
+    view: View
     # None is any. In `ids`, it stands for all the tasks of that job.
     ids: dict[int, IndexSet | None] | None
     users: frozenset[str] | None
     names: frozenset[str]
     labels: frozenset[str]
     states: frozenset[State]
+    # Each with all below it.
     projects: frozenset[str]
     partitions: frozenset[str]
     qos: frozenset[str]
@@ -42,7 +46,8 @@ class Selection:
     ) -> Self:
         """A job that is named by its id must exist, and be the caller's to touch.
 
-        With `own`, even an admin means only their own jobs, unless they name ids or users.
+        With `own`, even an admin or a manager means only their own jobs, unless they name ids,
+        users or projects.
         """
         for field in ("users", "names", "labels", "projects", "partitions", "qos"):
             if len(getattr(wanted, field)) > _MAX_VALUES:
@@ -51,15 +56,12 @@ class Selection:
             if "=" not in label:
                 raise InvalidRequest(f"the label {label!r} is not KEY=VALUE")
         ids = _parse_ids(wanted.ids)
-        owners = {job_id: ctl.jobs[job_id].header.user for job_id in ids if job_id in ctl.jobs}
-        if ended := [job_id for job_id in ids if job_id not in owners]:
-            owners |= await ctl.database.read(lambda connection: _owners(connection, ended))
-        for job_id in ids:
-            _check_access(ctl, principal, job_id, owners.get(job_id))
-        users = frozenset(wanted.users) or None
-        if not principal.is_admin or (own and not (ids or users)):
+        await find_jobs(ctl, principal, ids)
+        view, users = View.of(ctl.projects, principal), frozenset(wanted.users) or None
+        if view.only_own or (own and not (ids or users or wanted.projects)):
             users = frozenset(wanted.users or [principal.user]) & {principal.user}
         return cls(
+            view,
             ids or None,
             users,
             frozenset(wanted.names),
@@ -86,8 +88,6 @@ class Selection:
         query = jobs.select().where(*conditions).order_by(jobs.c.id)
         if self.users is not None:
             query = query.where(jobs.c.user_name.in_(self.users))
-        if self.projects:
-            query = query.where(jobs.c.project.in_(self.projects))
         if self.names:
             query = query.where(jobs.c.name.in_(self.names) | jobs.c.name.is_(None))
         parts = [query.where(jobs.c.id.in_(ids)) for ids in chunks(sorted(self.ids or ()))]
@@ -100,7 +100,8 @@ class Selection:
     def indices_of(self, job: Header) -> IndexSet | None:
         if (
             (self.users is not None and job.user not in self.users)
-            or (self.projects and job.project not in self.projects)
+            or not self.view.sees(job)
+            or (self.projects and self.projects.isdisjoint(lineage(job.project)))
             or (self.qos and job.terms.qos not in self.qos)
             or (self.partitions and self.partitions.isdisjoint(job.terms.partitions))
         ):
@@ -118,16 +119,31 @@ class Selection:
         return named and self.labels.issubset(job.labels_of(index))
 
 
-async def find_job(ctl: Controller, principal: Principal, job_id: int) -> Header:
-    def read(connection: Connection) -> Header | None:
-        row = connection.execute(jobs.select().where(jobs.c.id == job_id, IS_KEPT)).first()
-        return Header.from_row(row) if row else None
+async def find_jobs(
+    ctl: Controller, principal: Principal, ids: Collection[int]
+) -> dict[int, Header]:
+    """Each must exist, and be one that the caller sees."""
 
-    live = ctl.jobs.get(job_id)
-    header = live.header if live else await ctl.database.read(read)
-    _check_access(ctl, principal, job_id, header.user if header else None)
-    assert header
-    return header
+    def read(connection: Connection) -> dict[int, Header]:
+        return {
+            row.id: Header.from_row(row)
+            for chunk in chunks(ended)
+            for row in connection.execute(jobs.select().where(jobs.c.id.in_(chunk), IS_KEPT))
+        }
+
+    found = {job_id: ctl.jobs[job_id].header for job_id in ids if job_id in ctl.jobs}
+    if ended := [job_id for job_id in ids if job_id not in found]:
+        found |= await ctl.database.read(read)
+    view = View.of(ctl.projects, principal)
+    for job_id in ids:
+        if job_id not in found:
+            raise no_such_job(ctl, job_id)
+        view.check_sees(found[job_id])
+    return found
+
+
+async def find_job(ctl: Controller, principal: Principal, job_id: int) -> Header:
+    return (await find_jobs(ctl, principal, [job_id]))[job_id]
 
 
 async def find_task(ctl: Controller, principal: Principal, task: TaskRef) -> Header:
@@ -143,13 +159,6 @@ def parse_cursor(cursor: str) -> tuple[int, int]:
     if not match:
         raise InvalidRequest(f"{cursor!r} is not a cursor that this cluster gave")
     return int(match[1]), int(match[2])
-
-
-def _check_access(ctl: Controller, principal: Principal, job_id: int, owner: str | None) -> None:
-    if owner is None:
-        raise no_such_job(ctl, job_id)
-    if not principal.may_touch(owner):
-        raise PermissionDenied(f"job {job_id} belongs to another user")
 
 
 def _parse_ids(texts: tuple[str, ...]) -> dict[int, IndexSet | None]:
@@ -169,12 +178,3 @@ def _union(sets: list[IndexSet]) -> IndexSet:
         return IndexSet(indices.first for indices in sets)
     half = len(sets) // 2
     return _union(sets[:half]) | _union(sets[half:]) if half else sets[0]
-
-
-def _owners(connection: Connection, ids: list[int]) -> dict[int, str]:
-    query = select(jobs.c.id, jobs.c.user_name).where(IS_KEPT)
-    return {
-        row.id: row.user_name
-        for chunk in chunks(ids)
-        for row in connection.execute(query.where(jobs.c.id.in_(chunk)))
-    }

@@ -1,4 +1,4 @@
-"""Checks a job's QoS, partitions and time limit against the config, and fills in the defaults."""
+"""Checks a job's nice value, partitions and time limit, and fills in the defaults."""
 
 from dsec.config import Config
 from dsec.dsecctld.identity import Principal
@@ -9,15 +9,6 @@ from dsec.units import format_duration
 def check_nice(nice: int, principal: Principal) -> None:
     if nice < 0 and not principal.is_admin:
         raise PermissionDenied("only the cluster's owner and root may give a negative nice value")
-
-
-def vet_qos(name: str | None, config: Config) -> str:
-    if name and name not in config.qos:
-        raise InvalidRequest(
-            f"there is no QoS {name!r}; this cluster has {', '.join(config.qos)}."
-            " Choose one with -q, or drop the flag or its #SBATCH line"
-        )
-    return name or config.defaults.qos
 
 
 def vet_partitions(names: tuple[str, ...], config: Config) -> tuple[str, ...]:

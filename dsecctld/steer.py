@@ -10,6 +10,7 @@ from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.idempotency import Receipt
 from dsec.dsecctld.identity import Caller
 from dsec.dsecctld.jobs import LiveJob
+from dsec.dsecctld.projects.view import View
 from dsec.dsecctld.revive import find_ended, may_run_again, revive
 from dsec.dsecctld.selection import Selection
 from dsec.errors import InvalidRequest, PermissionDenied
@@ -23,7 +24,7 @@ _STOP_WAIT_S = 2
 
 
 async def steer(ctl: Controller, caller: Caller, request: Steering, receipt: Receipt) -> Steered:
-    _check(caller, request)
+    _check(View.of(ctl.projects, caller.principal), request)
     selection = await Selection.of(ctl, caller.principal, request, own=request.action == "stop")
     stopped: list[Attempt] = []
     revives = request.action in ("requeue", "retry")
@@ -61,14 +62,14 @@ async def wait_until_over(ctl: Controller, attempts: Collection[Attempt], timeou
     await ctl.journal.settle()
 
 
-def _check(caller: Caller, request: Steering) -> None:
+def _check(view: View, request: Steering) -> None:
     if not any(getattr(request, name) for name in TaskFilter.__struct_fields__):
         raise InvalidRequest(f"say which tasks to {request.action}: by id, user, name or state")
     if (request.action == "signal") != (request.signal is not None):
         raise InvalidRequest("the action `signal` needs a signal, and no other takes one")
     for user in request.users:
-        if not caller.principal.may_touch(user):
-            raise PermissionDenied(f"only the cluster's owner and root may steer {user!r}'s jobs")
+        if view.only_own and user != view.principal.user:
+            raise PermissionDenied(f"only admins and projects' managers may steer {user!r}'s jobs")
 
 
 def _live_targets(

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 
 from msgspec import msgpack
+from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from dsec.api import Submission, Submitted
@@ -13,7 +14,7 @@ from dsec.dsecctld.db import tables
 from dsec.dsecctld.db.changes import Changes
 from dsec.dsecctld.db.database import chunks
 from dsec.dsecctld.idempotency import Receipt
-from dsec.dsecctld.identity import Caller, Principal
+from dsec.dsecctld.identity import Caller, Principal, check_still_valid
 from dsec.dsecctld.images.pinning import pinning
 from dsec.dsecctld.images.pins import Pin
 from dsec.dsecctld.images.waiting import admit
@@ -23,7 +24,7 @@ from dsec.dsecctld.vetting import Vetted, vet
 from dsec.errors import DSecError, StorageFailed
 from dsec.indices import IndexSet
 from dsec.scheduler.jobs import on_submitted
-from dsec.spec import DEFAULT_PROJECT, Row
+from dsec.spec import Row
 
 _ADD_ROWS = tables.manifest_rows.insert()
 _ADD_SNAPSHOTS = tables.task_snapshots.insert()
@@ -40,10 +41,16 @@ async def submit(
     *,
     also: Also | None = None,
 ) -> Submitted:
+    project = ctl.projects.choose(caller.principal, submission.spec.project)
+    qos = ctl.projects.choose_qos(project, submission.spec.qos, ctl.config)
+    submission = replace(submission, spec=replace(submission.spec, project=project, qos=qos))
     vetted = await asyncio.to_thread(vet, submission, caller.principal, ctl.config, ctl.home.path)
     task_count = len(vetted.indices)
     needs = vetted.terms.needs._replace(memory_bytes=vetted.most_memory_bytes)
     check_some_node_could(ctl.cluster.nodes, needs)
+    ctl.projects.check_fits(
+        project, sandboxes=1, cpu_millis=needs.cpu_millis, memory_bytes=needs.memory_bytes
+    )
     check_queue_has_room(ctl, jobs=1, tasks=task_count)
     user, test_only = caller.principal.user, submission.test_only
     async with pinning(
@@ -73,13 +80,16 @@ async def _enqueue(
     also: Also | None,
 ) -> Submitted:
     task_count = len(vetted.indices)
-    check_queue_has_room(ctl, jobs=1, tasks=task_count)  # Pinning may have taken long.
+    # Pinning may have taken long.
+    check_queue_has_room(ctl, jobs=1, tasks=task_count)
+    check_still_valid(ctl.tokens, caller)
+    project = ctl.projects.choose(caller.principal, vetted.spec.project)
     ctl.journal.check_writable()
     ctl.last_job_id += 1
     header = Header(
         id=ctl.last_job_id,
         user=caller.principal.user,
-        project=DEFAULT_PROJECT,
+        project=project,
         name=vetted.spec.name,
         submitted_at=time.time(),
         indices=vetted.indices,

@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from dsec import constraints
 from dsec.api import CREATE, Submission
 from dsec.config import Config, Limits
 from dsec.dsecctld import standing
@@ -48,6 +49,7 @@ class Vetted:
 
 
 def vet(submission: Submission, principal: Principal, config: Config, home: Path) -> Vetted:
+    """Its project and QoS have been chosen."""
     spec, rows, defaults = submission.spec, submission.rows, config.defaults
     standing.check_nice(spec.nice, principal)
     if spec.interactive:
@@ -63,7 +65,8 @@ def vet(submission: Submission, principal: Principal, config: Config, home: Path
 
     cpu_millis = spec.cpu_millis or round(defaults.cpus * 1000)
     memory_bytes = spec.memory_bytes or defaults.memory_bytes
-    qos = standing.vet_qos(spec.qos, config)
+    assert spec.qos
+    constraints.check(spec.constraint)
     partitions = standing.vet_partitions(spec.partitions, config)
     time_limit_s = standing.time_limit_or_default(spec.time_limit_s, partitions, config)
     limits = RowLimits(
@@ -82,7 +85,7 @@ def vet(submission: Submission, principal: Principal, config: Config, home: Path
         nodelist=spec.nodelist,
         exclude=spec.exclude,
         host_uid=host_uid,
-        qos=qos,
+        qos=spec.qos,
         latency_class=spec.latency_class,
         partitions=partitions,
         constraint=spec.constraint,
@@ -109,7 +112,6 @@ def vet(submission: Submission, principal: Principal, config: Config, home: Path
             cpu_millis=cpu_millis,
             memory_bytes=memory_bytes,
             time_limit_s=time_limit_s,
-            qos=qos,
             partitions=partitions,
         ),
         stacks,
@@ -204,9 +206,11 @@ def _host_uid(spec: JobSpec, principal: Principal, home: Path) -> int | None:
     if not paths:
         return None
     if principal.account is None:
+        lack = f"{principal.user} has no Unix account here"
+        if principal.project:
+            lack = "this token has no Unix account (see `dproject token create --host-access`)"
         raise PermissionDenied(
-            f"{principal.user} has no Unix account here, so only a sealed job"
-            " without binds or output files is possible"
+            f"{lack}, so only a sealed job without binds or output files is possible"
         )
     return principal.account.uid
 

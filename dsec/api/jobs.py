@@ -43,6 +43,7 @@ class TaskFilter(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
     users: tuple[str, ...] = ()
     names: tuple[str, ...] = ()
     states: tuple[State, ...] = ()
+    # Each with all below it.
     projects: tuple[str, ...] = ()
     partitions: tuple[str, ...] = ()
     qos: tuple[str, ...] = ()
@@ -148,7 +149,7 @@ class JobInfo(Report, frozen=True, kw_only=True):
     job_id: int
     user: str
     project: str
-    # Without its environment, which may hold secrets.
+    # Without its environment, which may hold secrets. A manager gets no script or arguments.
     spec: JobSpec
     manifest_columns: list[str]
     task_count: int

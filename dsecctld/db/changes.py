@@ -67,7 +67,7 @@ _ADD_DEFINITION = tables.definitions.insert()
 _ADD_SPEC = tables.interactive_specs.insert()
 _SET_KEY = upsert(
     tables.sandbox_keys,
-    "user_name key job_id task_index task_id",
+    "user_name project key job_id task_index task_id",
     updated="job_id task_index task_id",
 )
 _OPEN = "node incarnation stopping started_at"

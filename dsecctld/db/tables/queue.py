@@ -95,6 +95,7 @@ class SandboxKeyRow(SQLModel, table=True):
     __table_args__ = ({"sqlite_with_rowid": False},)
 
     user_name: str = Field(primary_key=True)
+    project: str = Field(primary_key=True)
     key: str = Field(primary_key=True)
     job_id: int = Field(foreign_key="jobs.id", sa_type=BigInteger)
     task_index: int
@@ -139,6 +140,9 @@ class AttemptRow(SQLModel, table=True):
     number: int = Field(primary_key=True)
     node: str
     incarnation: str
+    # As they were at placement.
+    partition_name: str | None
+    time_limit_s: int | None
     # The `Purpose` of a stop that was ordered.
     stopping: str | None
     state: str | None
@@ -180,6 +184,17 @@ class TaskSnapshotRow(SQLModel, table=True):
     name: str
 
 
+class UsageRow(SQLModel, table=True):
+    """What a user has used of the cluster in a project, decayed until `saved_at`."""
+
+    __tablename__ = "usage"
+
+    project: str = Field(primary_key=True)
+    user_name: str = Field(primary_key=True)
+    cpu_s: float = Field(sa_type=Double)
+    saved_at: float = Field(sa_type=Double)
+
+
 cluster = SQLModel.metadata.tables["cluster"]
 receipts = SQLModel.metadata.tables["receipts"]
 nodes = SQLModel.metadata.tables["nodes"]
@@ -192,3 +207,4 @@ tasks = SQLModel.metadata.tables["tasks"]
 attempts = SQLModel.metadata.tables["attempts"]
 job_stacks = SQLModel.metadata.tables["job_stacks"]
 task_snapshots = SQLModel.metadata.tables["task_snapshots"]
+usage = SQLModel.metadata.tables["usage"]
