@@ -1,4 +1,5 @@
 from datetime import datetime, timedelta
+from itertools import pairwise
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -58,7 +59,7 @@ def test_a_year_has_one_daily_firing_a_day_and_even_steps_in_any_zone(zone):
         dates = [at.date() for at in firings(text, "2027-01-01T12:00", 365, zone)]
         assert dates == [dates[0] + timedelta(days) for days in range(365)]
     moments = [at.timestamp() for at in firings("*/30 * * * *", "2027-03-20", 48 * 230, zone)]
-    assert {later - sooner for sooner, later in zip(moments, moments[1:], strict=False)} == {1800}
+    assert {later - sooner for sooner, later in pairwise(moments)} == {1800}
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ def test_a_nightly_sweep_runs_on_the_folder_it_was_given_until_it_is_removed(new
     cluster.write("run.sh", "#!/bin/sh\n#DSUB --cron '17 3 29 feb *'\ncat data\n")
     added = cluster.output("TZ=Asia/Tokyo dsub --workspace ./repo --manifest rows.csv run.sh")
     assert added.startswith("Added schedule 1; it first runs at ")
-    assert added.endswith("-02-29T03:17:00")
+    assert added.endswith("-02-29T03:17:00\n")
     cluster.run("echo second >repo/data")
 
     for job in (1, 2):
@@ -40,5 +40,5 @@ def test_a_nightly_sweep_runs_on_the_folder_it_was_given_until_it_is_removed(new
 
     while_down(cluster, "UPDATE jobs SET ended_at = 1 WHERE id = 1")
     wait_until(lambda: "have expired" in cluster.output("dlog 1_0 2>&1 || true"))
-    assert cluster.output("dlog 2_0") == "first"
+    assert cluster.output("dlog 2_0") == "first\n"
     assert cluster.states(1) == ["COMPLETED"] * 2

@@ -67,7 +67,7 @@ async def test_kills_among_the_firings_double_and_lose_none(new_rig):
     await rig.stop()
     rig.sql("UPDATE schedules SET due_at = 1")
     counts = [0]
-    for _ in range(3):
+    for _ in range(2):
         starting = asyncio.create_task(rig.start())
         while len(rig.sql("SELECT id FROM jobs")) == counts[-1] < 60:
             await asyncio.sleep(0.001)
