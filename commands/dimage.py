@@ -91,7 +91,9 @@ def pack(folder: str, name: str, at: str, as_json: bool) -> None:
     folder, at = paths.host_folder(folder), paths.sandbox_path(at)
     with Connection() as connection:
         with ByteBar(delay_s=0) as bar:
-            source = FromFolder(upload=upload_folder(connection, folder, bar.report, _warn), at=at)
+            source = FromFolder(
+                upload=upload_folder(connection, None, folder, bar.report, _warn), at=at
+            )
             _build(connection, api.Import(name=name, source=source), "Packing", bar)
         _print_result(connection, "Packed", name, as_json)
 
@@ -156,7 +158,7 @@ def _upload_archive(connection: Connection, source: str, bar: ByteBar) -> str:
     if os.path.isdir(source):
         if not any(os.path.exists(f"{source}/{mark}") for mark in ("oci-layout", "manifest.json")):
             raise InvalidRequest(f"{source} is not an OCI layout; `dimage pack` takes any folder")
-        return upload_folder(connection, paths.host_folder(source), bar.report, _warn)
+        return upload_folder(connection, None, paths.host_folder(source), bar.report, _warn)
     if source != "-" and not os.path.exists(source):
         raise InvalidRequest(f"there is no file {source}; for a registry, write docker://{source}")
     with ExitStack() as stack:
@@ -170,7 +172,7 @@ def _upload_archive(connection: Connection, source: str, bar: ByteBar) -> str:
             room = os.environ.get("TMPDIR") or "/var/tmp"
             piped, file = file, stack.enter_context(tempfile.TemporaryFile(dir=room))
             shutil.copyfileobj(piped, file)
-        return upload_file(connection, source, file, bar.report)
+        return upload_file(connection, None, source, file, bar.report)
 
 
 def _build(connection: Connection, request: api.Import, verb: str, bar: ByteBar) -> None:

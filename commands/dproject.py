@@ -1,114 +1,317 @@
-"""`dproject`: who may use the cluster, like `sacctmgr`."""
+"""`dproject`: who may use the cluster, and for how much, like `sacctmgr`."""
 
-import hashlib
-import secrets
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import click
-import msgspec
 
 from dsec import api
-from dsec.commands.display import print_json, print_json_list, print_table
-from dsec.commands.entry import complain, group
-from dsec.commands.selection import json_option
+from dsec.commands.details import print_fields
+from dsec.commands.display import inert, print_json, print_json_list, print_table
+from dsec.commands.entry import group
+from dsec.commands.selection import json_option, parse_words
+from dsec.commands.tokens import token
+from dsec.errors import InvalidRequest
+from dsec.units import format_size, parse_size
 from libdsec.transport.blocking import Connection
 
-# Lets a scanner for leaked secrets know a token.
-_TOKEN_PREFIX = "dsec_"
-_TITLES = ("ID", "USER", "UID", "RIGHTS", "CREATED", "COMMENT")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
-_users_option = click.option(
-    "-u", "--user", "users", multiple=True, metavar="USER", help="This user's tokens. Repeats."
+
+def _parse_count(text: str) -> int:
+    if not (text.isascii() and text.isdecimal() and len(text) <= 15):
+        raise InvalidRequest(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def _parse_cpus(text: str) -> int:
+    try:
+        cpus = float(text)
+    except ValueError:
+        cpus = math.nan
+    if not 0 <= cpus < 1e12:
+        raise InvalidRequest(f"{text!r} is not a number of CPUs")
+    return round(cpus * 1000)
+
+
+class _Limit(NamedTuple):
+    resource: api.Resource
+    flag: str
+    metavar: str
+    title: str
+    parse: Callable[[str], int]
+    format: Callable[[int], str]
+
+
+_LIMITS = (
+    _Limit("sandboxes", "--sandboxes", "N", "Sandboxes", _parse_count, str),
+    _Limit("cpu_millis", "--cpus", "N", "CPUs", _parse_cpus, lambda n: f"{n / 1000:.12g}"),
+    _Limit("memory_bytes", "--mem", "SIZE", "Memory", parse_size, format_size),
+    _Limit("storage_bytes", "--storage", "SIZE", "Storage", parse_size, format_size),
 )
+
+
+def _nonempty(context: click.Context, parameter: click.Parameter, value: str | None) -> str | None:
+    if value == "":
+        raise click.UsageError("PROJECT is empty")
+    return value
+
+
+_project_argument = click.argument("project", callback=_nonempty)
+_optional_project = click.argument("project", required=False, callback=_nonempty)
+_users_argument = click.argument("users", nargs=-1, required=True, metavar="USER...")
+_noheader_option = click.option("-h", "--noheader", is_flag=True, help="Print no titles.")
+
+
+def _terms_options(function: _Function) -> _Function:
+    options = [
+        click.option(
+            "--shares",
+            type=click.IntRange(1, 10**9),
+            metavar="N",
+            help="Its weight beside the projects of the same parent. At first, 1.",
+        ),
+        *(
+            click.option(
+                limit.flag, limit.resource, metavar=limit.metavar, help="A quota, or `none`."
+            )
+            for limit in _LIMITS
+        ),
+        click.option("--qos", metavar="LIST", help="Those that it may use, or `all`."),
+        click.option("--description", metavar="TEXT", help="What it is for."),
+    ]
+    for option in reversed(options):
+        function = option(function)
+    return function
+
+
+def _settings(
+    project: str, shares: int | None, qos: str | None, description: str | None, **limits: str | None
+) -> api.ProjectSettings:
+    quota: dict[api.Resource, int | None] = {}
+    for limit in _LIMITS:
+        if (text := limits[limit.resource]) is not None:
+            lifted = text.lower() in ("none", "unlimited", "-1")
+            try:
+                quota[limit.resource] = None if lifted else limit.parse(text)
+            except InvalidRequest as error:
+                raise InvalidRequest(f"{limit.flag}: {error}") from None
+    allowed = None if qos is None else () if qos.lower() == "all" else parse_words([qos])
+    return api.ProjectSettings(
+        project=project, shares=shares, quota=quota, qos=allowed, description=description
+    )
 
 
 @group("dproject")
 def main() -> None:
-    """Say who may use the cluster.
-
-    \b
-    Example:
-      dproject token create ada
-    """
-
-
-@main.group()
-def token() -> None:
-    """Create, list and revoke the tokens that clients give as DSEC_TOKEN.
-
-    \b
-    Example:
-      dproject token create ada
-    """
-
-
-@token.command()
-@click.argument("user", required=False)
-@click.option("--comment", default="", metavar="TEXT", help="What it is for.")
-@json_option
-def create(user: str | None, comment: str, as_json: bool) -> None:
-    """Print a new token for yourself or, as the cluster's owner or root, for USER.
-
-    It is shown only this once. It gives its holder that user's jobs and sandboxes, and no other's.
-    A USER with no Unix account can run only sealed jobs, without binds or output files.
-
-    \b
-    Example:
-      export DSEC_TOKEN=$(dproject token create ada --comment trainer)
-    """
-    if user == "":
-        raise click.UsageError("USER is empty; leave it out for a token of your own")
-    secret = _TOKEN_PREFIX + secrets.token_hex(32)
-    sha256 = hashlib.sha256(secret.encode()).hexdigest()
-    with Connection() as connection:
-        grant = api.TokenGrant(sha256=sha256, user=user or "", comment=comment)
-        info = connection.call(api.ISSUE_TOKEN, grant)
-    if as_json:
-        print_json({"token": secret, **msgspec.structs.asdict(info)})
-    else:
-        print(secret)
-
-
-@token.command("list")
-@_users_option
-@click.option("-h", "--noheader", is_flag=True, help="Print only the tokens' lines.")
-@json_option
-def list_tokens(users: tuple[str, ...], noheader: bool, as_json: bool) -> None:
-    """List your tokens or, as the cluster's owner or root, everyone's.
-
-    \b
-    Example:
-      dproject token list --user ada
-    """
-    with Connection() as connection:
-        found = connection.call(api.TOKENS, api.TokenFilter(users=users))
-    if as_json:
-        print_json_list(found)
-    else:
-        print_table(_TITLES, map(_row, found), show_headers=not noheader)
-
-
-@token.command()
-@click.argument("ids", nargs=-1)
-@_users_option
-def revoke(ids: tuple[str, ...], users: tuple[str, ...]) -> None:
-    """Revoke the tokens with these IDS, or all of a user's.
-
-    The controller refuses them at once. Sandboxes that their holders have opened stay open to them
-    for up to 12 hours; cancel those to end that too.
+    """Say who may use the cluster, and for how much. A PROJECT is a path, such as lab/evals.
 
     \b
     Examples:
-      dproject token revoke 3fa85f64b2c1
-      dproject token revoke --user ada
+      dproject create lab --shares 3 --cpus 256
+      dproject add lab ada --manager
+      dproject list
     """
-    if not (ids or users):
-        raise click.UsageError("name tokens by id, or give --user")
+
+
+main.add_command(token)
+
+
+@main.command()
+@_project_argument
+@_terms_options
+def create(project: str, **terms: Any) -> None:
+    """Create a project, below one that you manage. Admins create those at the top.
+
+    A quota bounds the project together with all below it.
+
+    \b
+    Example:
+      dproject create lab/evals --sandboxes 500 --mem 1T --qos normal,low
+    """
     with Connection() as connection:
-        if not connection.call(api.REVOKE_TOKENS, api.TokenFilter(ids=ids, users=users)):
-            complain("dproject", "there was no token to revoke")
+        connection.call(api.CREATE_PROJECT, _settings(project, **terms))
 
 
-def _row(info: api.TokenInfo) -> list[object]:
-    uid = "-" if info.uid is None else info.uid
-    rights = "admin" if info.admin else "user"
-    return [info.id, info.user, uid, rights, info.created_at, info.comment]
+@main.command("set")
+@_project_argument
+@_terms_options
+def set_(project: str, **terms: Any) -> None:
+    """Change a project that lies below one that you manage.
+
+    A lower quota stops no task and deletes nothing; new ones wait until there is room.
+
+    \b
+    Example:
+      dproject set lab/evals --cpus 64 --storage none
+    """
+    if all(value is None for value in terms.values()):
+        raise click.UsageError("say what to change, as with --cpus 64")
+    with Connection() as connection:
+        connection.call(api.SET_PROJECT, _settings(project, **terms))
+
+
+@main.command()
+@_project_argument
+@click.option("--force", is_flag=True, help="Cancel its tasks and remove its names.")
+def rm(project: str, force: bool) -> None:
+    """Remove a project, and revoke its tokens. The history of its jobs stays.
+
+    \b
+    Example:
+      dproject rm lab/evals
+    """
+    with Connection() as connection:
+        connection.call(api.REMOVE_PROJECT, api.ProjectRemoval(project=project, force=force))
+
+
+@main.command("list")
+@_optional_project
+@_noheader_option
+@json_option
+def list_(project: str | None, noheader: bool, as_json: bool) -> None:
+    """List your projects, or PROJECT and those below it, with their use against their quotas.
+
+    SHARE is a project's part of the cluster, and USE its part of all recent use. A * marks your
+    default.
+
+    \b
+    Example:
+      dproject list lab
+    """
+    found = _find(project)
+    if as_json:
+        print_json_list(found)
+        return
+    titles = ("PROJECT", "SHARES", "SHARE", "USE", *(limit.title.upper() for limit in _LIMITS))
+    rows = (
+        [
+            info.name + "*" * info.is_default,
+            *(info.shares, f"{info.share_fraction:.0%}", f"{info.use_fraction:.0%}"),
+            *(_use(info, limit, "/") for limit in _LIMITS),
+            ",".join(info.qos),
+        ]
+        for info in found
+    )
+    print_table((*titles, "QOS"), rows, show_headers=not noheader)
+
+
+@main.command()
+@_optional_project
+@json_option
+def show(project: str | None, as_json: bool) -> None:
+    """Show a project, or your default one.
+
+    \b
+    Example:
+      dproject show lab/evals
+    """
+    info = _find_one(project)
+    if as_json:
+        print_json(info)
+        return
+
+    def use(limit: _Limit) -> str:
+        inherited = info.quota.get(limit.resource) != info.effective_quota.get(limit.resource)
+        return _use(info, limit, " of ") + " (the quota of a project above)" * inherited
+
+    def users(role: api.Role) -> str:
+        return ", ".join(member.user for member in info.members if member.role == role)
+
+    print_fields(
+        {
+            "Project": info.name,
+            "Description": info.description,
+            "Your role": info.role,
+            "Shares": f"{info.shares}, which is {info.share_fraction:.1%} of the cluster",
+            "Recent use": f"{info.use_fraction:.1%} of all",
+            **{limit.title: use(limit) for limit in _LIMITS},
+            "QoS": ", ".join(info.qos) or "none",
+            "Managers": users("manager"),
+            "Members": users("member"),
+        }
+    )
+
+
+@main.command()
+@_optional_project
+@_noheader_option
+@json_option
+def members(project: str | None, noheader: bool, as_json: bool) -> None:
+    """List the members of a project. The managers of those above it manage it too.
+
+    \b
+    Example:
+      dproject members lab
+    """
+    found = _find_one(project).members
+    if as_json:
+        print_json_list(found)
+    else:
+        rows = ((member.user, member.role) for member in found)
+        print_table(("USER", "ROLE"), rows, show_headers=not noheader)
+
+
+@main.command()
+@_project_argument
+@_users_argument
+@click.option("--manager", is_flag=True, help="They manage it, and all below it.")
+@click.option("--force", is_flag=True, help="Cancel what a former manager runs below it.")
+def add(project: str, users: tuple[str, ...], manager: bool, force: bool) -> None:
+    """Add users to a project that you manage, or change their role.
+
+    \b
+    Example:
+      dproject add lab/evals bob grace
+    """
+    role: api.Role = "manager" if manager else "member"
+    request = api.Membership(project=project, users=users, role=role, force=force)
+    with Connection() as connection:
+        connection.call(api.SET_MEMBERS, request)
+
+
+@main.command()
+@_project_argument
+@_users_argument
+@click.option("--force", is_flag=True, help="Cancel their unfinished tasks there.")
+def remove(project: str, users: tuple[str, ...], force: bool) -> None:
+    """Remove users from a project that you manage, and revoke their tokens for it.
+
+    \b
+    Example:
+      dproject remove lab/evals bob
+    """
+    request = api.Membership(project=project, users=users, role=None, force=force)
+    with Connection() as connection:
+        connection.call(api.SET_MEMBERS, request)
+
+
+@main.command()
+@_optional_project
+def default(project: str | None) -> None:
+    """Print or set the project that your jobs and names go to without -A.
+
+    \b
+    Example:
+      dproject default lab/evals
+    """
+    if project is None:
+        print(inert(_find_one(None).name))
+        return
+    with Connection() as connection:
+        connection.call(api.SET_DEFAULT_PROJECT, api.DefaultChoice(project=project))
+
+
+def _find(project: str | None) -> list[api.ProjectInfo]:
+    with Connection() as connection:
+        return connection.call(api.PROJECTS, api.ProjectQuery(project=project or ""))
+
+
+def _find_one(project: str | None) -> api.ProjectInfo:
+    return next(info for info in _find(project) if project or info.is_default)
+
+
+def _use(info: api.ProjectInfo, limit: _Limit, between: str) -> str:
+    amounts = info.used[limit.resource], info.effective_quota.get(limit.resource)
+    return between.join(limit.format(amount) for amount in amounts if amount is not None)

@@ -77,7 +77,9 @@ def add_put_route(
     async def respond(http: web.Request) -> web.StreamResponse:
         caller = identify(http)
         try:
-            request = msgspec.convert(dict(http.match_info), route.request, strict=False)
+            request = msgspec.convert(
+                {**http.query, **http.match_info}, route.request, strict=False
+            )
         except msgspec.ValidationError as error:
             raise InvalidRequest(f"bad request: {error}") from None
         if http.content_length is None:

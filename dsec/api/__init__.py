@@ -2,8 +2,8 @@
 
 Daemons and clients both work from these declarations. A GET carries its request in the query
 string and a POST as JSON; a `{field}` in the path is taken from the request. Every POST carries
-an `Idempotency-Key` header, and acts once however often it is sent. A PUT has its request in the
-path, and raw bytes as its body, with a `Content-Length`; sending it again does no harm.
+an `Idempotency-Key` header, and acts once however often it is sent. A PUT carries its request
+as a GET does, and raw bytes as its body, with a `Content-Length`; sending it again does no harm.
 """
 
 # ruff: noqa: F403

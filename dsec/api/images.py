@@ -16,8 +16,18 @@ from dsec.stacks import Credentials, Digest, Dropped, FromArchive, FromFolder, K
 UNNAMED_KEPT_S = 3600
 
 
-class UploadRef(Record, frozen=True, kw_only=True):
+class InProject(Record, frozen=True, kw_only=True):
+    # None is the caller's default.
+    project: Name | None = None
+
+
+class UploadRef(InProject, frozen=True, kw_only=True):
     digest: Digest
+
+
+class UploadQuery(UploadRef, frozen=True, kw_only=True):
+    # Unless it is present, it is refused if so much would pass a storage quota.
+    size_bytes: Id = 0
 
 
 class UploadInfo(Report, frozen=True, kw_only=True):
@@ -26,7 +36,7 @@ class UploadInfo(Report, frozen=True, kw_only=True):
     limit_bytes: int
 
 
-class Import(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class Import(InProject, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """Builds a stack, and then gives it the name, whether or not the caller still waits."""
 
     # NAME or NAME:TAG. One that exists is moved.
@@ -58,7 +68,7 @@ class BuildInfo(Report, frozen=True, kw_only=True):
     error: str = ""
 
 
-class ImageQuery(Record, frozen=True, kw_only=True):
+class ImageQuery(InProject, frozen=True, kw_only=True):
     """The caller's names and those that an admin shares, in order of name."""
 
     # Only snapshots, or none of them. None is both.
@@ -94,7 +104,7 @@ class ImagePage(Report, frozen=True, kw_only=True):
     cursor: str
 
 
-class ImageRef(Record, frozen=True, kw_only=True):
+class ImageRef(InProject, frozen=True, kw_only=True):
     # A name, or a snapshot's reference.
     name: Name
 
@@ -117,7 +127,7 @@ class ImageDetail(ImageInfo, frozen=True, kw_only=True):
     dropped: Dropped
 
 
-class Removal(Record, frozen=True, kw_only=True):
+class Removal(InProject, frozen=True, kw_only=True):
     """Removes the caller's names: all of them or, if one is unknown, none. Jobs keep theirs."""
 
     names: tuple[Name, ...]
@@ -157,7 +167,7 @@ class Comparison(ImageRef, frozen=True, kw_only=True):
     base: Name = ""
 
 
-UPLOADED = Route("GET", "/v1/uploads/{digest}", UploadRef, UploadInfo)
+UPLOADED = Route("GET", "/v1/uploads/{digest}", UploadQuery, UploadInfo)
 # The body is a tar, compressed or not, whose SHA-256 is the digest. Ask `UPLOADED` first.
 UPLOAD = Route("PUT", "/v1/uploads/{digest}", UploadRef, Nothing)
 IMPORT = Route("POST", "/v1/images", Import, BuildInfo)

@@ -1,7 +1,7 @@
 """Projects and tokens."""
 
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from msgspec import Meta
 
@@ -10,6 +10,7 @@ from dsec.spec import Name, Record
 
 Role = Literal["member", "manager"]
 Resource = Literal["sandboxes", "cpu_millis", "memory_bytes", "storage_bytes"]
+RESOURCES: tuple[Resource, ...] = get_args(Resource)
 # What is left out has no limit but those of the projects above.
 Quota = dict[Resource, int]
 

@@ -74,7 +74,7 @@ class Projects:
 
     def upwards(self, name: str) -> Iterator[Project]:
         """The project and those above it, as far as they still exist."""
-        return (self.by_name[each] for each in lineage(name) if each in self.by_name)
+        return filter(None, map(self.by_name.get, lineage(name)))
 
     def within(self, top: str) -> list[Project]:
         return [project for name, project in self.by_name.items() if is_within(name, top)]

@@ -21,7 +21,10 @@ def send_stacks(
     spec, rows = submission.spec, submission.rows
     logins = find_logins(registries_of([spec.image, *(row.image for row in rows)]), warn)
     if folders := folders_of([spec, *rows]):
-        digests = {folder: upload_folder(connection, folder, report, warn) for folder in folders}
+        digests = {
+            folder: upload_folder(connection, spec.project, folder, report, warn)
+            for folder in folders
+        }
         spec, rows = with_uploads(spec, digests), [with_uploads(row, digests) for row in rows]
     return replace(submission, spec=spec, rows=rows, credentials=logins)
 

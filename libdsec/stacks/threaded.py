@@ -4,6 +4,7 @@ import asyncio
 import logging
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
@@ -19,6 +20,8 @@ from libdsec.transport.blocking import Connection
 from libdsec.transport.endpoint import Endpoint
 
 _Result = TypeVar("_Result")
+# The project that it is sent to, and its path.
+_Folder = tuple[str | None, str]
 
 # A credential helper is a program, too slow to run for each creation.
 _LOGIN_KEPT_S = 10
@@ -45,14 +48,15 @@ class StackSender:
 
     async def specs(self, specs: list[InteractiveSpec]) -> list[InteractiveSpec]:
         """The same, with an upload in the place of each folder."""
-        if not (folders := folders_of(specs)):
+        if not folders_of(specs):
             return specs
-        found = await asyncio.gather(*(self._merger.ask(folder, 0) for folder in folders))
-        digests = {}
-        for folder, answer in zip(folders, found, strict=True):
+        wanted = list(dict.fromkeys((s.project, f) for s in specs for f in folders_of([s])))
+        found = await asyncio.gather(*(self._merger.ask(each, 0) for each in wanted))
+        digests: dict[str | None, dict[str, str]] = defaultdict(dict)
+        for (project, folder), answer in zip(wanted, found, strict=True):
             assert isinstance(answer, str)  # `ask` raises the others.
-            digests[folder] = answer
-        return [with_uploads(spec, digests) for spec in specs]
+            digests[project][folder] = answer
+        return [with_uploads(spec, digests[spec.project]) for spec in specs]
 
     async def logins(self, images: Iterable[str]) -> dict[str, Credentials]:
         logins: dict[str, Credentials] = {}
@@ -63,12 +67,12 @@ class StackSender:
             logins |= self._logins[registry][1]
         return logins
 
-    async def _upload_all(self, folders: list[str]) -> Sequence[str | DSecError]:
+    async def _upload_all(self, folders: list[_Folder]) -> Sequence[str | DSecError]:
         def upload(connection: Connection, report: Report) -> list[str | DSecError]:
-            answers: dict[str, str | DSecError] = {}
+            answers: dict[_Folder, str | DSecError] = {}
             for folder in dict.fromkeys(folders):
                 try:
-                    answers[folder] = upload_folder(connection, folder, report, _log.warning)
+                    answers[folder] = upload_folder(connection, *folder, report, _log.warning)
                 except DSecError as error:
                     answers[folder] = error
             return [answers[folder] for folder in folders]

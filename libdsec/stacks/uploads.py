@@ -21,7 +21,9 @@ _NO_DIGEST = "sha256:" + "0" * 64
 _LARGE_BYTES = 64 * MIB
 
 
-def upload_folder(connection: Connection, folder: str, report: Report, warn: Warn) -> str:
+def upload_folder(
+    connection: Connection, project: str | None, folder: str, report: Report, warn: Warn
+) -> str:
     tar = FolderTar(folder)
     if tar.left_out:
         more = f", and {len(tar.left_out) - 1:,} more" if len(tar.left_out) > 1 else ""
@@ -29,13 +31,15 @@ def upload_folder(connection: Connection, folder: str, report: Report, warn: War
     fingerprint = tar.fingerprint()
     if not (known := digests.recall(folder, fingerprint)):
         is_settled = digests.is_settled(tar.last_change_ns)
-        known = _measure(connection, folder, tar.pieces(), tar.file_bytes, report)
+        known = _measure(connection, project, folder, tar.pieces(), tar.file_bytes, report)
         if is_settled:
             digests.remember(folder, fingerprint, *known)
-    return _send(connection, folder, *known, tar.pieces, report)
+    return _send(connection, project, folder, *known, tar.pieces, report)
 
 
-def upload_file(connection: Connection, name: str, file: IO[bytes], report: Report) -> str:
+def upload_file(
+    connection: Connection, project: str | None, name: str, file: IO[bytes], report: Report
+) -> str:
     """`file` must be able to seek."""
 
     def pieces() -> Iterator[bytes]:
@@ -43,15 +47,20 @@ def upload_file(connection: Connection, name: str, file: IO[bytes], report: Repo
         return iter(partial(file.read, MIB), b"")
 
     size_bytes = file.seek(0, 2)
-    digest, size_bytes = _measure(connection, name, pieces(), size_bytes, report)
-    return _send(connection, name, digest, size_bytes, pieces, report)
+    digest, size_bytes = _measure(connection, project, name, pieces(), size_bytes, report)
+    return _send(connection, project, name, digest, size_bytes, pieces, report)
 
 
 def _measure(
-    connection: Connection, name: str, pieces: Iterable[bytes], expected_bytes: int, report: Report
+    connection: Connection,
+    project: str | None,
+    name: str,
+    pieces: Iterable[bytes],
+    expected_bytes: int,
+    report: Report,
 ) -> tuple[str, int]:
     if expected_bytes > _LARGE_BYTES:
-        _ask(connection, name, _NO_DIGEST, expected_bytes)
+        _ask(connection, project, name, _NO_DIGEST, expected_bytes)
     hashed, size_bytes = hashlib.sha256(), 0
     for piece in _reported(pieces, "Reading", expected_bytes, report):
         hashed.update(piece)
@@ -61,25 +70,29 @@ def _measure(
 
 def _send(
     connection: Connection,
+    project: str | None,
     name: str,
     digest: str,
     size_bytes: int,
     pieces: Callable[[], Iterable[bytes]],
     report: Report,
 ) -> str:
-    if not _ask(connection, name, digest, size_bytes):
+    if not _ask(connection, project, name, digest, size_bytes):
         connection.put(
             api.UPLOAD,
-            api.UploadRef(digest=digest),
+            api.UploadRef(project=project, digest=digest),
             size_bytes,
             lambda: _reported(pieces(), "Uploading", size_bytes, report),
         )
     return digest
 
 
-def _ask(connection: Connection, name: str, digest: str, size_bytes: int) -> bool:
+def _ask(
+    connection: Connection, project: str | None, name: str, digest: str, size_bytes: int
+) -> bool:
     """Whether the cluster has it."""
-    info = connection.call(api.UPLOADED, api.UploadRef(digest=digest))
+    query = api.UploadQuery(project=project, digest=digest, size_bytes=size_bytes)
+    info = connection.call(api.UPLOADED, query)
     if not info.present and size_bytes > info.limit_bytes:
         raise LimitExceeded(
             f"{name} is {format_size(size_bytes)}, but the cluster takes at most"

@@ -1,5 +1,4 @@
 import asyncio
-import hashlib
 
 import pytest
 
@@ -12,11 +11,7 @@ from dsec.errors import (
     PermissionDenied,
     Unauthenticated,
 )
-
-
-async def issue(rig, secret, **fields):
-    sha256 = hashlib.sha256(secret.encode()).hexdigest()
-    return await rig.call(api.ISSUE_TOKEN, sha256=sha256, **fields)
+from tests.dsecctld.projects.lab import issue
 
 
 async def test_a_token_works_from_its_issue_to_its_revocation_across_restarts(rig):

@@ -25,7 +25,7 @@ def test_a_token_is_shown_once_stored_nowhere_and_revoked_at_once(cluster):
     assert not [file for file in files if token.encode() in file.read_bytes()]
 
     cluster.run(f"dproject token revoke {listed['id']}")
-    assert "does not know the token" in cluster.refused(f"{her} dq")
+    assert "has been revoked" in cluster.refused(f"{her} dq")
 
 
 @pytest.mark.parametrize("over_tcp", [False, True])

@@ -23,7 +23,9 @@ def upload(cluster, folder):
     verbs = set()
     wait_until(lambda: digests.is_settled(FolderTar(str(folder)).last_change_ns))
     with Connection(cluster.url, token="") as connection:
-        digest = upload_folder(connection, str(folder), lambda verb, *_: verbs.add(verb), print)
+        digest = upload_folder(
+            connection, None, str(folder), lambda verb, *_: verbs.add(verb), print
+        )
     return digest, verbs
 
 
