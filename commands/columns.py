@@ -21,6 +21,7 @@ _READABLE: dict[str, tuple[str, Callable[[Any], str]]] = {
 _SACCT_FIELDS = {
     "jobid": "id",
     "jobname": "name",
+    "account": "project",
     "exitcode": "exit_code",
     "elapsed": "elapsed_seconds",
     "totalcpu": "cpu_seconds",

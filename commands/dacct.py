@@ -12,9 +12,9 @@ from dsec.commands import selection
 from dsec.commands.columns import TASK_FIELDS, Columns, parse_sacct_fields
 from dsec.commands.display import as_text, print_csv, print_json, print_json_list, print_table
 from dsec.commands.entry import command, complain
-from libdsec.moments import parse_moment
 from dsec.commands.summary import Summary, summarize
 from dsec.states import State
+from libdsec.moments import parse_moment
 from libdsec.transport.blocking import Connection
 
 _DEFAULT_COLUMNS = (
@@ -45,6 +45,9 @@ _MAX_CELL_WIDTH = 100
     help="Only tasks in these states, such as F,TO,OOM.",
 )
 @selection.label_option
+@selection.partition_option("-r")
+@selection.project_option
+@selection.qos_option
 @click.option("-S", "--starttime", metavar="TIME", help="Leave out tasks that ended before this.")
 @click.option("-E", "--endtime", metavar="TIME", help="Leave out tasks submitted after this.")
 @selection.list_option(

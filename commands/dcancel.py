@@ -14,15 +14,7 @@ from libdsec.transport.blocking import Connection
 
 @command("dcancel")
 @click.argument("ids", nargs=-1)
-@selection.list_option(
-    "-n",
-    "--name",
-    "--jobname",
-    "names",
-    parse=selection.parse_whole,
-    metavar="NAME",
-    help="Only jobs with this name.",
-)
+@selection.name_option
 @selection.user_option
 @selection.me_option
 @selection.list_option(
@@ -34,6 +26,9 @@ from libdsec.transport.blocking import Connection
     help="Only tasks in these states, such as PENDING.",
 )
 @selection.label_option
+@selection.partition_option("-p")
+@selection.project_option
+@selection.qos_option
 @click.option(
     "-s", "--signal", "signal_name", metavar="SIGNAL", help="Send this, and don't cancel."
 )
@@ -49,7 +44,7 @@ def main(ids: tuple[str, ...], signal_name: str | None, me: bool, **filters: Any
     if me:
         filters["users"] = selection.own_user(filters["users"])
     if not (ids or any(filters.values())):
-        raise click.UsageError("name what to cancel, by ids or with -n, -u, -t or --label")
+        raise click.UsageError("name what to cancel, by ids or with a filter such as -n, -u or -t")
     number = None if signal_name is None else _signal_number(signal_name)
     # As with scancel, KILL cancels: the task must not look as if its own code had failed.
     if number == signal.SIGKILL:

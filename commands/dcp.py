@@ -116,7 +116,8 @@ def _fetch(connection: Connection, source: _Place, destination: str, bounds: _Bo
     tasks = named_tasks(connection, source.ids)
     first = next(tasks)
     by_index = first.index is not None and not source.has_one_index
-    if source.path and not by_index and first.state in (State.CONFIGURING, State.RUNNING):
+    is_live = first.state is not State.PENDING and not first.state.is_final
+    if source.path and not by_index and is_live:
         _download(first.id, source.path, destination, bounds)
         return 0
     copied, failed, unfinished = fetch_collected(

@@ -2,20 +2,24 @@
 
 import re
 from collections.abc import Callable, Iterable
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import click
+from msgspec.structs import replace
 
 from dsec import api
 from dsec.commands import details, selection
 from dsec.commands.display import print_json, print_json_list
 from dsec.commands.entry import complain, group
-from dsec.errors import InvalidRequest, NotFound
+from dsec.commands.schedules import schedule
+from dsec.commands.updating import update
+from dsec.errors import NotFound
 from dsec.ids import parse_selectors
 from dsec.states import State
 from libdsec.transport.blocking import Connection
 
 _Item = TypeVar("_Item")
+_Named = TypeVar("_Named", api.NodeInfo, api.PartitionInfo)
 
 _ids_argument = click.argument("ids", nargs=-1, required=True)
 _nodes_argument = click.argument("nodes", nargs=-1, required=True)
@@ -28,24 +32,28 @@ def main() -> None:
     \b
     Examples:
       dctl show 12_3
+      dctl update 12 --qos high
       dctl retry 12 --state TIMEOUT
       dctl drain n1 --reason 'new disk'
     """
 
 
 @main.command()
-@click.argument("words", nargs=-1, required=True, metavar="[job|node] ID|NODE")
+@click.argument("words", nargs=-1, required=True, metavar="[job|node|partition] ID|NAME")
 @selection.json_option
 def show(words: tuple[str, ...], as_json: bool) -> None:
-    """Show a job, a task with its attempts, or a node.
+    """Show a job, a task with its attempts, a node or a partition.
 
     \b
     Examples:
       dctl show 12
       dctl show job 12_3
       dctl show node n1
+      dctl show partition
     """
-    kind = {"job": "job", "task": "job", "node": "node"}.get(words[0].lower().removesuffix("s"))
+    kinds = {"job": "job", "jobid": "job", "task": "job", "node": "node"}
+    kinds |= {"partition": "partition", "part": "partition"}
+    kind = kinds.get(words[0].lower().removesuffix("s"))
     names = words[1:] if kind else words
     kind = kind or ("job" if re.match(r"\d+($|[_,])", names[0]) else "node")
     if kind == "job" and not names:
@@ -53,8 +61,12 @@ def show(words: tuple[str, ...], as_json: bool) -> None:
     with Connection() as connection:
         if kind == "job":
             _show_ids(connection, " ".join(names), as_json)
+        elif kind == "node":
+            nodes = connection.call(api.NODES, api.Nothing())
+            _show_named(kind, nodes, names, details.print_node, as_json)
         else:
-            _show_nodes(connection, names, as_json)
+            partitions = connection.call(api.PARTITIONS, api.Nothing())
+            _show_named(kind, partitions, names, details.print_partition, as_json)
 
 
 def _show_ids(connection: Connection, text: str, as_json: bool) -> None:
@@ -88,19 +100,26 @@ def _show_job(connection: Connection, job_id: int, as_json: bool) -> None:
         details.print_task(task)
 
 
-def _show_nodes(connection: Connection, texts: tuple[str, ...], as_json: bool) -> None:
-    known = {node.name: node for node in connection.call(api.NODES, api.Nothing())}
-    names = _node_names(texts) if texts else tuple(known)
+def _show_named(
+    kind: str,
+    known: Iterable[_Named],
+    texts: tuple[str, ...],
+    print_one: Callable[[_Named], None],
+    as_json: bool,
+) -> None:
+    by_name = {each.name: each for each in known}
+    parse = selection.parse_nodes if kind == "node" else selection.parse_words
+    names = parse(texts) if texts else tuple(by_name)
     for name in names:
-        if name not in known:
-            raise NotFound(f"there is no node {name!r}; dinfo lists them")
-    nodes = [known[name] for name in names]
+        if name not in by_name:
+            raise NotFound(f"there is no {kind} {name!r}; dinfo lists them")
+    found = [by_name[name] for name in names]
     if not as_json:
-        _print_each(details.print_node, nodes)
+        _print_each(print_one, found)
     elif len(texts) == 1 and texts == names:
-        print_json(nodes[0])
+        print_json(found[0])
     else:
-        print_json_list(nodes)
+        print_json_list(found)
 
 
 def _print_each(print_one: Callable[[_Item], None], items: Iterable[_Item]) -> None:
@@ -118,10 +137,9 @@ def hold(ids: tuple[str, ...]) -> None:
     Example: dctl hold '12_[100-999]'
     """
     _steer("hold", ids, done="held", eligible="pending")
-    query = api.TaskFilter(ids=selection.parse_ids(ids), states=(State.CONFIGURING, State.RUNNING))
-    with Connection() as connection:
-        if count := sum(entry.task_count for entry in connection.call(api.QUEUE, query)):
-            complain("dctl", f"running tasks go on ({count} now); dcancel stops them")
+    started = (State.CONFIGURING, State.RUNNING, State.PAUSED)
+    if count := _count(api.TaskFilter(ids=selection.parse_ids(ids), states=started)):
+        complain("dctl", f"running tasks go on ({count} now); dcancel stops them")
 
 
 @main.command()
@@ -159,18 +177,57 @@ def retry(ids: tuple[str, ...], states: tuple[State, ...]) -> None:
     Example: dctl retry 12 --state NODE_FAIL,BOOT_FAIL
     """
     eligible = " or ".join(states) or "failed or cancelled"
-    _steer("retry", ids, states, done="queued again", eligible=eligible)
+    _steer("retry", ids, done="queued again", eligible=eligible, states=states)
+
+
+def _chosen_tasks(function: Callable[..., None]) -> Callable[..., None]:
+    options = (selection.label_option, selection.project_option, selection.user_option)
+    for option in (*options, selection.name_option, click.argument("ids", nargs=-1)):
+        function = option(function)
+    return function
+
+
+@main.command()
+@_chosen_tasks
+def pause(ids: tuple[str, ...], **filters: tuple[str, ...]) -> None:
+    """Freeze the running tasks that match all that is given, and free their CPUs.
+
+    Their time limits stand still. A command or a file call wakes one, as resume does.
+
+    Example: dctl pause -n run-7
+    """
+    _steer("pause", ids, done="paused", eligible="running", **filters)
+
+
+@main.command()
+@_chosen_tasks
+def resume(ids: tuple[str, ...], **filters: tuple[str, ...]) -> None:
+    """Wake paused tasks. One that was preempted wakes only when there is room for it.
+
+    Example: dctl resume --label step=12
+    """
+    _steer("resume", ids, done="resumed", eligible="paused", **filters)
+    query = api.TaskFilter(ids=selection.parse_ids(ids), states=(State.PAUSED,))
+    if count := _count(replace(query, **filters)):
+        complain("dctl", f"paused tasks wait for room ({count} now); dq -t paused says why")
+
+
+def _count(query: api.TaskFilter) -> int:
+    with Connection() as connection:
+        return sum(entry.task_count for entry in connection.call(api.QUEUE, query))
 
 
 def _steer(
-    action: Literal["hold", "release", "requeue", "retry"],
+    action: Literal["hold", "release", "requeue", "retry", "pause", "resume"],
     ids: tuple[str, ...],
-    states: tuple[State, ...] = (),
     *,
     done: str,
     eligible: str,
+    **filters: Any,
 ) -> None:
-    steering = api.Steering(action=action, ids=selection.parse_ids(ids), states=states)
+    if not (ids or any(filters.values())):
+        raise click.UsageError(f"name what to {action}, by ids or with -n, -u, -A or --label")
+    steering = api.Steering(action=action, ids=selection.parse_ids(ids), **filters)
     with Connection() as connection:
         count = connection.call(api.STEER, steering).task_count
     if count:
@@ -188,7 +245,9 @@ def drain(nodes: tuple[str, ...], reason: str) -> None:
     Example: dctl drain 'n[1-4]' --reason 'new kernel'
     """
     with Connection() as connection:
-        connection.call(api.DRAIN, api.Drain(nodes=_node_names(nodes), drain=True, reason=reason))
+        connection.call(
+            api.DRAIN, api.Drain(nodes=selection.parse_nodes(nodes), drain=True, reason=reason)
+        )
 
 
 @main.command()
@@ -199,17 +258,11 @@ def undrain(nodes: tuple[str, ...]) -> None:
     Example: dctl undrain n1
     """
     with Connection() as connection:
-        connection.call(api.DRAIN, api.Drain(nodes=_node_names(nodes), drain=False))
+        connection.call(api.DRAIN, api.Drain(nodes=selection.parse_nodes(nodes), drain=False))
 
 
-def _node_names(texts: Iterable[str]) -> tuple[str, ...]:
-    from hostlist import BadHostlist, expand_hostlist
-
-    text = ",".join(texts)
-    try:
-        if names := tuple(expand_hostlist(text)):
-            return names
-        cause = "it is empty"
-    except BadHostlist as error:
-        cause = str(error)
-    raise InvalidRequest(f"{text!r} is not a list of nodes such as n1,n[3-5]: {cause}")
+main.add_command(update)
+main.add_command(schedule)
+main.add_command(
+    click.Command("suspend", params=pause.params, callback=pause.callback, hidden=True)
+)

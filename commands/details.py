@@ -1,12 +1,14 @@
-"""What `dctl show` prints of a job, a task and a node."""
+"""What `dctl show` prints of a job, a task, a node and a partition."""
 
 import shlex
 from collections.abc import Mapping
+from datetime import UTC, datetime
 
 import msgspec
 
 from dsec import api
-from dsec.commands.display import as_text, inert, print_table
+from dsec.commands.display import as_text, format_gres, inert, print_table
+from dsec.dependencies import format_dependencies
 from dsec.spec import JobSpec
 from dsec.states import OWN_FAILURES, PLATFORM_FAILURES, State
 from dsec.units import format_duration, format_size
@@ -33,6 +35,8 @@ def print_job(job: api.JobInfo) -> None:
         "Labels": " ".join(f"{key}={value}" for key, value in spec.labels.items()),
         "User": job.user,
         "Project": job.project,
+        "QoS": spec.qos,
+        "Priority": job.priority and _priority(job.priority),
         "Kind": _kind(spec),
         "Array": f"{spec.array}%{spec.throttle}" if spec.throttle and spec.array else spec.array,
         "Manifest columns": ", ".join(job.manifest_columns),
@@ -48,6 +52,13 @@ def print_job(job: api.JobInfo) -> None:
     print_fields(fields)
 
 
+def _priority(parts: api.PriorityParts) -> str:
+    return (
+        f"{parts.total} = QoS {parts.qos} + age {parts.age} + fair share {parts.fair_share}"
+        f" - nice {parts.nice}"
+    )
+
+
 def _kind(spec: JobSpec) -> str:
     kind = f"sealed job, image {spec.image}" if spec.sealed else "host job"
     if spec.interactive:
@@ -60,6 +71,8 @@ def _request(spec: JobSpec) -> dict[str, object]:
     return {
         "CPUs": spec.cpu_millis and f"{spec.cpu_millis / 1000:g}",
         "Memory": spec.memory_bytes and format_size(spec.memory_bytes),
+        "Gres": format_gres(spec.gres),
+        "Latency class": spec.latency_class,
         "Oversubscribe": "yes" if spec.oversubscribe or spec.interactive else None,
         "Time limit": format_duration(spec.time_limit_s) if spec.time_limit_s else "UNLIMITED",
         "Workspace": spec.workspace,
@@ -69,8 +82,12 @@ def _request(spec: JobSpec) -> dict[str, object]:
         "Backend": spec.backend,
         "Network": spec.network,
         "Nice": spec.nice or None,
+        "Begin": None if spec.begin_at is None else datetime.fromtimestamp(spec.begin_at, UTC),
+        "Dependency": format_dependencies(spec.dependencies),
         "Retries": spec.retries or None,
         "Requeue": "yes" if spec.requeue and not spec.interactive else "no",
+        "Partition": ",".join(spec.partitions),
+        "Constraint": spec.constraint,
         "Only on": ",".join(spec.nodelist),
         "Not on": ",".join(spec.exclude),
         "Arguments": shlex.join(spec.args),
@@ -126,7 +143,9 @@ def print_node(node: api.NodeInfo) -> None:
             "Node": node.name,
             "State": node.state,
             "Reason": node.reason,
+            "Partitions": ",".join(node.partitions),
             "Tasks": node.task_count,
+            "Paused": node.paused_count or None,
             "CPUs": f"{node.used_cpu_millis / 1000:g} of {node.cpu_millis / 1000:g} reserved",
             "Memory": f"{used_memory} of {memory} reserved",
             "Oversubscribed": _oversubscribed(node),
@@ -134,9 +153,25 @@ def print_node(node: api.NodeInfo) -> None:
             "Load": f"{node.load:.2f}",
             "Backends": ",".join(node.backends),
             "Features": ",".join(node.features),
+            "Gres": format_gres(node.gres, node.used_gres),
+            "Latency classes": node.latency_classes or "none",
             "Lacks": "; ".join(node.lacks),
             "Pid": node.pid,
             "Version": node.version,
+        }
+    )
+
+
+def print_partition(partition: api.PartitionInfo) -> None:
+    from hostlist import collect_hostlist
+
+    limit_s = partition.max_time_s
+    print_fields(
+        {
+            "Partition": partition.name,
+            "Default": "yes" if partition.default else "no",
+            "Max time": format_duration(limit_s) if limit_s else "UNLIMITED",
+            "Nodes": collect_hostlist(partition.nodes) or "none",
         }
     )
 

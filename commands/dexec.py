@@ -18,7 +18,7 @@ from dsec.commands.foreground import (
     running,
 )
 from dsec.commands.relay import Remote, relay
-from dsec.commands.selection import live_task
+from dsec.commands.selection import live_task, wait_notice
 from dsec.commands.streams import STDIN, STDOUT
 from dsec.commands.terminal import terminal_size, terminal_variables
 from dsec.errors import DSecError, InvalidRequest
@@ -62,7 +62,7 @@ def main(
 ) -> int:
     """Run CMD in the sandbox of a running task, with your input, its output and its exit code.
 
-    With no CMD it runs a shell, on a terminal if you are at one.
+    With no CMD it runs a shell, on a terminal if you are at one. A paused sandbox wakes.
 
     \b
     Examples:
@@ -85,6 +85,8 @@ def main(
         )
         with Connection() as connection:
             info = live_task(connection, task_id)
+        if notice := wait_notice(info):
+            complain("dexec", notice)
         return run_in_foreground(partial(_run, info, start))
 
 

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from itertools import chain, islice
 from typing import TypeVar
@@ -44,6 +44,14 @@ def as_text(value: object) -> str:
     if isinstance(value, datetime):
         return value.astimezone().isoformat(timespec="seconds")[:19]
     return msgspec.json.encode(value).decode()
+
+
+def format_gres(counts: Mapping[str, int], used: Mapping[str, int] | None = None) -> str:
+    """As `--gres` takes them, or each as NAME:USED/COUNT."""
+    return ",".join(
+        f"{name}:{count}" if used is None else f"{name}:{used.get(name, 0)}/{count}"
+        for name, count in counts.items()
+    )
 
 
 def print_table(

@@ -17,7 +17,7 @@ from dsec.ids import task_id
 from dsec.indices import IndexSet
 from libdsec.transport.blocking import Connection
 
-_DEFAULT_CODES = "ijuTMlR"
+_DEFAULT_CODES = "iPjuTMlR"
 # Where squeue cuts a long list of indices too.
 _MAX_ID_WIDTH = 64
 _WATCH_INTERVAL_S = 2
@@ -36,6 +36,9 @@ _WATCH_INTERVAL_S = 2
     help="Only tasks in these states, such as PD,R.",
 )
 @selection.label_option
+@selection.partition_option("-p")
+@selection.project_option
+@selection.qos_option
 @click.option("-r", "--array", "unfold", is_flag=True, help="Give each task of an array a line.")
 @click.option("-h", "--noheader", is_flag=True, help="Print no header.")
 @click.option("-o", "--format", "layout", metavar="FORMAT", help="Fields, by squeue's % codes.")
@@ -119,4 +122,7 @@ def _tasks(entry: api.QueueEntry) -> Iterator[api.TaskInfo]:
             attempts=entry.attempts,
             submitted_at=entry.submitted_at,
             started_at=entry.started_at,
+            project=entry.project,
+            qos=entry.qos,
+            partition=entry.partition,
         )

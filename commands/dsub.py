@@ -12,6 +12,7 @@ from dsec.commands.submit_flags import submit_flags
 from dsec.spec import HOST_IMAGE, JobSpec
 from libdsec.submission.build import prepare
 from libdsec.submission.options import FLAGS, long_flag
+from libdsec.submission.scheduling import on_schedule
 from libdsec.submission.script import Script, read_script
 from libdsec.transport.blocking import Connection
 
@@ -37,6 +38,8 @@ def main(script: str | None, args: tuple[str, ...], **options: object) -> int:
     with Connection() as connection:
         if _needs_more(submission):
             submission = _send_stacks(connection, submission)
+        if cron:
+            return _schedule(connection, on_schedule(submission, cron), parsable)
         submitted = connection.call(api.SUBMIT, submission)
         job_id, task_count = submitted.job_id, submitted.task_count
         if job_id is None:
@@ -68,6 +71,13 @@ def _send_stacks(connection: Connection, submission: api.Submission) -> api.Subm
 
     with ByteBar() as bar:
         return send_stacks(connection, submission, bar.report, _warn)
+
+
+def _schedule(connection: Connection, scheduling: api.Scheduling, parsable: bool) -> int:
+    from dsec.commands.schedules import print_added
+
+    print_added(connection.call(api.ADD_SCHEDULE, scheduling), parsable=parsable)
+    return 0
 
 
 def _wait(connection: Connection, job_id: int, task_count: int) -> int:

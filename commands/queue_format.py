@@ -6,12 +6,15 @@ from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from dsec.api import QueueEntry
-from dsec.commands.display import as_text, inert
+from dsec.commands.display import as_text, format_gres, inert
 from dsec.commands.selection import STATE_CODES
 from dsec.errors import InvalidRequest
 from dsec.indices import IndexSet
 from dsec.states import State
 from dsec.units import format_duration, format_size
+
+# squeue's %p is a fraction of this.
+_TOP_PRIORITY = 2**32 - 1
 
 
 class Field(NamedTuple):
@@ -34,7 +37,9 @@ def _id(entry: QueueEntry) -> str:
 
 
 def _used_s(entry: QueueEntry, now: datetime) -> int:
-    return int((now - entry.started_at).total_seconds()) if entry.started_at else 0
+    if entry.started_at is None:
+        return 0
+    return int((now - entry.started_at).total_seconds() - entry.paused_s)
 
 
 def _left(entry: QueueEntry, used_s: int) -> str:
@@ -42,13 +47,20 @@ def _left(entry: QueueEntry, used_s: int) -> str:
 
 
 def _deadline(entry: QueueEntry) -> datetime | str:
-    if entry.started_at and entry.time_limit_s:
-        return entry.started_at + timedelta(seconds=entry.time_limit_s)
+    if entry.started_at and entry.time_limit_s and entry.state is not State.PAUSED:
+        return entry.started_at + timedelta(seconds=entry.time_limit_s + entry.paused_s)
     return "N/A"
 
 
 def _node_or_reason(entry: QueueEntry) -> str | None:
-    return f"({entry.reason or 'None'})" if entry.state is State.PENDING else entry.node
+    if entry.state is State.PENDING:
+        return f"({entry.reason or 'None'})"
+    return f"{entry.node}({entry.reason})" if entry.state is State.PAUSED else entry.node
+
+
+def _start(entry: QueueEntry, now: datetime) -> datetime | str:
+    is_deferred = entry.begin_at and entry.begin_at > now
+    return entry.started_at or (entry.begin_at if is_deferred else None) or "N/A"
 
 
 FIELDS = {
@@ -65,7 +77,14 @@ FIELDS = {
     "R": Field("NODELIST(REASON)", lambda entry, _: _node_or_reason(entry)),
     "N": Field("NODELIST", lambda entry, _: entry.node),
     "B": Field("EXEC_HOST", lambda entry, _: entry.node or "n/a"),
-    "P": Field("PARTITION", lambda entry, _: "n/a"),
+    "P": Field("PARTITION", lambda entry, _: entry.partition),
+    "a": Field("ACCOUNT", lambda entry, _: entry.project),
+    "q": Field("QOS", lambda entry, _: entry.qos),
+    "Q": Field("PRIORITY", lambda entry, _: entry.priority),
+    "p": Field("PRIORITY", lambda entry, _: f"{entry.priority / _TOP_PRIORITY:.14f}"),
+    "E": Field("DEPENDENCY", lambda entry, _: entry.dependency or "(null)"),
+    "f": Field("FEATURES", lambda entry, _: entry.constraint or "(null)"),
+    "b": Field("TRES_PER_NODE", lambda entry, _: format_gres(entry.gres) or "N/A"),
     "D": Field("NODES", lambda entry, _: 1),
     "c": Field("MIN_CPUS", lambda entry, _: f"{entry.cpu_millis / 1000:g}"),
     "C": Field("CPUS", lambda entry, _: f"{entry.cpu_millis / 1000:g}"),
@@ -75,7 +94,7 @@ FIELDS = {
     "l": Field("TIME_LIMIT", lambda entry, _: _left(entry, 0)),
     "L": Field("TIME_LEFT", lambda entry, now: _left(entry, _used_s(entry, now))),
     "V": Field("SUBMIT_TIME", lambda entry, _: entry.submitted_at),
-    "S": Field("START_TIME", lambda entry, _: entry.started_at or "N/A"),
+    "S": Field("START_TIME", _start),
     "e": Field("END_TIME", lambda entry, _: _deadline(entry)),
 }
 

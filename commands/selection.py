@@ -1,4 +1,4 @@
-"""How the commands choose tasks: by ids, users, names, states and labels."""
+"""How the commands choose tasks: by ids, users, names, states, labels and the like."""
 
 import os
 import pwd
@@ -70,6 +70,19 @@ def parse_labels(texts: Iterable[str]) -> tuple[str, ...]:
     return tuple(texts)
 
 
+def parse_nodes(texts: Iterable[str]) -> tuple[str, ...]:
+    from hostlist import BadHostlist, expand_hostlist
+
+    text = ",".join(texts)
+    try:
+        if names := tuple(expand_hostlist(text)):
+            return names
+        cause = "it is empty"
+    except BadHostlist as error:
+        cause = str(error)
+    raise InvalidRequest(f"{text!r} is not a list of nodes such as n1,n[3-5]: {cause}")
+
+
 def _nonempty(words: list[str]) -> list[str]:
     # An unset shell variable must not become "no filter", least of all in `dcancel`.
     if not any(words):
@@ -96,10 +109,29 @@ me_option = click.option("--me", is_flag=True, help="Only your own tasks.")
 label_option = list_option(
     "--label", "labels", parse=parse_labels, metavar="K=V", help="Only jobs with this label."
 )
+name_option = list_option(
+    "-n",
+    "--name",
+    "--jobname",
+    "names",
+    parse=parse_whole,
+    metavar="NAME",
+    help="Only jobs with this name.",
+)
+project_option = list_option(
+    "-A", "--account", "--accounts", "projects", metavar="PROJECTS", help="Only these projects'."
+)
+qos_option = list_option("-q", "--qos", metavar="QOS", help="Only jobs with these QoS.")
 jobs_option = list_option(
     "-j", "--jobs", "ids", parse=parse_ids, metavar="IDS", help="Only these: 12, 12_3, 12_[3-9]."
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def partition_option(letter: str) -> Callable[[_Function], _Function]:
+    return list_option(
+        letter, "--partition", "partitions", metavar="NAMES", help="Only in these partitions."
+    )
 
 
 def own_user(users: tuple[str, ...]) -> tuple[str]:
@@ -146,6 +178,13 @@ def live_task(connection: Connection, text: str) -> api.SandboxInfo:
         why = f" ({task.reason})" if task.reason else ""
         raise Conflict(f"task {task.id} has no sandbox: it is {task.state}{why}")
     return task
+
+
+def wait_notice(task: api.SandboxInfo) -> str | None:
+    """What to tell a user whose call will not be answered at once."""
+    if task.state is State.PAUSED and task.reason in ("Preempted", "Waking"):
+        return f"task {task.id} is paused ({task.reason}); waiting until there is room for it"
+    return None
 
 
 def task_ref(task: api.TaskInfo) -> api.TaskRef:

@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from dsec.api import Progress, TaskInfo
+    from dsec.api import Progress, ScheduleInfo, TaskInfo
     from dsec.calls import HistoryEntry
     from dsec.errors import (
         Conflict,
@@ -55,6 +55,7 @@ __all__ = [
     "Sandbox",
     "SandboxEnded",
     "SandboxOSError",
+    "ScheduleInfo",
     "Shell",
     "Snapshot",
     "StartTimeout",
@@ -79,6 +80,7 @@ _MODULES = dict.fromkeys(__all__, "dsec.errors") | {
     "Progress": "dsec.api",
     "Sandbox": "libdsec.sandbox.sandbox",
     "SandboxOSError": "libdsec.errors",
+    "ScheduleInfo": "dsec.api",
     "Shell": "libdsec.sandbox.shell",
     "Snapshot": "libdsec.sandbox.snapshot",
     "StartTimeout": "libdsec.errors",

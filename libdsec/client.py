@@ -11,6 +11,7 @@ from dsec.errors import InvalidRequest, NotFound
 from dsec.ids import parse_selectors
 from libdsec import caller, checks
 from libdsec.connections import Connections
+from libdsec.control.tasks import Action
 from libdsec.errors import ended, start_timeout
 from libdsec.job import Job
 from libdsec.run_args import DSecContainerRunArgs, encode_spec, new_spec
@@ -19,6 +20,7 @@ from libdsec.sandbox.sandbox import Sandbox
 from libdsec.submission import SubmitOptions
 from libdsec.submission.build import prepare
 from libdsec.submission.options import SUBMIT_FLAGS
+from libdsec.submission.scheduling import on_schedule
 from libdsec.transport.asynchronous import AsyncConnection
 from libdsec.transport.endpoint import find_endpoint
 
@@ -83,12 +85,14 @@ class DSecClient:
         *,
         timeout: float | None = None,
         key: str | None = None,
+        group_size: int = 1,
     ) -> AsyncGenerator[Sandbox]:
         """One array job, of `count` like sandboxes or of one for each of `args`.
 
         Yields each as it becomes ready. If one fails to start, that is raised after the rest have
         come. Those not yet yielded are withdrawn when the loop is left or `timeout` runs out.
-        Each sandbox has the key `KEY/INDEX`.
+        Each sandbox has the key `KEY/INDEX`. Each run of `group_size` starts whole or not at all,
+        and is yielded in a row.
         """
         if isinstance(args, Iterable):
             if count is not None:
@@ -97,10 +101,13 @@ class DSecClient:
         else:
             count = checks.integer("count", count, 0, api.MAX_CREATION_SANDBOXES)
             specs = await self._specs([DSecContainerRunArgs() if args is None else args]) * count
+        size = checks.integer("group_size", group_size, 1, api.MAX_CREATION_SANDBOXES)
+        if len(specs) % size:
+            raise InvalidRequest(f"{len(specs):,} sandboxes don't divide into groups of {size:,}")
         prefix = None if key is None else checks.key(key)
         wanted = [(spec, f"{prefix}/{at}" if prefix else "") for at, spec in enumerate(specs)]
-        creator = self._connections().creator
-        async with aclosing(creator.create_array(wanted, checks.timeout_s(timeout))) as started:
+        creator, timeout_s = self._connections().creator, checks.timeout_s(timeout)
+        async with aclosing(creator.create_array(wanted, timeout_s, size)) as started:
             async for place, info in started:
                 yield Sandbox(Channel(self._connections, info), info, place)
 
@@ -108,7 +115,7 @@ class DSecClient:
         """The sandbox of an interactive or a batch task, waiting for it if it is still queued.
 
         Raises `SandboxEnded` if it has ended. After `timeout` seconds this raises `StartTimeout`,
-        and the task stays queued.
+        and the task stays queued. Attaching does not wake one that is paused.
         """
         timeout_s = checks.timeout_s(timeout)
         info = await self._find_task(str(id))
@@ -125,7 +132,7 @@ class DSecClient:
     async def list_sandboxes(
         self, name: str | None = None, labels: Mapping[str, str] | None = None
     ) -> list[Sandbox]:
-        """The interactive tasks that run or wait, with this name and all of these labels.
+        """The interactive tasks that have not ended, with this name and all of these labels.
 
         A call to one that still waits in the queue waits with it.
         """
@@ -143,14 +150,31 @@ class DSecClient:
 
         Takes sandboxes and ids, alone or in lists. With nothing to match by, it refuses.
         """
-        steering = api.Steering(
-            action="stop", ids=_ids(sandboxes), names=_names(name), labels=_labels(labels)
-        )
-        if sandboxes and not steering.ids:
-            return 0
-        if not (steering.ids or steering.names or steering.labels):
-            raise InvalidRequest("say which sandboxes to stop: give them, a name or labels")
-        return (await self._controller().call(api.STEER, steering)).task_count
+        return await self._steer("stop", sandboxes, name, labels)
+
+    async def pause(
+        self,
+        *sandboxes: Sandbox | str | Iterable[Sandbox | str],
+        name: str | None = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> int:
+        """Pause the running tasks that match, as for `stop`, and return how many.
+
+        Batch tasks match too. On return they are frozen.
+        """
+        return await self._steer("pause", sandboxes, name, labels)
+
+    async def resume(
+        self,
+        *sandboxes: Sandbox | str | Iterable[Sandbox | str],
+        name: str | None = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> int:
+        """Wake the paused tasks that match, as for `pause`, and return how many.
+
+        Those that were preempted are left to the scheduler.
+        """
+        return await self._steer("resume", sandboxes, name, labels)
 
     async def submit(
         self,
@@ -160,7 +184,9 @@ class DSecClient:
     ) -> Job:
         """Queue a job as `dsub` does. On return it is on the controller's disk."""
         controller = self._controller()
-        submission = await _build_submission(self._connections(), script, args, options)
+        submission, cron = await _build_submission(self._connections(), script, args, options)
+        if cron:
+            raise InvalidRequest("cron makes no job to return; call schedule() for that")
         if submission.test_only:
             raise InvalidRequest("test_only makes no job to return; call check() for that")
         submitted = await controller.call(api.SUBMIT, submission)
@@ -176,14 +202,55 @@ class DSecClient:
         """`dsub --test-only`: raise what `submit` would, or return the number of tasks."""
         controller = self._controller()
         options["test_only"] = True
-        submission = await _build_submission(self._connections(), script, args, options)
+        submission, cron = await _build_submission(self._connections(), script, args, options)
+        if cron:
+            return (
+                await controller.call(api.ADD_SCHEDULE, on_schedule(submission, cron))
+            ).task_count
         return (await controller.call(api.SUBMIT, submission)).task_count
+
+    async def schedule(
+        self,
+        script: str | os.PathLike[str] | None = None,
+        args: Sequence[str] = (),
+        **options: Unpack[SubmitOptions],
+    ) -> api.ScheduleInfo:
+        """`dsub --cron`: have the cluster submit the job at each time that `cron` names."""
+        controller = self._controller()
+        submission, cron = await _build_submission(self._connections(), script, args, options)
+        if not cron:
+            raise InvalidRequest("say when, as in cron='0 3 * * *'")
+        return await controller.call(api.ADD_SCHEDULE, on_schedule(submission, cron))
+
+    async def list_schedules(self) -> list[api.ScheduleInfo]:
+        return await self._controller().call(api.SCHEDULES, api.Nothing())
+
+    async def remove_schedule(self, id: int) -> None:  # noqa: A002
+        """The jobs that it has submitted go on."""
+        schedule = api.ScheduleRef(schedule_id=checks.integer("id", id, 0, 2**53))
+        await self._controller().call(api.REMOVE_SCHEDULE, schedule)
 
     def job(self, id: int | str) -> Job:  # noqa: A002
         """The job with this id, whoever submitted it. It is not looked up until it is used."""
         if not (str(id).isascii() and str(id).isdecimal()):
             raise InvalidRequest(f"{id!r} is not a job's id; write it like 12")
         return Job(int(id), self._controller)
+
+    async def _steer(
+        self,
+        action: Action,
+        sandboxes: tuple[object, ...],
+        name: str | None,
+        labels: Mapping[str, str] | None,
+    ) -> int:
+        steering = api.Steering(
+            action=action, ids=_ids(sandboxes), names=_names(name), labels=_labels(labels)
+        )
+        if sandboxes and not steering.ids:
+            return 0
+        if not (steering.ids or steering.names or steering.labels):
+            raise InvalidRequest(f"say which sandboxes to {action}: give them, a name or labels")
+        return (await self._controller().call(api.STEER, steering)).task_count
 
     async def _specs(self, wanted: Iterable[DSecContainerRunArgs]) -> list[bytes]:
         specs = [new_spec(args) for args in wanted]
@@ -219,7 +286,7 @@ async def _build_submission(
     script: str | os.PathLike[str] | None,
     args: Sequence[str],
     options: SubmitOptions,
-) -> api.Submission:
+) -> tuple[api.Submission, str | None]:
     if unknown := sorted(options.keys() - SUBMIT_FLAGS.keys()):
         raise TypeError(f"unknown option {unknown[0]!r}; the options are {', '.join(SUBMIT_FLAGS)}")
     notes: list[str] = []
@@ -227,7 +294,7 @@ async def _build_submission(
     submission = await connections.stacks.submission(prepared.submission, notes.append)
     for note in notes:
         caller.warn(note, stacklevel=3)
-    return submission
+    return submission, prepared.cron
 
 
 def _names(name: str | None) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """Points in time, written as `sacct` and `sbatch --begin` take them."""
 
 import re
+from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta
 
 from dsec.errors import InvalidRequest
@@ -12,7 +13,7 @@ _RELATIVE = r"now *(?:([-+]) *(\d+) *([a-z]*))?"
 _CLOCK = r"(\d\d?):(\d\d)(?::(\d\d))? *(am|pm)?"
 _MONTH_FIRST = r"(\d\d)([./]?)(\d\d)(?:\2(\d\d))?"
 # Slurm takes the day and the time of day in either order.
-_TIME_OF_DAY = rf"(?:^|[- t]+)({_CLOCK}|{'|'.join(_NAMED_HOURS)})(?:$|[- ]+(?!\d\d:\d\d$))"
+_TIME_OF_DAY = rf"(?:^|[- t]+)({_CLOCK}|{'|'.join(_NAMED_HOURS)})(?:$|[- ]+)"
 
 
 def parse_moment(text: str, now: datetime, *, ahead: bool = False) -> datetime:
@@ -37,7 +38,7 @@ def _parse(text: str, now: datetime, ahead: bool) -> datetime:
                 return now + timedelta(seconds=int(match[1] + match[2] if match[1] else 0) * unit_s)
     if match := re.fullmatch(r"uts(\d+)", text):
         return datetime.fromtimestamp(int(match[1]), UTC)
-    if re.match(r"\d{4}-\d\d-\d\d.*(z|[-+]\d\d:?\d\d|\.\d+)$", text) and "t" in text:
+    with suppress(ValueError):
         return datetime.fromisoformat(text.upper())
     found = re.search(_TIME_OF_DAY, text)
     clock = _clock(found[1]) if found else time()

@@ -2,18 +2,22 @@
 
 import logging
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cache
+from typing import TypeVar
 
 import msgspec
 
 from dsec.errors import InvalidRequest
-from dsec.spec import HOST_IMAGE, InteractiveSpec
+from dsec.spec import HOST_IMAGE, InteractiveSpec, LatencyClass
 from dsec.units import MIB, parse_time_limit
 from libdsec import checks
+from libdsec.submission import scheduling, values
 from libdsec.submission.stack import name_or_folder
+
+_Value = TypeVar("_Value")
 
 _MAX_SECONDS = 10 * 365 * 86400
 
@@ -32,8 +36,11 @@ class DSecContainerRunArgs:
     # Limits, not reservations. A megabyte is 2**20 bytes.
     memory_limit_mb: float | None = None
     cpu_cores_limit: float | None = None
-    # Seconds without a call, after which the sandbox is stopped. Zero is never.
+    # Seconds without a call, after which the sandbox is stopped, or paused. Zero is never.
     ttl_running_stop: float | None = None
+    ttl_running_pause: float | None = None
+    # Seconds in one pause, after which it is stopped.
+    ttl_paused_stop: float | None = None
     network_rules: Mapping[str, bool] = field(default_factory=dict)
     # NAME or UID, with :GROUP if wanted.
     init_user: str | int | None = None
@@ -41,8 +48,16 @@ class DSecContainerRunArgs:
     workdir: checks.StrPath | None = None
     name: str = ""
     labels: Mapping[str, str] = field(default_factory=dict)
-    # Of its whole life: seconds, or text as `dsub --time` takes it. Zero is no limit.
+    # Of all the time that it runs: seconds, or text as `dsub --time` takes it. Zero is no limit.
     time_limit: float | timedelta | str | None = None
+    # Best effort, or latency sensitive: then its CPUs are reserved, and others give way to it.
+    latency_class: LatencyClass = "be"
+    # As `dsub` takes -A, -q, -p, -C and --gres.
+    project: str | None = None
+    qos: str | None = None
+    partition: str | Sequence[str] | None = None
+    constraint: str | None = None
+    gres: str | Mapping[str, int] | None = None
 
 
 def new_spec(args: DSecContainerRunArgs) -> InteractiveSpec:
@@ -64,6 +79,14 @@ def new_spec(args: DSecContainerRunArgs) -> InteractiveSpec:
         memory_bytes=_scaled("memory_limit_mb", args.memory_limit_mb, 4, 2**30, MIB),
         time_limit_s=_time_limit_s(args.time_limit),
         idle_stop_s=_seconds("ttl_running_stop", args.ttl_running_stop),
+        idle_pause_s=_seconds("ttl_running_pause", args.ttl_running_pause),
+        paused_stop_s=_seconds("ttl_paused_stop", args.ttl_paused_stop),
+        latency_class=_parsed("latency_class", args.latency_class, values.latency_class) or "be",
+        project=_parsed("project", args.project, scheduling.one_name) or None,
+        qos=_parsed("qos", args.qos, scheduling.one_name) or None,
+        partitions=_parsed("partition", args.partition, scheduling.names) or (),
+        constraint=_parsed("constraint", args.constraint, scheduling.one_name) or "",
+        gres=_parsed("gres", args.gres, scheduling.gres) or {},
     )
 
 
@@ -76,6 +99,13 @@ def encode_spec(spec: InteractiveSpec) -> bytes:
     except msgspec.ValidationError as error:
         raise InvalidRequest(f"bad DSecContainerRunArgs: {error}") from None
     return encoded
+
+
+def _parsed(what: str, value: object, parse: Callable[[object], _Value]) -> _Value | None:
+    try:
+        return None if value is None else parse(value)
+    except InvalidRequest as error:
+        raise InvalidRequest(f"{what}: {error}") from None
 
 
 def _part(what: str, value: object) -> str:

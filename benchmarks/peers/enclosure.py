@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.harness.timing import run
 
-_ENCLOSURE = [
+ENCLOSURE = [
     *("bwrap", "--dev-bind", "/", "/", "--proc", "/proc", "--die-with-parent"),
     *("--unshare-net", "--unshare-pid", "--unshare-uts", "--hostname", "localhost"),
 ]
@@ -20,4 +20,4 @@ def sweep(peer: str, task_count: int) -> float:
     """`peer` is a module here that takes a folder and a count, and prints seconds last."""
     with tempfile.TemporaryDirectory(prefix=f"bench-{peer}-") as folder:
         program = [sys.executable, "-m", f"{__package__}.{peer}", folder, str(task_count)]
-        return float(run([*_ENCLOSURE, *program], cwd=Path(__file__).parents[2]).split()[-1])
+        return float(run([*ENCLOSURE, *program], cwd=Path(__file__).parents[2]).split()[-1])

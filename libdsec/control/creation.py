@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Coroutine, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
@@ -88,9 +88,12 @@ class Creator:
             await self._leave([order])
 
     async def create_array(
-        self, wanted: Sequence[tuple[bytes, str]], timeout_s: float | None
+        self, wanted: Sequence[tuple[bytes, str]], timeout_s: float | None, group_size: int = 1
     ) -> AsyncGenerator[tuple[int, api.SandboxInfo]]:
-        """Each that starts, with its place in `wanted`. The first failure is raised after them."""
+        """Each that starts, with its place in `wanted`. The first failure is raised after them.
+
+        A group comes once all of it has started. If one of it fails, the others are withdrawn.
+        """
         loop = asyncio.get_running_loop()
         deadline = None if timeout_s is None else loop.time() + timeout_s
         await self._await_withdrawals(key for _, key in wanted)
@@ -104,10 +107,12 @@ class Creator:
             order.outcome.add_done_callback(partial(_report, settled, place))
             orders.append(order)
         left = dict(enumerate(orders))
+        unready = [group_size] * (len(orders) // group_size)
+        failed: list[_Order] = []
         failure: DSecError | None = None
         try:
-            self._spawn(self._send(fresh, together=True))
-            for _ in orders:
+            self._spawn(self._send(fresh, together=True, group_size=group_size))
+            while left:
                 try:
                     async with asyncio.timeout_at(deadline):
                         place = await settled.get()
@@ -115,17 +120,24 @@ class Creator:
                     if late := [order for order in left.values() if not order.outcome.done()]:
                         raise await self._timed_out(late, timeout_s) from failure
                     place = await settled.get()
-                try:
-                    info = _hand_out(orders[place])
-                except DSecError as error:
+                if place not in left:
+                    continue
+                group = place // group_size
+                members = range(group * group_size, (group + 1) * group_size)
+                if error := _failure(orders[place]):
                     failure = failure or error
-                else:
-                    await self._leave([left.pop(place)])
-                    yield place, info
+                    failed.append(left.pop(place))
+                    await self._leave([left.pop(member) for member in members if member != place])
+                    continue
+                unready[group] -= 1
+                for member in () if unready[group] else members:
+                    info = _hand_out(orders[member])
+                    await self._leave([left.pop(member)])
+                    yield member, info
             if failure:
                 raise failure
         finally:
-            await self._leave(left.values())
+            await self._leave([*left.values(), *failed])
 
     def _new_order(self, spec: bytes, key: str) -> _Order:
         order = _Order(spec, key)
@@ -143,7 +155,7 @@ class Creator:
         await self._send(orders, together=False)
         return [None] * len(orders)
 
-    async def _send(self, orders: list[_Order], *, together: bool) -> None:
+    async def _send(self, orders: list[_Order], *, together: bool, group_size: int = 1) -> None:
         if not (orders := [order for order in orders if order in self._open]):
             return
         places: dict[bytes, int] = {}
@@ -158,7 +170,11 @@ class Creator:
         try:
             logins = await self._stacks.logins(spec.image for spec in specs)
             request = api.Creation(
-                specs=specs, sandboxes=wanted, together=together, credentials=logins
+                specs=specs,
+                sandboxes=wanted,
+                together=together,
+                group_size=group_size,
+                credentials=logins,
             )
             answers = await self._controller.call(api.CREATE, request)
         except DSecError as error:
@@ -243,11 +259,15 @@ def _report(settled: asyncio.Queue[int], place: int, _: object) -> None:
     settled.put_nowait(place)
 
 
-def _hand_out(order: _Order) -> api.SandboxInfo:
+def _failure(order: _Order) -> DSecError | None:
     outcome = order.outcome.result()
     if isinstance(outcome, DSecError):
-        raise copy.copy(outcome)
-    if outcome.state.is_final and not outcome.started:
-        raise ended(outcome)
+        return copy.copy(outcome)
+    return ended(outcome) if outcome.state.is_final and not outcome.started else None
+
+
+def _hand_out(order: _Order) -> api.SandboxInfo:
+    if error := _failure(order):
+        raise error
     order.handed_out = True
-    return outcome
+    return cast(api.SandboxInfo, order.outcome.result())

@@ -1,7 +1,9 @@
-"""Looks up and stops tasks. Concurrent calls about single tasks share requests."""
+"""Looks up and steers tasks. Concurrent calls about single tasks share requests."""
 
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import partial
+from typing import Literal, get_args
 
 from msgspec.structs import replace
 
@@ -13,10 +15,11 @@ from libdsec.transport.asynchronous import AsyncConnection
 
 # A job's id and an index, which is 0 where the job has no array.
 TaskKey = tuple[int, int]
+Action = Literal["stop", "pause", "resume"]
 
 # This many ids fit a query string even if no two share a job.
 _IDS_PER_REQUEST = 4096
-_STOPS_PER_REQUEST = 16384
+_STEERED_PER_REQUEST = 16384
 
 
 def key_of(task_id: str) -> TaskKey:
@@ -35,11 +38,14 @@ class Tasks:
     def __init__(self, controller: AsyncConnection) -> None:
         self._controller = controller
         self._lookups = Merger(self._look_up_all)
-        self._stops = Merger(self._stop_all)
+        self._steerings = {
+            action: Merger(partial(self._steer_all, action)) for action in get_args(Action)
+        }
 
     async def aclose(self) -> None:
         await self._lookups.aclose()
-        await self._stops.aclose()
+        for merger in self._steerings.values():
+            await merger.aclose()
 
     async def find(self, query: api.SandboxQuery) -> list[api.SandboxInfo]:
         found: list[api.SandboxInfo] = []
@@ -57,15 +63,18 @@ class Tasks:
         raise NotFound(f"there is no task {task[0]}_{task[1]}")
 
     async def stop(self, *tasks: TaskKey) -> None:
+        await self.steer("stop", *tasks)
+
+    async def steer(self, action: Action, *tasks: TaskKey) -> None:
         if tasks:
-            await self._stops.ask(tasks, len(tasks) / _STOPS_PER_REQUEST)
+            await self._steerings[action].ask(tasks, len(tasks) / _STEERED_PER_REQUEST)
 
     async def _look_up_all(self, tasks: list[TaskKey]) -> list[api.SandboxInfo | None]:
         found = await self.find(api.SandboxQuery(ids=compact_ids(tasks)))
         by_task = {(info.job_id, info.index): info for info in found}
         return [by_task.get(task) for task in tasks]
 
-    async def _stop_all(self, groups: list[tuple[TaskKey, ...]]) -> list[None]:
+    async def _steer_all(self, action: Action, groups: list[tuple[TaskKey, ...]]) -> list[None]:
         ids = compact_ids(task for group in groups for task in group)
-        await self._controller.call(api.STEER, api.Steering(action="stop", ids=ids))
+        await self._controller.call(api.STEER, api.Steering(action=action, ids=ids))
         return [None] * len(groups)

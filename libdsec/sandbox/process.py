@@ -96,17 +96,24 @@ class Process:
         await self._channel.do(calls.Kill(key=self._key))
 
     async def wait(self, timeout: float | None = None) -> CommandResult:
-        """Its result. After `timeout` seconds this raises `TimeoutError`, and it goes on."""
-        limit = asyncio.timeout(checks.timeout_s(timeout))
+        """Its result. After `timeout` seconds this raises `TimeoutError`, and it goes on.
+
+        Time in which the sandbox is paused does not count.
+        """
+        if (timeout_s := checks.timeout_s(timeout)) is None:
+            return await self._result()
+        result = asyncio.create_task(self._result())
+        limit = asyncio.create_task(self._channel.let_run(timeout_s))
         try:
-            async with limit:
-                await asyncio.sleep(0)  # Readers that were started beside this call come first.
-                while (result := await self._wait_with_these_readers()) is None:
-                    pass
-                return result_from(result)
-        except TimeoutError:
-            if not limit.expired():
-                raise
+            await asyncio.wait([result, limit], return_when=asyncio.FIRST_COMPLETED)
+            # Of a sandbox that has ended, there may still be a result.
+            if result.done() or isinstance(limit.exception(), SandboxEnded):
+                return await result
+            limit.result()
+        finally:
+            result.cancel()
+            limit.cancel()
+            await asyncio.gather(result, limit, return_exceptions=True)
         raise TimeoutError(f"the process has not ended after {timeout} seconds, and goes on")
 
     async def __aenter__(self) -> Self:
@@ -115,6 +122,12 @@ class Process:
     async def __aexit__(self, *_: object) -> None:
         with suppress(SandboxEnded):
             await self.kill()
+
+    async def _result(self) -> CommandResult:
+        await asyncio.sleep(0)  # Readers that were started beside this call come first.
+        while (result := await self._wait_with_these_readers()) is None:
+            pass
+        return result_from(result)
 
     async def _wait_with_these_readers(self) -> calls.Result | None:
         """None once a reader has left, since the process must no longer wait for that one."""

@@ -10,6 +10,8 @@ from dsec.stacks import Kind
 from dsec.states import State
 from dsec.units import GIB
 from libdsec import checks
+from libdsec.control.tasks import Action
+from libdsec.errors import ended
 from libdsec.sandbox import download, files, snapshot, upload, web
 from libdsec.sandbox.channel import Channel
 from libdsec.sandbox.command import CommandResult, checked_argv, launch, new_command, result_from
@@ -235,8 +237,20 @@ class Sandbox:
             entries += page
 
     async def state(self) -> State:
-        """Its task's state now."""
+        """Its task's state now. Asking does not wake it."""
         return (await self._channel.refresh()).state
+
+    async def pause(self) -> None:
+        """Freeze it, free its CPUs and what memory can be, and stop the clocks of its limits.
+
+        The next command, file or HTTP call wakes it. Pausing one that is paused is harmless.
+        """
+        if (info := await self._steer("pause")).state in (State.PENDING, State.CONFIGURING):
+            raise Conflict(f"sandbox {self.id} has not started: it is {info.state}")
+
+    async def resume(self) -> None:
+        """Wake it. One that was preempted, or whose CPUs are taken, wakes once there is room."""
+        await self._steer("resume")
 
     async def stop(self) -> None:
         """End it, and all that runs in it. Stopping one that has ended is harmless."""
@@ -250,6 +264,12 @@ class Sandbox:
     async def __aexit__(self, *_: object) -> None:
         if not await self._is_batch():
             await self.stop()
+
+    async def _steer(self, action: Action) -> api.SandboxInfo:
+        await self._channel.connections().tasks.steer(action, self._channel.task)
+        if (info := await self._channel.refresh()).state.is_final:
+            raise ended(info)
+        return info
 
     async def _is_batch(self) -> bool:
         if self._may_be_batch:

@@ -13,19 +13,16 @@ from dsec.api import Submission
 from dsec.errors import InvalidRequest
 from dsec.indices import IndexSet
 from dsec.spec import Foreground, JobSpec, Row
-from libdsec.submission import paths, values
+from libdsec.submission import paths, scheduling, values
 from libdsec.submission.directives import read_directives
 from libdsec.submission.environment import exported
 from libdsec.submission.options import SUBMIT_FLAGS, StrPath, SubmitOptions
-from libdsec.submission.scheduling import with_scheduling
 from libdsec.submission.script import Script, open_script, run_arguments, wrap_command
 from libdsec.submission.settings import Setting, Settings
 from libdsec.submission.stack import StackOptions, takes_column
 
 _Item = TypeVar("_Item")
 Warn = Callable[[str], None]
-
-_MAX_NICE = 2147483645
 
 
 class Prepared(NamedTuple):
@@ -61,13 +58,13 @@ def prepare(
     settings = Settings([] if source is None else read_directives(script, warn), given)
     stack = StackOptions(settings, warn)
     spec = stack.for_job(_base_spec(script, args, settings))
-    spec = with_scheduling(_with_resources(spec, settings), settings, warn)
+    spec = scheduling.with_scheduling(_with_resources(spec, settings), settings, warn)
     spec, rows = _with_tasks(spec, settings, stack, warn)
     spec = _with_host_files(spec, settings, warn)
     _warn_of_shared_files(spec, warn)
     submission = Submission(spec=spec, rows=rows, test_only=_is_on(settings, "test_only"))
     wait, parsable = _is_on(settings, "wait"), _is_on(settings, "parsable")
-    return Prepared(submission, wait, parsable, settings.get("cron", values.filled))
+    return Prepared(submission, wait, parsable, settings.get("cron", scheduling.cron))
 
 
 def prepare_foreground(
@@ -78,7 +75,7 @@ def prepare_foreground(
     stack = StackOptions(settings, warn)
     spec = stack.for_job(_base_spec(run_arguments(argv[0]), argv, settings))
     spec = _with_resources(replace(spec, foreground=foreground, requeue=False), settings)
-    spec, _ = _with_tasks(with_scheduling(spec, settings, warn), settings, stack, warn)
+    spec, _ = _with_tasks(scheduling.with_scheduling(spec, settings, warn), settings, stack, warn)
     return _with_host_files(spec, settings, warn)
 
 
@@ -123,7 +120,7 @@ def _base_spec(script: Script, args: Sequence[str], settings: Settings) -> JobSp
         network=settings.get("network", values.one_of("none", "host")) or "none",
         inputs=_last_of_each(settings.every("input", values.inputs), lambda file: file.path),
         collect=_last_of_each(settings.every("collect", values.globs), str),
-        nice=settings.get("nice", values.integer(-_MAX_NICE, _MAX_NICE)) or 0,
+        nice=settings.get("nice", values.nice) or 0,
         hold=_is_on(settings, "hold"),
         requeue=settings.get("requeue", values.switch) is not False,
         retries=settings.get("retries", values.integer(0, 100)) or 0,

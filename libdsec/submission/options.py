@@ -136,15 +136,17 @@ class SubmitOptions(TypedDict, total=False):
     ]
     exclude: Annotated[str | Iterable[str] | None, Flag("Avoid these nodes.", "NODES", "x")]
 
+    cron: Annotated[
+        str | None, Flag("Submit it at these times, and not now: '0 3 * * *' or @daily.", "SPEC")
+    ]
     test_only: Annotated[bool | None, Flag("Check the job, and queue nothing.")]
 
 
 SUBMIT_FLAGS: dict[str, Flag] = {
     key: annotation.__metadata__[0] for key, annotation in SubmitOptions.__annotations__.items()
 }
-# These shape what the command does and not the job, so `submit` has no use for them.
+# These shape the command's answer and not the job, so the SDK has no use for them.
 FLAGS = SUBMIT_FLAGS | {
-    "cron": Flag("Submit it at these times, and not now: '0 3 * * *' or @daily.", "SPEC"),
     "parsable": Flag("Print the job's id alone."),
     "wait": Flag("Wait for the job, and exit 0 only if every task completed.", letter="W"),
 }
@@ -160,7 +162,7 @@ FOREGROUND_FLAGS = {
     key: flag._replace(help=_FOREGROUND_HELP.get(key, flag.help))
     for key, flag in SUBMIT_FLAGS.items()
     if key not in {"array", "manifest", "input", "host_job", "wrap", "test_only"}
-    and key not in {"requeue", "no_requeue", "retries"}
+    and key not in {"requeue", "no_requeue", "retries", "cron"}
 }
 
 

@@ -9,6 +9,7 @@ from datetime import UTC, datetime, timedelta
 
 from msgspec.structs import replace
 
+from dsec.api import Scheduling, Submission
 from dsec.errors import InvalidRequest
 from dsec.spec import Dependencies, JobSpec
 from libdsec.submission import values
@@ -25,13 +26,26 @@ def with_scheduling(spec: JobSpec, settings: Settings, warn: Callable[[str], Non
         spec,
         project=settings.get("account", one_name) or None,
         qos=settings.get("qos", one_name) or None,
-        latency_class=settings.get("latency_class", values.one_of("be", "ls")) or "be",
+        latency_class=settings.get("latency_class", values.latency_class) or "be",
         begin_at=settings.get("begin", begin_at),
         dependencies=settings.get("dependency", dependencies) or Dependencies(),
         partitions=settings.get("partition", names) or (),
         constraint=settings.get("constraint", one_name) or "",
         gres=settings.get("gres", gres) or {},
     )
+
+
+def cron(value: object) -> str:
+    from dsec.cron import Cron, local_zone  # Few jobs have one, and dsub must start fast.
+
+    Cron(text := values.filled(value), local_zone())
+    return text
+
+
+def on_schedule(submission: Submission, cron: str) -> Scheduling:
+    from dsec.cron import local_zone
+
+    return Scheduling(cron=cron, time_zone=local_zone(), submission=submission)
 
 
 def one_name(value: object) -> str:
@@ -48,7 +62,7 @@ def _joined(value: object) -> str:
 
 
 def begin_at(value: object) -> float:
-    from libdsec.moments import parse_moment  # Few jobs have one, and dsub must start fast.
+    from libdsec.moments import parse_moment
 
     now = datetime.now(UTC)
     try:

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from dsec.errors import InvalidRequest, LimitExceeded
 from dsec.indices import MAX_INDEX, IndexSet
-from dsec.spec import InputFile, WarningSignal
+from dsec.spec import InputFile, LatencyClass, WarningSignal
 from dsec.units import MIB, TIB, format_size, parse_size, parse_time_limit
 
 _Choice = TypeVar("_Choice", bound=str)
@@ -19,6 +19,7 @@ _MAX_NAME_LENGTH = 1024
 MIN_MEMORY_BYTES = 4 * MIB
 _MAX_MEMORY_BYTES = 1024 * TIB
 _MAX_TIME_LIMIT_S = 10 * 365 * 86400
+_MAX_NICE = 2147483645
 
 
 def os_text(value: object) -> str:
@@ -69,6 +70,9 @@ def one_of(*choices: _Choice) -> Callable[[object], _Choice]:
     return parse
 
 
+latency_class: Callable[[object], LatencyClass] = one_of("be", "ls")
+
+
 def integer(low: int, high: int) -> Callable[[object], int]:
     def parse(value: object) -> int:
         string = text(value).strip()
@@ -77,6 +81,10 @@ def integer(low: int, high: int) -> Callable[[object], int]:
         return int(string)
 
     return parse
+
+
+nice = integer(-_MAX_NICE, _MAX_NICE)
+throttle = integer(0, 10**9)
 
 
 def several(value: object) -> list[object]:
@@ -119,8 +127,8 @@ def globs(value: object) -> list[str]:
 def array(value: object) -> tuple[IndexSet | None, int]:
     """The indices and the throttle. `%N` alone has no indices: a manifest must give them."""
     if isinstance(value, str):
-        ranges, percent, throttle = value.strip().partition("%")
-        most = integer(0, 10**9)(throttle) if percent else 0
+        ranges, percent, limit = value.strip().partition("%")
+        most = throttle(limit) if percent else 0
         if percent and not ranges:
             return None, most
         if ranges.startswith("[") and ranges.endswith("]"):

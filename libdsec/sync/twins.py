@@ -118,7 +118,10 @@ class Process:
         loop.run(self._inner.kill())
 
     def wait(self, timeout: float | None = None) -> CommandResult:
-        """Its result. After `timeout` seconds this raises `TimeoutError`, and it goes on."""
+        """Its result. After `timeout` seconds this raises `TimeoutError`, and it goes on.
+
+        Time in which the sandbox is paused does not count.
+        """
         return loop.run(self._inner.wait(timeout))
 
     def __enter__(self) -> Self:
@@ -350,8 +353,19 @@ class Sandbox:
         return loop.run(self._inner.history())
 
     def state(self) -> State:
-        """Its task's state now."""
+        """Its task's state now. Asking does not wake it."""
         return loop.run(self._inner.state())
+
+    def pause(self) -> None:
+        """Freeze it, free its CPUs and what memory can be, and stop the clocks of its limits.
+
+        The next command, file or HTTP call wakes it. Pausing one that is paused is harmless.
+        """
+        loop.run(self._inner.pause())
+
+    def resume(self) -> None:
+        """Wake it. One that was preempted, or whose CPUs are taken, wakes once there is room."""
+        loop.run(self._inner.resume())
 
     def stop(self) -> None:
         """End it, and all that runs in it. Stopping one that has ended is harmless."""
@@ -413,29 +427,34 @@ class DSecClient:
         *,
         timeout: float | None = None,
         key: str | None = None,
+        group_size: int = 1,
     ) -> Generator[Sandbox]:
         """One array job, of `count` like sandboxes or of one for each of `args`.
 
         Yields each as it becomes ready. If one fails to start, that is raised after the rest have
         come. Those not yet yielded are withdrawn when the loop is left or `timeout` runs out.
-        Each sandbox has the key `KEY/INDEX`.
+        Each sandbox has the key `KEY/INDEX`. Each run of `group_size` starts whole or not at all,
+        and is yielded in a row.
         """
         return loop.iterate(
-            self._inner.run_containers(args, count, timeout=timeout, key=key), Sandbox
+            self._inner.run_containers(
+                args, count, timeout=timeout, key=key, group_size=group_size
+            ),
+            Sandbox,
         )
 
     def attach(self, id: str | int, timeout: float | None = None) -> Sandbox:  # noqa: A002
         """The sandbox of an interactive or a batch task, waiting for it if it is still queued.
 
         Raises `SandboxEnded` if it has ended. After `timeout` seconds this raises `StartTimeout`,
-        and the task stays queued.
+        and the task stays queued. Attaching does not wake one that is paused.
         """
         return Sandbox(loop.run(self._inner.attach(id, timeout)))
 
     def list_sandboxes(
         self, name: str | None = None, labels: Mapping[str, str] | None = None
     ) -> list[Sandbox]:
-        """The interactive tasks that run or wait, with this name and all of these labels.
+        """The interactive tasks that have not ended, with this name and all of these labels.
 
         A call to one that still waits in the queue waits with it.
         """
@@ -452,6 +471,30 @@ class DSecClient:
         Takes sandboxes and ids, alone or in lists. With nothing to match by, it refuses.
         """
         return loop.run(self._inner.stop(*cast(Any, sandboxes), name=name, labels=labels))
+
+    def pause(
+        self,
+        *sandboxes: Sandbox | str | Iterable[Sandbox | str],
+        name: str | None = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> int:
+        """Pause the running tasks that match, as for `stop`, and return how many.
+
+        Batch tasks match too. On return they are frozen.
+        """
+        return loop.run(self._inner.pause(*cast(Any, sandboxes), name=name, labels=labels))
+
+    def resume(
+        self,
+        *sandboxes: Sandbox | str | Iterable[Sandbox | str],
+        name: str | None = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> int:
+        """Wake the paused tasks that match, as for `pause`, and return how many.
+
+        Those that were preempted are left to the scheduler.
+        """
+        return loop.run(self._inner.resume(*cast(Any, sandboxes), name=name, labels=labels))
 
     def submit(
         self,
@@ -470,6 +513,22 @@ class DSecClient:
     ) -> int:
         """`dsub --test-only`: raise what `submit` would, or return the number of tasks."""
         return loop.run(self._inner.check(script, args, **options))
+
+    def schedule(
+        self,
+        script: str | os.PathLike[str] | None = None,
+        args: Sequence[str] = (),
+        **options: Unpack[SubmitOptions],
+    ) -> api.ScheduleInfo:
+        """`dsub --cron`: have the cluster submit the job at each time that `cron` names."""
+        return loop.run(self._inner.schedule(script, args, **options))
+
+    def list_schedules(self) -> list[api.ScheduleInfo]:
+        return loop.run(self._inner.list_schedules())
+
+    def remove_schedule(self, id: int) -> None:  # noqa: A002
+        """The jobs that it has submitted go on."""
+        loop.run(self._inner.remove_schedule(id))
 
     def job(self, id: int | str) -> Job:  # noqa: A002
         """The job with this id, whoever submitted it. It is not looked up until it is used."""

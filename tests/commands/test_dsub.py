@@ -46,8 +46,8 @@ def test_a_flag_that_is_not_given_leaves_its_directive_in_force(cluster):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("-d afterok:1 --wrap true", "--dependency=afterok:1 is not supported by DSec"),
-        ("--gres gpu:1 --wrap true", "--gres=gpu:1 is not supported by DSec"),
+        ("-d afterok: --wrap true", "--dependency: a job's id is missing"),
+        ("--gpus 1 --wrap true", "--gpus=1 is not supported by DSec"),
         ("--manifst rows.csv", "--manifest"),
         ("-Z", "-Z"),
         ("--pty --wrap true", "--pty"),
@@ -80,8 +80,8 @@ def test_a_plain_submission_loads_nothing_slow():
     ("arguments", "warning"),
     [
         (
-            "-p short --mail-type END --gres=none job.sh",
-            "no meaning here: --partition, --mail-type",
+            "--hint nomultithread --mail-type END --gres=none job.sh",
+            "no meaning here: --hint, --mail-type",
         ),
         ("job.sh --array 0-1", "--array follows the script's name"),
         ("-a 0-1 -o all-%A.out job.sh", "--output has no %a or %j"),

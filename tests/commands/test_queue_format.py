@@ -24,12 +24,23 @@ WAITING = QueueEntry(
     memory_bytes=2**30,
     time_limit_s=600,
     nice=0,
+    project="lab/evals",
+    qos="high",
+    partition="main",
+    latency_class="be",
+    priority=70,
+    dependency="afterok:11",
+    constraint="",
+    gres={"seat": 2},
+    begin_at=None,
+    paused_s=0,
     comment="",
     submitted_at=NOW,
     started_at=None,
 )
 STARTED = {"state": State.RUNNING, "node": "n1", "started_at": NOW - timedelta(seconds=65)}
 RUNNING = replace(WAITING, indices=None, task_count=1, **STARTED)
+PAUSED = replace(RUNNING, state=State.PAUSED, reason="Idle", paused_s=60)
 
 
 def render(text, entry, unfold=False):
@@ -42,6 +53,8 @@ def render(text, entry, unfold=False):
     [
         ("%i %t %R %M %C %m", WAITING, "12_[3-4%1] PD (Resources) 0:00 0.5 1G"),
         ("%i %K %T %R %M %l %L", RUNNING, "12 N/A RUNNING n1 1:05 10:00 8:55"),
+        ("%P %a %q %Q %E %f %b", WAITING, "main lab/evals high 70 afterok:11 (null) seat:2"),
+        ("%t %R %M %L %e", PAUSED, "S n1(Idle) 0:05 9:55 N/A"),
         ("|%7j|%.7j|%.3j|100%%", RUNNING, "|sweep  |  sweep|swe|100%"),
         ("%j", replace(RUNNING, name="%s\x1b"), r"%s\x1b"),
     ],

@@ -5,7 +5,7 @@ def test_squeues_and_scancels_usual_flags_work(cluster):
     job = cluster.submit("-H -J habit --wrap true")
     layout = "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R"
     line = cluster.output(f"dq --me -l -h -j {job} -o '{layout}'")
-    assert line.split()[:3] == [str(job), "n/a", "habit"]
+    assert line.split()[:3] == [str(job), "main", "habit"]
     cluster.run("dcancel --me -n habit")
     assert cluster.states(job) == ["CANCELLED"]
 
@@ -14,7 +14,7 @@ def test_sacct_fields_become_columns(cluster):
     job = cluster.finish("--wrap 'exit 4'")["id"]
     line = cluster.output(f"dacct -X -n -j {job} --format JobID%20,State,ExitCode")
     assert line.split() == [job, "FAILED", "4"]
-    assert "--columns" in cluster.refused("dacct --format JobID,Partition")
+    assert "--columns" in cluster.refused("dacct --format JobID,AveRSS")
 
 
 def test_several_files_go_into_a_folder_of_a_sandbox(cluster):

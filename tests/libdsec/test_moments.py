@@ -2,8 +2,8 @@ from datetime import UTC, datetime
 
 import pytest
 
-from libdsec.moments import parse_moment
 from dsec.errors import InvalidRequest
+from libdsec.moments import parse_moment
 
 
 def local(text):
@@ -47,3 +47,32 @@ def test_a_time_from_json_keeps_its_zone():
 def test_what_is_not_a_time_is_refused(text):
     with pytest.raises(InvalidRequest, match="is not a time"):
         parse_moment(text, NOW)
+
+
+@pytest.mark.parametrize(
+    ("text", "moment"),
+    [
+        ("16:00", "2025-06-18T16:00"),
+        ("9:15", "2025-06-19T09:15"),
+        ("midnight", "2025-06-19T00:00"),
+        ("elevenses", "2025-06-18T11:00"),
+        ("tomorrow", "2025-06-19T00:00"),
+        ("tomorrowT9:00", "2025-06-19T09:00"),
+        ("noon tomorrow", "2025-06-19T12:00"),
+        ("today-teatime", "2025-06-18T16:00"),
+        ("03/01", "2026-03-01T00:00"),
+        ("06/18-11:00", "2025-06-18T11:00"),
+        ("06/18-10:00", "2026-06-18T10:00"),
+        ("2025-01-02 3:04pm", "2025-01-02T15:04"),
+        ("now + 90 minutes", "2025-06-18T12:00"),
+    ],
+)
+def test_sbatchs_forms_mean_the_next_such_time(text, moment):
+    assert parse_moment(text, NOW, ahead=True) == local(moment)
+
+
+@pytest.mark.parametrize(
+    "text", ["uts2000000000", "2033-05-18T05:33:20+02:00", "2033-05-17 22:33:20-05:00"]
+)
+def test_a_time_may_be_the_same_in_every_zone(text):
+    assert parse_moment(text, NOW).timestamp() == 2e9

@@ -13,7 +13,7 @@ def test_the_public_names_are_these():
     errors = {"DSecError", "SandboxOSError", "StartTimeout"}
     jobs = {"DSecClient", "Job", "LocalCluster", "Progress", "State", "TaskInfo"}
     sandboxes = {"DSecContainerRunArgs", "Process", "Sandbox", "Shell"}
-    answers = {"CommandResult", "HistoryEntry", "HttpResponse", "Snapshot"}
+    answers = {"CommandResult", "HistoryEntry", "HttpResponse", "ScheduleInfo", "Snapshot"}
     assert set(libdsec.__all__) == ERRORS | errors | jobs | sandboxes | answers
 
 

@@ -74,7 +74,7 @@ def test_harmless_flags_give_one_warning_between_them(script):
     with pytest.warns(UserWarning, match="no meaning here") as caught:
         assert build_submission(path).spec.cpu_millis == 2000
     (warning,) = caught
-    assert str(warning.message).endswith(": --mail-type, --mail-user, --partition, --account")
+    assert str(warning.message).endswith(": --mail-type, --mail-user")
 
 
 @pytest.mark.parametrize(
@@ -83,9 +83,9 @@ def test_harmless_flags_give_one_warning_between_them(script):
         ("--nodes=4", "--nodes: 4 is not supported"),
         ("-n 16", "--ntasks: 16 is not supported"),
         ("--ntasks-per-node=2", "--ntasks-per-node=2 is not supported"),
-        ("--gres=gpu:1", "--gres=gpu:1 is not supported"),
-        ("--dep afterok:1", "--dependency=afterok:1 is not supported"),
-        ("-b now+1hour", "--begin=now+1hour is not supported"),
+        ("-G 1", "--gpus=1 is not supported"),
+        ("--dep expand:1", "--dependency: 'expand' is not a kind of dependency"),
+        ("-b soon", "--begin: 'soon' is not a time"),
         ("--exclusive", "--exclusive is not supported"),
         ("--input=in.txt", "--input: 'in.txt' is not COLUMN:PATH; unlike sbatch's"),
         ("-i in.txt", "dsub has no -i"),
