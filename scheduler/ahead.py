@@ -30,7 +30,7 @@ def observe(job: Job, outcome: Outcome) -> None:
 def depth(job: Job) -> float:
     """How many of its tasks may wait behind each that runs."""
     # A lost node would fail the whole backlog of a job that may not be requeued.
-    if job.short_streak < PROOF_TASKS or not job.requeue or job.needs.shared:
+    if job.short_streak < PROOF_TASKS or not job.requeue or job.needs.shared or job.needs.gres:
         return 0
     return SHORT_S / max(job.task_s, SHORT_S / MAX_PER_SLOT)
 
@@ -53,5 +53,5 @@ def backlog_after(node: Node, needs: Needs) -> float:
 
 
 def recall(node: Node) -> list[Decision]:
-    node.ahead_rank = None
+    node.ahead_jobs.clear()
     return [Recall(node.name)] if node.has_backlog else []

@@ -1,19 +1,19 @@
-"""What can happen to an attempt: it starts, is refused, is stopped, ends, or is lost."""
+"""What can happen to an attempt: it starts, is refused, ends, or is lost."""
 
 from msgspec.structs import replace
 
 from dsec.ids import AttemptId
 from dsec.indices import IndexSet
 from dsec.link import Outcome
-from dsec.scheduler import ahead
+from dsec.scheduler import ahead, forming
 from dsec.scheduler.cluster import Cluster
 from dsec.scheduler.decisions import (
     CancelWaiting,
     Conclude,
     Decision,
+    FailWaiting,
     Forget,
     RecordStart,
-    Stop,
     Withdraw,
 )
 from dsec.scheduler.model import NO_TRIES, Attempt, Purpose, Tries
@@ -33,6 +33,8 @@ def on_started(cluster: Cluster, node: str, attempt_id: AttemptId, at: float) ->
     # One that was given up as it started has done nothing, and no client will ever see it.
     if attempt.started_at is not None or (job.interactive and attempt.stopping):
         return []
+    if job.forming:
+        return forming.on_up(cluster, attempt, at)
     cluster.mark_started(attempt, at)
     attempt.start_unrecorded = True
     return [RecordStart(attempt)]
@@ -59,15 +61,14 @@ def withdraw(cluster: Cluster, attempt: Attempt) -> list[Decision]:
     cluster.detach(attempt)
     # It waited, so the tasks before it were not as short as they seemed.
     job.short_streak = 0
-    if attempt.stopping is not Purpose.CANCEL:
+    if attempt.stopping not in (Purpose.CANCEL, Purpose.DISBAND):
         cluster.wait_again(attempt)
-        return [Withdraw(attempt.id)]
-    job.tries.pop(index, None)
-    return [
-        Withdraw(attempt.id),
-        CancelWaiting(job.id, IndexSet([index])),
-        *cluster.tasks_ended(job, 1),
-    ]
+        return [Withdraw(attempt.id), *forming.on_left(cluster, attempt, State.PENDING)]
+    task = IndexSet([index])
+    end: Decision = CancelWaiting(job.id, task)
+    if attempt.stopping is Purpose.DISBAND:
+        end = FailWaiting(job.id, task, forming.DISBANDED)
+    return [Withdraw(attempt.id), end, *cluster.end_unstarted(job, task)]
 
 
 def on_ended(
@@ -77,9 +78,15 @@ def on_ended(
     if attempt is None:
         return [Forget(node, attempt_id)]
     ahead.observe(attempt.job, outcome)
+    if attempt.ahead and outcome.started_at is not None:
+        cluster.accounts.charge_once(attempt, outcome.ended_at - outcome.started_at)
     if attempt.job.runs_once:
         outcome = replace(outcome, started_at=_start_of(attempt, outcome))
-    if outcome.state is State.CANCELLED:
+    if attempt.job.forming:
+        outcome = forming.outcome_of(attempt, outcome)
+    if attempt.stopping is Purpose.PREEMPT and outcome.state in (State.CANCELLED, *OWN_FAILURES):
+        outcome = replace(outcome, state=State.PREEMPTED, reason="made room for a higher QoS")
+    elif outcome.state is State.CANCELLED:
         if attempt.stopping is Purpose.FINISH:
             outcome = replace(outcome, state=State.COMPLETED, reason="stopped", exit_code=0)
         elif attempt.stopping is Purpose.REQUEUE:
@@ -104,25 +111,21 @@ def lose(cluster: Cluster, attempt: Attempt, reason: str, now: float) -> list[De
     return _conclude(cluster, attempt, outcome)
 
 
-def stop(attempt: Attempt, purpose: Purpose) -> list[Decision]:
-    """A user's latest word on what comes after the stop stands, and the platform's yields to it."""
-    if attempt.stopping is purpose or (attempt.stopping and purpose is Purpose.EVICT):
-        return []
-    attempt.stopping = purpose
-    return [Stop(attempt)]
-
-
 def _conclude(cluster: Cluster, attempt: Attempt, outcome: Outcome) -> list[Decision]:
     job, index = attempt.job, attempt.id.task_index
     cluster.detach(attempt)
     state, tries = _verdict(cluster, attempt, outcome)
-    conclusion = Conclude(attempt.id, outcome, state, tries)
+    decisions: list[Decision] = [Conclude(attempt.id, outcome, state, tries)]
     if state.is_final:
         job.tries.pop(index, None)
-        return [conclusion, *cluster.tasks_ended(job, 1)]
-    job.tries[index] = tries
-    cluster.wait_again(attempt)
-    return [conclusion]
+        job.begun_at = max(job.begun_at, outcome.started_at or outcome.ended_at)
+        if state is not State.COMPLETED:
+            job.failed.add(index)
+        decisions += cluster.tasks_ended(job, 1)
+    else:
+        job.tries[index] = tries
+        cluster.wait_again(attempt)
+    return decisions + forming.on_left(cluster, attempt, state)
 
 
 def _verdict(cluster: Cluster, attempt: Attempt, outcome: Outcome) -> tuple[State, Tries]:
@@ -133,8 +136,12 @@ def _verdict(cluster: Cluster, attempt: Attempt, outcome: Outcome) -> tuple[Stat
         again, failures, losses = True, 0, 0
     elif attempt.stopping is Purpose.CANCEL:
         again, end = False, State.CANCELLED if end in _LOSSES else end
+    elif attempt.stopping is Purpose.REGROUP:
+        again = True
+    elif attempt.stopping is Purpose.DISBAND:
+        again, end = False, State.BOOT_FAIL
     elif end in _LOSSES:
-        losses += attempt.stopping is not Purpose.EVICT
+        losses += attempt.stopping not in (Purpose.EVICT, Purpose.PREEMPT)
         again = job.requeue and losses <= cluster.max_requeues
     else:
         failures += end in OWN_FAILURES

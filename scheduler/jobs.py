@@ -1,63 +1,75 @@
-"""What can happen to a job: it arrives, and its tasks are imported, held, ended or run again.
+"""What can happen to a job: it arrives or changes, and its tasks are held, ended or run again.
 
-Where an event names indices, those that it does not apply to are passed over.
+Where an event names indices, those that it does not apply to are passed over. Where it takes
+`ended`, those are the jobs that the job depends on and that are no longer in the cluster.
 """
 
 from collections.abc import Iterable, Mapping
 
 from dsec.indices import IndexSet
 from dsec.scheduler import ahead
-from dsec.scheduler.attempts import stop
 from dsec.scheduler.cluster import Cluster
 from dsec.scheduler.decisions import CancelWaiting, Decision, FailWaiting, Revive, SetHolds
 from dsec.scheduler.model import Attempt, Job, Purpose, Tries
+from dsec.scheduler.stopping import stop
 from dsec.states import State
 
+_TERMS = (
+    *("name", "qos", "nice", "needs", "throttle", "obstacle"),
+    *("time_limit_s", "task_time_limit_s", "begin_at", "dependencies"),
+)
 
-def on_submitted(cluster: Cluster, job: Job, attempts: Iterable[Attempt] = ()) -> None:
+
+def on_submitted(
+    cluster: Cluster, job: Job, attempts: Iterable[Attempt] = (), ended: Iterable[Job] = ()
+) -> None:
     """A job that is read back after a restart comes with the attempts that were under way."""
-    cluster.jobs[job.id] = job
-    for attempt in attempts:
-        cluster.attach(attempt)
+    cluster.enter(job, list(attempts), ended)
     cluster.unfinished += job.unfinished
-    cluster.lanes.update(job)
+
+
+def on_updated(
+    cluster: Cluster, job: Job, wanted: Job, ended: Iterable[Job] = ()
+) -> list[Decision]:
+    """Give the job the terms of `wanted`. Attempts keep their needs and their time limits."""
+    attempts = list(job.placed.values())
+    targets = [*ended, *cluster.watches.targets_of(job)]
+    for attempt in attempts:
+        cluster.detach(attempt)
+    cluster.leave(job)
+    for term in _TERMS:
+        setattr(job, term, getattr(wanted, term))
+    cluster.enter(job, attempts, targets)
+    return _recall(attempts)
 
 
 def on_cancel(cluster: Cluster, job: Job, indices: IndexSet) -> list[Decision]:
+    if job.forming and job.indices & indices:
+        indices = job.indices
     decisions = [d for attempt in placed_among(job, indices) for d in stop(attempt, Purpose.CANCEL)]
-    if waiting := job.waiting & indices:
-        decisions += [CancelWaiting(job.id, waiting), *_end_waiting(cluster, job, waiting)]
+    if waiting := job.take(indices):
+        decisions += [CancelWaiting(job.id, waiting), *cluster.end_unstarted(job, waiting)]
     return decisions
-
-
-def _end_waiting(cluster: Cluster, job: Job, indices: IndexSet) -> list[Decision]:
-    job.ready -= indices
-    job.held -= indices
-    job.importing -= indices
-    job.unbuilt -= indices
-    job.tries = {index: tries for index, tries in job.tries.items() if index not in indices}
-    return cluster.tasks_ended(job, len(indices))
 
 
 def on_importing(cluster: Cluster, job: Job, indices: IndexSet) -> None:
     """These waiting tasks' stacks are not built. They stand aside, where no pass looks."""
     job.unbuilt |= job.waiting & indices
-    job.importing |= job.ready & indices
-    job.ready -= indices
+    job.put(job.take(indices - job.held))
     cluster.lanes.update(job)
 
 
 def on_built(cluster: Cluster, job: Job, indices: IndexSet) -> None:
-    job.ready |= job.importing & indices
-    job.importing -= indices
     job.unbuilt -= indices
+    job.put(job.take(job.importing & indices))
     cluster.lanes.update(job)
 
 
 def on_unbuildable(cluster: Cluster, job: Job, indices: IndexSet, reason: str) -> list[Decision]:
-    """Held tasks end too, since they could never run."""
+    """Held tasks end too, since they could never run. So does the rest of a group."""
     if failed := job.unbuilt & indices:
-        return [FailWaiting(job.id, failed, reason), *_end_waiting(cluster, job, failed)]
+        failed = job.take(job.indices if job.forming else failed)
+        return [FailWaiting(job.id, failed, reason), *cluster.end_unstarted(job, failed)]
     return []
 
 
@@ -75,22 +87,22 @@ def on_finish(cluster: Cluster, job: Job, indices: IndexSet) -> list[Decision]:
 
 def on_hold(cluster: Cluster, job: Job, indices: IndexSet) -> list[Decision]:
     """As in Slurm, a running task goes on, and is held if it is requeued."""
-    job.held |= job.waiting & indices
-    job.ready -= indices
-    job.importing -= indices
+    taken = job.take(indices)
+    job.held |= taken
     cluster.lanes.update(job)
     attempts = placed_among(job, indices)
     for attempt in attempts:
         attempt.held = True
+    return [SetHolds(job.id, holds(job)), *_recall(attempts)]
+
+
+def _recall(attempts: list[Attempt]) -> list[Decision]:
     nodes = dict.fromkeys(attempt.node for attempt in attempts if attempt.state is State.PENDING)
-    return [SetHolds(job.id, holds(job)), *(d for node in nodes for d in ahead.recall(node))]
+    return [decision for node in nodes for decision in ahead.recall(node)]
 
 
 def on_release(cluster: Cluster, job: Job, indices: IndexSet) -> list[Decision]:
-    released = job.held & indices
-    job.ready |= released - job.unbuilt
-    job.importing |= released & job.unbuilt
-    job.held -= indices
+    job.put(job.take(job.held & indices))
     cluster.lanes.update(job)
     for attempt in placed_among(job, indices):
         attempt.held = False
@@ -103,12 +115,17 @@ def on_requeue(job: Job, indices: IndexSet) -> list[Decision]:
     return [d for attempt in placed_among(job, indices) for d in stop(attempt, Purpose.REQUEUE)]
 
 
-def on_revive(cluster: Cluster, job: Job, attempts: Mapping[int, int]) -> list[Decision]:
+def on_revive(
+    cluster: Cluster, job: Job, attempts: Mapping[int, int], ended: Iterable[Job] = ()
+) -> list[Decision]:
     """Run ended tasks again. `attempts` says how many each has had; the job may have ended too."""
     indices = IndexSet(attempts)
-    cluster.jobs[job.id] = job
+    if job.id not in cluster.jobs:
+        cluster.enter(job, [], ended)
     cluster.unfinished += len(indices)
-    job.ready |= indices
+    job.failed -= indices
+    job.put(indices)
+    cluster.watches.touch_many(job, indices)
     fresh = {count: Tries(count) for count in set(attempts.values())}
     job.tries.update((index, fresh[count]) for index, count in attempts.items() if count)
     cluster.lanes.update(job)

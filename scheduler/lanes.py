@@ -1,69 +1,142 @@
-"""The jobs that have a task to start, in order, grouped by the nodes that could run that task.
+"""The jobs that have a task to start, grouped so that a pass need look at few of them.
 
-When the first job of a lane can't start, none behind it may, so a pass never looks at them. Jobs
-that no usable node could run are in the lane of no nodes, where they are in nobody's way.
-Tasks that reserve and tasks that don't wait for different room, so they never share a lane.
+A lane is the nodes that could run a task, and the kind of room that it takes there. A queue is one
+user's jobs of one QoS in one lane, in an order that never changes. A pass merges the queues, and
+leaves a lane once it is full. Jobs that could not run as things stand are in the lane of no nodes,
+where they are in nobody's way.
 """
 
-from bisect import bisect_left, insort
-from collections.abc import Mapping
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from operator import attrgetter
+from weakref import WeakValueDictionary
 
-from dsec.scheduler.model import Job, Lane, Needs, Node, Rank
+from dsec.scheduler.accounts import Account
+from dsec.scheduler.groups import could_ever_fit
+from dsec.scheduler.model import Job, Needs, Node
+from dsec.scheduler.quotas import wanted_by
 
 # Rows may each ask for another size, so what is remembered about sizes needs a bound.
 _MAX_KNOWN_NEEDS = 4096
+_RANK = attrgetter("rank")
+
+
+@dataclass(eq=False)
+class Lane:
+    names: frozenset[str]
+    # The least that a task of its kind can ask for.
+    least: Needs
+    # Those that are usable, by name.
+    nodes: list[Node] = field(default_factory=list)
+
+
+@dataclass(slots=True, eq=False)
+class Queue:
+    lane: Lane
+    account: Account
+    qos: str
+    jobs: deque[Job] = field(default_factory=deque)
 
 
 class Lanes:
-    def __init__(self, jobs: Mapping[int, Job], nodes: Mapping[str, Node]) -> None:
-        self._jobs = jobs
+    def __init__(self, nodes: Mapping[str, Node]) -> None:
         self._nodes = nodes
-        self._ranks: dict[Lane, list[Rank]] = {}
+        self._queues: dict[tuple[Lane, Account, str], Queue] = {}
+        self._lanes: WeakValueDictionary[tuple[frozenset[str], Needs], Lane] = WeakValueDictionary()
         self._known: dict[Needs, Lane] = {}
-        self._stale = False
+        # Whether these fit depends on which nodes are usable.
+        self._groups: dict[Job, None] = {}
+        self._nodes_changed = self._regroup = False
 
     def nodes_changed(self) -> None:
-        """Jobs are regrouped when next needed, once for any number of changes."""
-        self._stale = True
+        """A node has become usable, or has ceased to be."""
+        self._nodes_changed = True
+
+    def regroup(self) -> None:
+        """Any job's lane may have changed. It is done when next needed, once for many changes."""
+        self._regroup = True
 
     def update(self, job: Job) -> None:
         """Call after any change to the job's tasks."""
-        lane = self._lane_of(job)
-        if lane == job.lane:
+        lane = self.lane_of(job)
+        if lane is (job.queue and job.queue.lane):
             return
-        if job.lane is not None:
-            ranks = self._ranks[job.lane]
-            del ranks[bisect_left(ranks, job.rank)]
-            if not ranks:
-                del self._ranks[job.lane]
-        if lane is not None:
-            insort(self._ranks.setdefault(lane, []), job.rank)
-        job.lane = lane
+        self.remove(job)
+        if lane is None:
+            return
+        key = lane, job.account, job.qos
+        job.queue = self._queues.get(key) or self._queues.setdefault(key, Queue(*key))
+        job.queue.jobs.insert(_position(job.queue.jobs, job), job)
+        if job.forming:
+            self._groups[job] = None
 
-    def current(self) -> Mapping[Lane, list[Rank]]:
-        if self._stale:
-            self._stale = False
+    def remove(self, job: Job) -> None:
+        if queue := job.queue:
+            del queue.jobs[_position(queue.jobs, job)]
+            if not queue.jobs:
+                del self._queues[queue.lane, queue.account, queue.qos]
+            job.queue = None
+            self._groups.pop(job, None)
+
+    def current(self) -> Iterable[Queue]:
+        jobs: list[Job] = []
+        if self._nodes_changed:
+            for lane in self._lanes.values():
+                lane.nodes = self._usable(lane.names)
+            jobs = list(self._groups)
+        if self._regroup:
             self._known.clear()
-            ranks = sorted(rank for lane in self._ranks.values() for rank in lane)
-            self._ranks.clear()
-            for _, job_id in ranks:
-                job = self._jobs[job_id]
-                job.lane = None
-                self.update(job)
-        return self._ranks
+            jobs = [job for queue in self._queues.values() for job in queue.jobs]
+        self._nodes_changed = self._regroup = False
+        for job in jobs:
+            self.update(job)
+        return self._queues.values()
 
-    def _lane_of(self, job: Job) -> Lane | None:
-        if not job.ready or job.throttled:
+    def lane_of(self, job: Job) -> Lane | None:
+        if not job.ready or job.throttled or job.early or job.obstacle:
             return None
-        needs = job.needs_of(job.ready.first)
+        if job.forming and len(job.ready) < job.forming.total():
+            return None
+        if job.account.limited and job.account.beyond_quota(wanted_by(job)):
+            return self._lane(frozenset(), job.needs)
+        if not job.forming:
+            return self._lane_for(job.needs_of(job.ready.first))
+        if not could_ever_fit(job, self._usable(self._nodes)):
+            return self._lane(frozenset(), job.needs)
+        names = frozenset(name for needs in job.forming for name in self._lane_for(needs).names)
+        return self._lane(names, job.needs)
+
+    def _lane_for(self, needs: Needs) -> Lane:
         lane = self._known.get(needs)
         if lane is None:
             if len(self._known) >= _MAX_KNOWN_NEEDS:
                 self._known.clear()
-            nodes = frozenset(
+            names = frozenset(
                 name
                 for name, node in self._nodes.items()
-                if node.usable and needs.allows(name, node.offer) and needs.fits(node.offer)
+                if needs.allows(name, node.offer) and needs.fits(node.offer)
             )
-            lane = self._known[needs] = Lane(nodes, needs.shared)
+            lane = self._known[needs] = self._lane(names, needs)
         return lane
+
+    def _lane(self, names: frozenset[str], needs: Needs) -> Lane:
+        least = Needs(1, 1, shared=needs.shared, latency_sensitive=needs.reserves_cpus)
+        lane = self._lanes.get((names, least))
+        if lane is None:
+            lane = self._lanes[names, least] = Lane(names, least, self._usable(names))
+        return lane
+
+    def _usable(self, names: Iterable[str]) -> list[Node]:
+        return [self._nodes[name] for name in sorted(names) if self._nodes[name].usable]
+
+
+def _position(jobs: deque[Job], job: Job) -> int:
+    """Jobs come and go near the ends, where a deque is quick. Its middle is slow to reach."""
+    if not jobs or jobs[-1].rank < job.rank:
+        return len(jobs)
+    end = 1
+    while end < len(jobs) and jobs[end].rank < job.rank:
+        end *= 2
+    return bisect_left(jobs, job.rank, end // 2, min(end, len(jobs)), key=_RANK)

@@ -2,25 +2,26 @@
 
 from array import array
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from dsec import constraints
 from dsec.ids import AttemptId
 from dsec.indices import IndexSet
-from dsec.link import Offer
+from dsec.link import Offer, PauseCause
+from dsec.spec import Dependencies
 from dsec.states import State
 
-# The lowest goes first: the nice value, then the job's id, which is its age.
-Rank = tuple[int, int]
+if TYPE_CHECKING:
+    from dsec.scheduler.accounts import Account
+    from dsec.scheduler.backfill import Plan
+    from dsec.scheduler.gates import Gate
+    from dsec.scheduler.lanes import Queue
 
-
-class Lane(NamedTuple):
-    """The room for which a job queues."""
-
-    nodes: frozenset[str]
-    shared: bool
+_NO_DEPENDENCIES = Dependencies()
 
 
 class Needs(NamedTuple):
@@ -33,8 +34,18 @@ class Needs(NamedTuple):
     exclude: frozenset[str] = frozenset()
     # The user as whom it touches the host's files, if it does.
     host_uid: int | None = None
-    # It reserves nothing: its CPUs and memory are limits.
+    # Its memory is a limit, not a reservation. So are its CPUs, unless it is latency sensitive.
     shared: bool = False
+    latency_sensitive: bool = False
+    # Those of all its partitions. None is every node.
+    partition_nodes: frozenset[str] | None = None
+    constraint: str = ""
+    # How many, by NAME or NAME:TYPE.
+    gres: tuple[tuple[str, int], ...] = ()
+
+    @property
+    def reserves_cpus(self) -> bool:
+        return self.latency_sensitive or not self.shared
 
     def allows(self, name: str, offer: Offer) -> bool:
         """Whether the node would do, were it large enough."""
@@ -43,20 +54,31 @@ class Needs(NamedTuple):
             and (not self.nodelist or name in self.nodelist)
             and name not in self.exclude
             and (self.host_uid is None or offer.only_uid in (None, self.host_uid))
+            and (self.partition_nodes is None or name in self.partition_nodes)
+            and (not self.latency_sensitive or bool(offer.latency_classes))
+            and constraints.matches(self.constraint, offer.features)
         )
 
     def capacity(self, offer: Offer) -> tuple[int, int]:
         """What the CPUs and the memory of tasks of this kind may add up to on the node."""
-        if not self.shared:
-            return offer.cpu_millis, offer.memory_bytes
         return (
-            int(offer.cpu_millis * offer.cpu_overcommit),
-            int(offer.memory_bytes * offer.memory_overcommit),
+            int(offer.cpu_millis * (1 if self.reserves_cpus else offer.cpu_overcommit)),
+            int(offer.memory_bytes * (offer.memory_overcommit if self.shared else 1)),
         )
 
     def fits(self, offer: Offer) -> bool:
         cpu_millis, memory_bytes = self.capacity(offer)
-        return self.cpu_millis <= cpu_millis and self.memory_bytes <= memory_bytes
+        if self.cpu_millis > cpu_millis or self.memory_bytes > memory_bytes:
+            return False
+        return not self.gres or count_gres(self.gres) <= count_gres(offer.gres.items())
+
+
+def count_gres(gres: Iterable[tuple[str, int]]) -> Counter[str]:
+    """One of a type counts for its plain name too, so a request for that takes any type."""
+    counts: Counter[str] = Counter()
+    for name, count in gres:
+        counts.update(dict.fromkeys((name, name.partition(":")[0]), count))
+    return counts
 
 
 class PerTask:
@@ -92,15 +114,33 @@ class Purpose(StrEnum):
     REQUEUE = "requeue"
     # The platform wants the room. The task runs again if its job allows that.
     EVICT = "evict"
+    # A higher QoS wants it, with the same outcome.
+    PREEMPT = "preempt"
+    # Its group could not start as a whole: it tries again, or it has failed.
+    REGROUP = "regroup"
+    DISBAND = "disband"
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class Job:
-    """Each unfinished task is in exactly one of `ready`, `held`, `importing` and `placed`."""
+    """Each unfinished task is in just one of `placed`, `held`, `importing`, `blocked`, `ready`."""
 
     id: int
+    # All its tasks, ended or not.
+    indices: IndexSet = field(default_factory=IndexSet)
+    is_array: bool = False
+    user: str = ""
+    project: str = "default"
+    name: str = ""
+    qos: str = ""
+    submitted_at: float = 0
+    begin_at: float = 0
+    dependencies: Dependencies = _NO_DEPENDENCIES
     needs: Needs
-    # These override `needs`.
+    # Zero is none.
+    time_limit_s: int = 0
+    # These override the two above.
+    task_time_limit_s: PerTask | None = None
     task_cpu_millis: PerTask | None = None
     task_memory_bytes: PerTask | None = None
     nice: int = 0
@@ -111,36 +151,80 @@ class Job:
     runs_once: bool = False
     # Its tasks do nothing until a client sees them RUNNING. Implies `runs_once`.
     interactive: bool = False
+    # All its tasks start, or none. Only for an interactive job.
+    together: bool = False
+    # The controller's reason why it can't run as it stands, such as a QoS that is no more.
+    obstacle: str = ""
 
     ready: IndexSet = field(default_factory=IndexSet)
     held: IndexSet = field(default_factory=IndexSet)
     importing: IndexSet = field(default_factory=IndexSet)
+    # By a dependency.
+    blocked: IndexSet = field(default_factory=IndexSet)
     # Those whose stack is not built: all that are importing, and some that are held.
     unbuilt: IndexSet = field(default_factory=IndexSet)
     placed: dict[int, "Attempt"] = field(default_factory=dict)
     # Only for unfinished tasks that have had an attempt.
     tries: dict[int, Tries] = field(default_factory=dict)
 
+    # Those that have ended other than COMPLETED.
+    failed: IndexSet = field(default_factory=IndexSet)
+    # When a task last started, or ended without a start. Infinity stands for the next pass's time.
+    begun_at: float = 0
+
+    account: "Account" = field(init=False, repr=False)
+    # Its place among its user's jobs of one QoS. The lowest goes first.
+    rank: tuple[float, int] = (0, 0)
     # None while it has nothing that may start.
-    lane: Lane | None = None
+    queue: "Queue | None" = None
+    # Its begin time is yet to come.
+    early: bool = False
+    # Only for a job with dependencies.
+    gate: "Gate | None" = None
+    # Of a group that clients have yet to see: how many members need what, and how many are up.
+    forming: Counter[Needs] | None = None
+    members_up: int = 0
     # How many of its latest tasks in a row were short, and about how long those took.
     short_streak: int = 0
     task_s: float = 0.0
 
     @property
-    def rank(self) -> Rank:
-        return self.nice, self.id
-
-    @property
     def unfinished(self) -> int:
-        return len(self.ready) + len(self.held) + len(self.importing) + len(self.placed)
+        aside = len(self.held) + len(self.importing) + len(self.blocked)
+        return len(self.ready) + aside + len(self.placed)
 
     @property
     def waiting(self) -> IndexSet:
-        return self.ready | self.held | self.importing
+        return self.ready | self.held | self.importing | self.blocked
 
     def waits(self, index: int) -> bool:
-        return index in self.ready or index in self.held or index in self.importing
+        return any(index in tasks for tasks in self.waiting_places)
+
+    @property
+    def waiting_places(self) -> tuple[IndexSet, ...]:
+        return self.ready, self.held, self.importing, self.blocked
+
+    def take(self, indices: IndexSet) -> IndexSet:
+        """Take out those of the tasks that wait, and return them."""
+        taken = self.waiting & indices
+        self.ready, self.held, self.importing, self.blocked = (
+            tasks - indices for tasks in self.waiting_places
+        )
+        return taken
+
+    def put(self, indices: IndexSet) -> None:
+        """Have these tasks wait, and not be held."""
+        self.importing |= indices & self.unbuilt
+        indices -= self.unbuilt
+        if self.gate:
+            self.blocked |= indices & self.gate.unmet
+            indices -= self.gate.unmet
+        self.ready |= indices
+
+    @property
+    def startable(self) -> int:
+        """How many tasks it would start now, given room."""
+        return min(len(self.ready), self.throttle - len(self.placed) if self.throttle else 2**62)
 
     @property
     def throttled(self) -> bool:
@@ -154,6 +238,9 @@ class Job:
             needs = needs._replace(memory_bytes=self.task_memory_bytes[index])
         return needs
 
+    def time_limit_of(self, index: int) -> int:
+        return self.task_time_limit_s[index] if self.task_time_limit_s else self.time_limit_s
+
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class Attempt:
@@ -165,6 +252,8 @@ class Attempt:
     # The node's, at the time of placement.
     incarnation: str
     needs: Needs
+    time_limit_s: int = 0
+    placed_at: float = 0
     # It is expected to end soon, so others may be placed behind it.
     short: bool = False
     # It was placed beyond the node's free room.
@@ -174,12 +263,39 @@ class Attempt:
     started_at: float | None = None
     # Its start is not yet on disk. A crash now could run the task again, so nobody may see it.
     start_unrecorded: bool = False
+    # When it started on its node, if it is a member that waits for the rest of its group.
+    up_at: float | None = None
     stopping: Purpose | None = None
+
+    # As its node last said.
+    rest: Literal["running", "waking", "paused"] = "running"
+    pause_cause: PauseCause | None = None
+    paused_s: float = 0
+    # The scheduler's order, until the node answers it.
+    ordered: Literal["pause", "resume"] | None = None
+    # Its node failed to pause it, so it is not chosen again.
+    unpausable: bool = False
+    # What it costs its user while it holds CPUs, in thousandths of a CPU.
+    charge: int = 0
+
+    @property
+    def preempted(self) -> bool:
+        return self.ordered is not None or self.pause_cause == "preempted"
+
+    @property
+    def displaced(self) -> bool:
+        """It has given up its room, and waits for the scheduler to give it back."""
+        return self.pause_cause == "preempted" and self.rest == "paused" and not self.ordered
+
+    @property
+    def holds_cpus(self) -> bool:
+        """One that is waking counts, so that nothing new starts before it."""
+        return self.rest != "paused" or self.ordered == "resume"
 
     @property
     def state(self) -> State:
         if self.started_at is not None and not self.start_unrecorded:
-            return State.RUNNING
+            return State.RUNNING if self.rest == "running" else State.PAUSED
         return State.PENDING if self.ahead else State.CONFIGURING
 
 
@@ -188,9 +304,15 @@ class Usage:
     cpu_millis: int = 0
     memory_bytes: int = 0
 
-    def add(self, needs: Needs, times: int = 1) -> None:
-        self.cpu_millis += times * needs.cpu_millis
-        self.memory_bytes += times * needs.memory_bytes
+
+@dataclass(slots=True)
+class Relief:
+    """An effort to end a node's pressure by preempting."""
+
+    until: float
+    rounds: int = 0
+    # The node has spoken since the last round.
+    heard: bool = True
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -207,16 +329,28 @@ class Node:
     shared_memory_bytes: int = 0
     # It has refused such a task since its last heartbeat.
     refusing: bool = False
+    # It has just joined, and may not yet have said which of its attempts are paused.
+    catching_up: bool = False
+    relief: Relief | None = None
 
     attempts: dict[AttemptId, Attempt] = field(default_factory=dict)
-    # By the attempts that reserve, and by the short ones among them.
+    # What is reserved, and how much of that by short attempts.
     used: Usage = field(default_factory=Usage)
     used_short: Usage = field(default_factory=Usage)
-    # The limits of the other attempts, and how many of those have yet to start.
+    # The limits that count against its ratios.
     shared: Usage = field(default_factory=Usage)
+    # How many attempts reserve no memory, and how many of those have yet to start.
+    shared_count: int = 0
     shared_starting: int = 0
-    # The worst rank placed ahead here since the last recall.
-    ahead_rank: Rank | None = None
+    gres_used: Counter[str] = field(default_factory=Counter)
+    # The attempts that are being stopped or preempted.
+    leaving: dict[AttemptId, Attempt] = field(default_factory=dict)
+    # The attempts of a QoS that another preempts, under each pool that they draw on.
+    preemptable: dict[str, dict[AttemptId, Attempt]] = field(default_factory=dict)
+    # The jobs that were placed ahead here since the last recall.
+    ahead_jobs: set[Job] = field(default_factory=set)
+    # Kept until its room changes.
+    plan: "Plan | None" = None
 
     @property
     def usable(self) -> bool:
@@ -225,7 +359,7 @@ class Node:
     @property
     def reservable_memory_bytes(self) -> int:
         """The last heartbeat no longer counts once the tasks that it spoke of have all ended."""
-        taken_bytes = self.shared_memory_bytes if self.shared.memory_bytes else 0
+        taken_bytes = self.shared_memory_bytes if self.shared_count else 0
         return self.offer.memory_bytes - taken_bytes
 
     @property

@@ -1,18 +1,22 @@
 """What can happen to a node: it joins, drops its link, is lost, is drained, or says how it is."""
 
 from dsec.link import Heartbeat, Hello
-from dsec.scheduler import ahead
-from dsec.scheduler.attempts import lose, stop, withdraw
+from dsec.scheduler import ahead, pauses
+from dsec.scheduler.attempts import lose, withdraw
 from dsec.scheduler.cluster import Cluster
 from dsec.scheduler.decisions import Decision, Forget, Place, Stop
 from dsec.scheduler.model import Node, Purpose
+from dsec.scheduler.stopping import stop
 
 
 def on_joined(cluster: Cluster, hello: Hello, now: float) -> list[Decision]:
     """Bring what the node has into line with what was placed on it."""
+    if hello.name not in cluster.nodes or cluster.nodes[hello.name].offer != hello.offer:
+        cluster.lanes.regroup()
     node = cluster.nodes.setdefault(hello.name, Node(name=hello.name, offer=hello.offer))
     node.offer, node.incarnation = hello.offer, hello.incarnation
     node.connected, node.problem, node.pressure, node.refusing = True, "", "", False
+    node.catching_up, node.plan = bool(hello.attempts), None
     cluster.lanes.nodes_changed()
 
     decisions: list[Decision] = [
@@ -20,10 +24,12 @@ def on_joined(cluster: Cluster, hello: Hello, now: float) -> list[Decision]:
     ]
     present = set(hello.attempts)
     for attempt in list(node.attempts.values()):
+        has_run = attempt.started_at is not None or attempt.up_at is not None
         if attempt.id in present:
+            pauses.take_as_running(cluster, attempt)
             if attempt.stopping:
                 decisions.append(Stop(attempt))
-        elif attempt.incarnation != node.incarnation or attempt.started_at is not None:
+        elif attempt.incarnation != node.incarnation or has_run:
             decisions += lose(cluster, attempt, f"node {node.name} came back without it", now)
         elif attempt.stopping or attempt.held or node.drained or not attempt.needs.fits(node.offer):
             decisions += withdraw(cluster, attempt)
@@ -68,12 +74,18 @@ def on_heartbeat(cluster: Cluster, name: str, heartbeat: Heartbeat) -> bool:
     node = cluster.nodes[name]
     eased = (
         node.refusing
+        or node.catching_up
+        or node.relief is not None
         or (node.problem, node.pressure) != (heartbeat.problem, heartbeat.pressure)
         or heartbeat.shared_memory_bytes < node.shared_memory_bytes
     )
     on_problem(cluster, name, heartbeat.problem)
-    node.pressure, node.refusing = heartbeat.pressure, False
-    node.shared_memory_bytes = heartbeat.shared_memory_bytes
+    node.pressure, node.refusing, node.catching_up = heartbeat.pressure, False, False
+    node.shared_memory_bytes, node.plan = heartbeat.shared_memory_bytes, None
+    if node.relief:
+        node.relief.heard = True
+        if not node.pressure and node.relief.until <= cluster.now:
+            node.relief = None
     return eased
 
 

@@ -1,11 +1,27 @@
 """Why a task waits, in Slurm's words. Nothing is kept up to date for this: it is worked out."""
 
+from collections import defaultdict
+
+from dsec.indices import IndexSet
+from dsec.scheduler import room
+from dsec.scheduler.accounts import Excess
 from dsec.scheduler.cluster import Cluster
-from dsec.scheduler.model import Job, Lane
+from dsec.scheduler.lanes import Lane
+from dsec.scheduler.model import Job, Node
+from dsec.scheduler.priority import Priorities
+from dsec.scheduler.quotas import Quotas, wanted_by
 
 HELD = "JobHeldUser"
 IMPORTING = "Importing"
+DEPENDENCY = "Dependency"
+NEVER = "DependencyNeverSatisfied"
+BEGIN_TIME = "BeginTime"
 THROTTLED = "JobArrayTaskLimit"
+QUOTA = {
+    "sandboxes": "AssocGrpJobsLimit",
+    "cpu_millis": "AssocGrpCpuLimit",
+    "memory_bytes": "AssocGrpMemLimit",
+}
 NO_NODE = "ReqNodeNotAvail"
 PRESSURE = "NodePressure"
 RESOURCES = "Resources"
@@ -13,32 +29,72 @@ PRIORITY = "Priority"
 
 
 class Reasons:
-    """Holds until the next event."""
+    """Holds until the next event. It goes through the heads of the queues as a pass would."""
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, now: float) -> None:
         self._quiesced = cluster.quiesced
-        self._next_in_line: set[int] = set()
-        self._under_pressure: set[Lane] = set()
-        closed: dict[bool, set[str]] = {False: set(), True: set()}
-        heads = [(ranks[0], lane) for lane, ranks in cluster.lanes.current().items()]
-        for (_, job_id), lane in sorted(heads):
-            if lane.nodes - closed[lane.shared]:
-                self._next_in_line.add(job_id)
-            closed[lane.shared] |= lane.nodes
-            if lane.shared and all(cluster.nodes[name].pressure for name in lane.nodes):
-                self._under_pressure.add(lane)
+        self._now = now
+        self._next_in_line: set[Job] = set()
+        self._under_pressure: dict[Lane, bool] = {}
+        # The quota that holds up each queue, by the job at its head.
+        self._excesses: dict[Job, Excess] = {}
+        heads = {queue.jobs[0]: queue.lane for queue in cluster.lanes.current() if queue.lane.nodes}
+        quotas = Quotas()
+        claimed: dict[str, set[Node]] = defaultdict(set)
+        for job in sorted(heads, key=Priorities(cluster, now).order):
+            lane = heads[job]
+            if excess := quotas.excess(job):
+                self._excesses[job] = excess
+            elif lane not in self._under_pressure:
+                self._under_pressure[lane] = job.needs.shared and all(
+                    n.pressure for n in lane.nodes
+                )
+                pools = [claimed[pool] for pool in room.demand_of(job.needs)]
+                if set(lane.nodes).difference(*pools):
+                    self._next_in_line.add(job)
+                for nodes in pools:
+                    nodes.update(lane.nodes)
+            quotas.keep(job)
+
+    def of_job(self, job: Job) -> dict[str, IndexSet]:
+        """All its tasks that wait, by their reason."""
+        never = job.blocked & job.gate.never if job.gate else IndexSet()
+        found = {HELD: job.held, IMPORTING: job.importing}
+        if job.blocked:
+            found |= {NEVER: never, DEPENDENCY: job.blocked - never}
+        if job.ready:
+            reason = self.of_ready(job)
+            found[reason] = found[reason] | job.ready if reason in found else job.ready
+        return {reason: indices for reason, indices in found.items() if indices}
 
     def of_waiting(self, job: Job, index: int) -> str:
         if index in job.held:
             return HELD
+        if job.gate and index in job.blocked:
+            return NEVER if index in job.gate.never else DEPENDENCY
         return IMPORTING if index in job.importing else self.of_ready(job)
 
     def of_ready(self, job: Job) -> str:
-        """Why the job's tasks wait that could be placed."""
+        """Why the job's tasks wait that nothing holds up but the job's turn."""
+        if job.obstacle:
+            return job.obstacle
+        if job.begin_at > self._now:
+            return BEGIN_TIME
         if job.throttled:
             return THROTTLED
-        if self._quiesced or not (job.lane and job.lane.nodes):
+        if job.queue is None:  # It waits for the rest of its group, or for a pass that is due.
+            return HELD if job.held else IMPORTING if job.importing else RESOURCES
+        if excess := self.quota_of(job):
+            return QUOTA[excess.resource]
+        if self._quiesced or not job.queue.lane.nodes:
             return NO_NODE
-        if job.lane in self._under_pressure:
+        if self._under_pressure.get(job.queue.lane):
             return PRESSURE
-        return RESOURCES if job.id in self._next_in_line else PRIORITY
+        return RESOURCES if job in self._next_in_line else PRIORITY
+
+    def quota_of(self, job: Job) -> Excess | None:
+        if job.queue is None or not job.account.limited:
+            return None
+        if not job.queue.lane.nodes:
+            return job.account.beyond_quota(wanted_by(job))
+        return Quotas().excess(job) or self._excesses.get(job.queue.jobs[0])

@@ -18,7 +18,7 @@ def importing(**fields):
 def test_a_job_that_imports_is_in_no_lane_and_regains_its_place_when_built():
     world, first = importing(cpus=2)
     assert not world.cluster.lanes.current()
-    assert Reasons(world.cluster).of_waiting(first, 0) == "Importing"
+    assert Reasons(world.cluster, 0).of_waiting(first, 0) == "Importing"
     second = world.submit(2, cpus=2)
     [attempt] = world.place()
     assert attempt.job is second

@@ -177,7 +177,7 @@ def lines_run_by_a_pass(fill):
     world.submit(gib=2)
     fill(world)
     world.submit(2, gib=2)
-    world.end(place(world.cluster)[0].attempt)
+    world.end(place(world.cluster, 0)[0].attempt)
     lines = 0
 
     def count(frame, event, argument):
@@ -188,7 +188,7 @@ def lines_run_by_a_pass(fill):
     before = sys.gettrace()
     sys.settrace(count)
     try:
-        assert len(place(world.cluster)) == 1
+        assert len(place(world.cluster, 0)) == 1
     finally:
         sys.settrace(before)
     return lines

@@ -1,0 +1,65 @@
+"""The room that one pass keeps for those who wait, from all that comes behind them."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from dsec.scheduler import room
+from dsec.scheduler.backfill import Claim, Plan
+from dsec.scheduler.model import Node
+from dsec.scheduler.room import Room
+
+
+class Claims:
+    def __init__(self) -> None:
+        # A job that waits claims every node that it could use. What it asks, and for how many.
+        self._wishes: dict[Node, list[tuple[Room, int]]] = defaultdict(list)
+        # A job that preempts is promised room on certain nodes.
+        self.promised: dict[Node, Counter[str]] = {}
+        # These take nothing more that reserves no memory.
+        self.resting: set[Node] = set()
+
+    def __contains__(self, node: Node) -> bool:
+        return node in self._wishes or node in self.promised
+
+    def add(self, nodes: Iterable[Node], demand: Room, tasks: int) -> None:
+        wish = demand, tasks
+        for node in nodes:
+            self._wishes[node].append(wish)
+
+    def promise(self, node: Node, demand: Room, times: int = 1) -> None:
+        room.add(self.promised.setdefault(node, Counter()), demand, times)
+
+    def spare(self, node: Node) -> Counter[str]:
+        """What would be free if everyone who waits got all that they could use of the node."""
+        free = self._unpromised(node)
+        for claim in self._on(node):
+            room.add(free, claim.demand, -claim.tasks)
+        return free
+
+    def admit(self, node: Node, demand: Room, until: float) -> bool:
+        """Whether a task that has room there may take it, until its time limit."""
+        if node not in self:
+            return True
+        if node in self.promised and not room.copies(demand, self._unpromised(node)):
+            return False
+        if all(demand.keys().isdisjoint(wish) for wish, _ in self._wishes.get(node, ())):
+            return True
+        if node.plan is None and room.copies(demand, self.spare(node)):
+            return True
+        claims = self._on(node)
+        if node.plan is None or node.plan.claims != claims:
+            node.plan = Plan(node, claims)
+        return node.plan.admits(demand, until)
+
+    def _unpromised(self, node: Node) -> Counter[str]:
+        free = room.free_on(node)
+        room.add(free, self.promised.get(node, {}), -1)
+        return free
+
+    def _on(self, node: Node) -> list[Claim]:
+        size = room.size_of(node.offer)
+        return [
+            Claim(demand, min(tasks, most))
+            for demand, tasks in self._wishes.get(node, ())
+            if (most := room.copies(demand, size))
+        ]

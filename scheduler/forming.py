@@ -1,0 +1,59 @@
+"""A group from its placement until every member is up. Only then does a client see any of them.
+
+If one drops out before that, the others give their room back. Two groups that each held a part of
+the room could otherwise wait for each other for ever.
+"""
+
+from msgspec.structs import replace
+
+from dsec.link import Outcome
+from dsec.scheduler.cluster import Cluster
+from dsec.scheduler.decisions import Decision, FailWaiting, RecordStart
+from dsec.scheduler.model import Attempt, Purpose
+from dsec.scheduler.stopping import stop
+from dsec.states import PLATFORM_FAILURES, State
+
+DISBANDED = "another sandbox of its group could not start"
+
+
+def on_up(cluster: Cluster, attempt: Attempt, at: float) -> list[Decision]:
+    job = attempt.job
+    with cluster.changing(attempt):
+        attempt.up_at = at
+    members = job.placed.values()
+    if job.members_up < len(job.indices) or any(member.stopping for member in members):
+        return []
+    job.forming = None
+    for member in members:
+        cluster.mark_started(member, member.up_at or at)
+        member.start_unrecorded = True
+    return [RecordStart(member) for member in members]
+
+
+def outcome_of(attempt: Attempt, outcome: Outcome) -> Outcome:
+    """Nobody could reach it, so it had no start, and no end of its own."""
+    outcome = replace(outcome, started_at=None)
+    if attempt.stopping is Purpose.DISBAND:
+        return replace(outcome, state=State.BOOT_FAIL, reason=DISBANDED)
+    if outcome.state in PLATFORM_FAILURES or (
+        attempt.stopping and outcome.state is State.CANCELLED
+    ):
+        return outcome
+    reason = f"it ended as {outcome.state} before the rest of its group had started"
+    return replace(outcome, state=State.BOOT_FAIL, reason=reason)
+
+
+def on_left(cluster: Cluster, attempt: Attempt, state: State) -> list[Decision]:
+    """The attempt has been detached, and its task is in `state`."""
+    job = attempt.job
+    if not job.forming or attempt.stopping in (Purpose.CANCEL, Purpose.DISBAND):
+        return []
+    others = job.placed.values()
+    if not state.is_final:
+        if attempt.stopping:  # And so are the others.
+            return []
+        return [decision for other in others for decision in stop(other, Purpose.REGROUP)]
+    decisions = [decision for other in others for decision in stop(other, Purpose.DISBAND)]
+    if waiting := job.take(job.indices):
+        decisions += [FailWaiting(job.id, waiting, DISBANDED), *cluster.end_unstarted(job, waiting)]
+    return decisions

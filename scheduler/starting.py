@@ -1,0 +1,110 @@
+"""Starting a job's next task, or its whole group, during one pass."""
+
+import math
+from collections import Counter
+
+from dsec.ids import AttemptId
+from dsec.scheduler import ahead, choosing, groups, room, sharing
+from dsec.scheduler.claims import Claims
+from dsec.scheduler.cluster import Cluster
+from dsec.scheduler.lanes import Lane
+from dsec.scheduler.model import NO_TRIES, Attempt, Job, Needs, Node
+
+
+class Starter:
+    def __init__(self, cluster: Cluster, claims: Claims) -> None:
+        self._cluster = cluster
+        self._claims = claims
+        # Room only shrinks during a pass, so a node that won't do for a task won't for its like.
+        self._open: dict[tuple[Lane, Needs, int], list[Node]] = {}
+        self._open_ahead: dict[tuple[Lane, Needs, float], list[Node]] = {}
+        self._topping_up: set[Node] = set()
+
+    def start(self, job: Job, lane: Lane) -> list[Attempt]:
+        """Empty if there is no room."""
+        if job.forming:
+            attempts = self._start_group(job, job.forming, lane)
+        else:
+            index = job.ready.first
+            needs, depth = job.needs_of(index), ahead.depth(job)
+            free = self._with_room(lane, needs, job.time_limit_of(index))
+            node = free or (self._with_shortest_backlog(lane, needs, depth) if depth else None)
+            if node is None:
+                return []
+            attempts = [self._attach(job, index, needs, node, depth > 0, ahead=free is None)]
+        if attempts:
+            self._cluster.lanes.update(job)
+        return attempts
+
+    def is_full(self, lane: Lane) -> bool:
+        return not any(self._takes(node, lane.least) for node in lane.nodes)
+
+    def _takes(self, node: Node, needs: Needs) -> bool:
+        if needs.shared and (not sharing.takes_more(node) or node in self._claims.resting):
+            return False
+        return room.has_room(node, needs)
+
+    def _with_room(self, lane: Lane, needs: Needs, time_limit_s: int) -> Node | None:
+        claims, key = self._claims, (lane, needs, time_limit_s)
+        until = self._cluster.now + (time_limit_s or math.inf)
+
+        def load(node: Node) -> float | None:
+            if not self._takes(node, needs):
+                return None
+            if node in claims and not claims.admit(node, room.demand_of(needs), until):
+                return None
+            return choosing.load(node, needs)
+
+        if key not in self._open:
+            self._open[key] = [node for node in lane.nodes if room.has_room(node, needs)]
+        return choosing.cheapest(self._open[key], load, self._cluster.random)
+
+    def _with_shortest_backlog(self, lane: Lane, needs: Needs, depth: float) -> Node | None:
+        """A backlog is topped up only once it is half gone, so that tasks travel in batches."""
+
+        def backlog(node: Node) -> float | None:
+            most = depth if node in self._topping_up else max(depth / 2, 1)
+            after = ahead.backlog_after(node, needs)
+            return after if after <= most and node not in self._claims else None
+
+        key = lane, needs, depth
+        if key not in self._open_ahead:
+            self._open_ahead[key] = list(lane.nodes)
+        return choosing.cheapest(self._open_ahead[key], backlog, self._cluster.random)
+
+    def _start_group(self, job: Job, members: Counter[Needs], lane: Lane) -> list[Attempt]:
+        """It may pass the number that a node starts at a time, or a large group never would."""
+        nodes = [node for node in lane.nodes if self._takes(node, lane.least)]
+        packing = groups.pack(members, {node: self._claims.spare(node) for node in nodes})
+        if packing is None:
+            return []
+        tasks = [(index, job.needs_of(index)) for index in job.ready]
+        return [self._attach(job, index, needs, packing[needs].pop()) for index, needs in tasks]
+
+    def _attach(
+        self,
+        job: Job,
+        index: int,
+        needs: Needs,
+        node: Node,
+        short: bool = False,
+        *,
+        ahead: bool = False,
+    ) -> Attempt:
+        attempt = Attempt(
+            id=AttemptId(job.id, index, job.tries.get(index, NO_TRIES).attempts + 1),
+            job=job,
+            node=node,
+            incarnation=node.incarnation,
+            needs=needs,
+            time_limit_s=job.time_limit_of(index),
+            placed_at=self._cluster.now,
+            short=short,
+            ahead=ahead,
+        )
+        if ahead:
+            self._topping_up.add(node)
+            node.ahead_jobs.add(job)
+        job.ready.discard(index)
+        self._cluster.attach(attempt)
+        return attempt
