@@ -42,7 +42,7 @@ class View:
         )
 
     def enters(self, job: Header) -> bool:
-        """For its sandboxes, output, files, script and environment: its user's, and no manager's."""
+        """To reach its sandboxes, output, files, script and environment. No manager may."""
         principal, uid = self.principal, job.terms.host_uid
         if principal.is_admin:
             return True
