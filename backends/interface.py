@@ -97,7 +97,21 @@ class Sandbox(Protocol):
     def oom_kills(self) -> OomKills: ...
 
     async def snapshot(self, spec: SnapshotSpec) -> Packed:
-        """Put its files, as they are at one moment, in the store. It runs on."""
+        """Put its files, as they are at one moment, in the store. It stays as it was."""
+
+    async def freeze(self) -> None:
+        """Hold its processes still, while its agent rests. It can be done again."""
+
+    async def thaw(self) -> None:
+        """Undo that, whichever daemon did it. One that was recovered needs this or `freeze`."""
+
+    def offer_memory(self) -> None:
+        """Let its memory go to swap, until `keep_memory`."""
+
+    async def reclaim(self) -> None:
+        """Take what memory can be taken without harm. Cancel it to leave off."""
+
+    def keep_memory(self) -> None: ...
 
     async def stop(self) -> None:
         """Kill all that runs in it. `Backend.remove` then takes what is left."""
@@ -108,6 +122,10 @@ class Backend(Protocol):
 
     @property
     def features(self) -> list[str]: ...
+
+    @property
+    def latency_classes(self) -> str:
+        """What is in force, in a few words. Empty if a latency-sensitive sandbox can't start."""
 
     @property
     def lacks(self) -> list[str]:

@@ -86,6 +86,9 @@ class _Op(IntEnum):
     AWAIT_TEXT = auto()
     FINALLY = auto()
     COPY_OUT = auto()
+    POLICY = auto()
+    NEW_COOKIE = auto()
+    HASTEN_ENDS = auto()
 
 
 _NUMBERS = struct.Struct("<5q")
@@ -226,6 +229,17 @@ class Plan:
         mask = sum(1 << cpu for cpu in cpus)
         words = mask.to_bytes(8 * (mask.bit_length() // 64 + 1), "little")
         self._add(_Op.AFFINITY, "set the CPU affinity", text=words)
+
+    def policy(self, policy: int) -> None:
+        self._add(_Op.POLICY, "set the scheduling policy", policy)
+
+    def new_cookie(self) -> None:
+        """Only this process and its descendants may then run on one core at the same time."""
+        self._add(_Op.NEW_COOKIE, "make a core-scheduling cookie")
+
+    def hasten_ends(self, members_slot: int, rivals_slot: int) -> None:
+        """Have the agent write what it kills to one file, unless the other one reads as 0."""
+        self._add(_Op.HASTEN_ENDS, "", members_slot, rivals_slot)
 
     def umask(self, mask: int) -> None:
         self._add(_Op.UMASK, "set the umask", mask)

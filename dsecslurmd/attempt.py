@@ -69,6 +69,7 @@ class Attempt(ABC):
             memory_bytes=start.memory_bytes,
             processes=job.limits.processes,
             shared=job.reserves_nothing,
+            latency_class=job.spec.latency_class,
         )
         self.sandbox: Sandbox | None = None
         self.started_at: float | None = None
@@ -233,6 +234,7 @@ class Attempt(ABC):
             return record.outcome
         self.sandbox = await self._node.backend.recover(str(self.id), record.handle)
         await self.sandbox.agent.hello()
+        await self.sandbox.thaw()
         if self.start.allow_snapshot:
             self._serve_dsnap(self.sandbox)
         if self._node.ledger.has_book(str(self.id)):

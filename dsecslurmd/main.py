@@ -125,6 +125,7 @@ def _offer(capacity: Demand, config: NodeConfig, backend: Backend) -> link.Offer
         backends=(backend.name,),
         features=tuple(backend.features),
         lacks=tuple(backend.lacks),
+        latency_classes=backend.latency_classes,
         only_uid=os.geteuid() or None,
         cpu_overcommit=config.cpu_overcommit,
         memory_overcommit=config.memory_overcommit,

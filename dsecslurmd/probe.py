@@ -17,8 +17,15 @@ _DELEGATE = (
     "delegate the CPU too, put `Delegate=cpu memory pids` under [Service] in "
     "/etc/systemd/system/user@.service.d/delegate.conf and log in again."
 )
+_CLASSES = "latency classes"
 # For each sentence of a backend's `lacks`, by a word in it: the topic and the fix.
 _FIXES = {
+    "No latency": (_CLASSES, _DELEGATE),
+    "core scheduling": (
+        _CLASSES,
+        "Use a kernel with CONFIG_SCHED_CORE, run as root, or add `cpuset` to `Delegate=` in "
+        "/etc/systemd/system/user@.service.d/delegate.conf.",
+    ),
     "cgroup": ("limits", _DELEGATE),
     "idmapped": ("host image", "Run as root, on Linux 5.19 or later."),
     "subuid": (
@@ -30,6 +37,11 @@ _FIXES = {
     "Landlock": ("host sockets", "Use a kernel with version 9 of Landlock, enabled."),
 }
 _MOUNTED = {"layers-file": "straight from their files", "layers-loop": "on loop devices"}
+_IN_FORCE = {
+    "idle": "Best-effort tasks run idle. Each core has one thread.",
+    "idle+cookies": "Best-effort tasks run idle, and core scheduling keeps them off busy cores.",
+    "idle+cpusets": "Best-effort tasks run idle, and cpusets keep them off sibling threads.",
+}
 
 
 async def findings(home: Home, config: NodeConfig) -> list[Finding]:
@@ -43,7 +55,7 @@ async def findings(home: Home, config: NodeConfig) -> list[Finding]:
             node.create()
             async with open_containers(scratch.path, node, config) as backend:
                 await backend.probe()
-                features, lacks = backend.features, backend.lacks
+                features, lacks, classes = backend.features, backend.lacks, backend.latency_classes
     except (Unsupported, OSError) as error:
         return [Finding(topic="containers", verdict="missing", detail=str(error), fix=fix(error))]
 
@@ -56,6 +68,8 @@ async def findings(home: Home, config: NodeConfig) -> list[Finding]:
         elif feature in _MOUNTED:
             detail = f"Mounted as EROFS, {_MOUNTED[feature]}."
             found.append(Finding(topic="layers", verdict="ok", detail=detail))
+    if classes in _IN_FORCE:
+        found.append(Finding(topic=_CLASSES, verdict="ok", detail=_IN_FORCE[classes]))
     for sentence in lacks:
         topic, remedy = next(entry for word, entry in _FIXES.items() if word in sentence)
         found.append(Finding(topic=topic, verdict="limited", detail=sentence, fix=remedy))

@@ -1,4 +1,12 @@
-"""The node's own part of the cgroup tree, on v2 or v1. It makes cgroups only below its own."""
+"""The node's own part of the cgroup tree, on v2 or v1. It makes cgroups only below its own.
+
+sandboxes/              the node's limit on memory; against the host it has an ordinary weight
+    agents/             outside each sandbox's limits
+    commands/           so that agents are weighed against all commands, not against `be`
+        be/, ls/        the classes: a cgroup for each sandbox, and
+            shared/     the parent of those that reserve no memory
+        ending/         best-effort processes that are being killed
+"""
 
 import logging
 import os
@@ -11,10 +19,13 @@ from dsec.machine import own_cgroups
 
 V2_CONTROLLERS = ("cpu", "memory", "pids")
 V1_CONTROLLERS = ("cpu", "cpuacct", "memory", "pids")
-# Below the folder of sandboxes, the parent of those that reserve nothing.
-SHARED = "shared"
-# Beside it, the launcher and the agents: outside each sandbox's limit, and within the node's.
 AGENTS = "agents"
+COMMANDS = "commands"
+BEST_EFFORT, SENSITIVE, ENDING = (f"{COMMANDS}/{name}" for name in ("be", "ls", "ending"))
+SHARED = "shared"
+SHARED_GROUPS = (f"{BEST_EFFORT}/{SHARED}", f"{SENSITIVE}/{SHARED}")
+# Every parent of sandboxes' own cgroups, each after its own parent.
+GROUPS = (BEST_EFFORT, SENSITIVE, *SHARED_GROUPS)
 
 log = logging.getLogger(__name__)
 
@@ -22,14 +33,20 @@ log = logging.getLogger(__name__)
 class CgroupTree(Struct, frozen=True):
     # 0 where no cgroup can be used.
     version: int = 0
-    # For each controller in use, the folder in which sandboxes get their cgroups.
+    # For each controller in use, the folder `sandboxes`.
     parents: dict[str, str] = {}
+    # The same for cpusets, if the node has them. Only the classes have one, not each sandbox.
+    cpusets: str = ""
 
 
-def claim_tree(name: str, ledger: Path) -> CgroupTree:
+def claim_tree(name: str, ledger: Path, with_cpusets: bool) -> CgroupTree:
     """Make the node's cgroups, each noted in `ledger` first so that a crash leaves none unknown."""
     own = own_cgroups()
-    if "" in own and (controllers := _usable_v2_controllers(own[""])):
+    wanted = (*V2_CONTROLLERS, "cpuset") if with_cpusets else V2_CONTROLLERS
+    if "" in own and (controllers := _usable_v2_controllers(own[""], wanted)):
+        for top in _scopes_to_rejoin(own[""], ledger):
+            with suppress(OSError):
+                return _claim_v2(top, controllers)
         note_tops(ledger, [own[""] / name])
         try:
             return _claim_v2(own[""] / name, controllers)
@@ -38,42 +55,76 @@ def claim_tree(name: str, ledger: Path) -> CgroupTree:
     tops = {c: own[c] / name for c in V1_CONTROLLERS if c in own and os.access(own[c], os.W_OK)}
     note_tops(ledger, list(tops.values()))
     for top in tops.values():
-        (top / "sandboxes" / SHARED).mkdir(parents=True, exist_ok=True)
+        for group in (*GROUPS, ENDING):
+            (top / "sandboxes" / group).mkdir(parents=True, exist_ok=True)
     if "memory" in tops:
         (tops["memory"] / "sandboxes" / AGENTS).mkdir(exist_ok=True)
     if "cpu" in tops and not (tops["cpu"] / "cpu.cfs_quota_us").exists():
         del tops["cpu"]
     if "cpu" in tops:
         _keep_quotas_on(tops["cpu"], "cpu.cfs_quota_us")
-    return CgroupTree(1 if tops else 0, {c: str(top / "sandboxes") for c, top in tops.items()})
+    cpusets = ""
+    if with_cpusets and "cpu" in tops and "cpuset" in own and os.access(own["cpuset"], os.W_OK):
+        note_tops(ledger, [own["cpuset"] / name])
+        cpusets = _claim_v1_cpusets(own["cpuset"] / name)
+    parents = {controller: str(top / "sandboxes") for controller, top in tops.items()}
+    return CgroupTree(1 if tops else 0, parents, cpusets)
 
 
-def _usable_v2_controllers(own: Path) -> list[str]:
+def _claim_v1_cpusets(top: Path) -> str:
+    """A new one has no CPUs and no memory, and takes no process until it has both."""
+    sandboxes = top / "sandboxes"
+    for folder in (top, sandboxes, *(sandboxes / g for g in (COMMANDS, BEST_EFFORT, SENSITIVE))):
+        folder.mkdir(exist_ok=True)
+        for file in ("cpuset.cpus", "cpuset.mems"):
+            if not (folder / file).read_text().strip():
+                (folder / file).write_text((folder.parent / file).read_text())
+    return str(sandboxes)
+
+
+def _scopes_to_rejoin(own: Path, ledger: Path) -> list[Path]:
+    """systemd gives each daemon a new scope. Classes and limits hold only within one tree."""
+    return [
+        top
+        for top in noted_tops(ledger)
+        if own.suffix == top.parent.suffix == ".scope" and top.parent.parent == own.parent
+    ]
+
+
+def _usable_v2_controllers(own: Path, wanted: tuple[str, ...]) -> list[str]:
     """A cgroup other than the root can hand controllers down only while it holds no process."""
     if not os.access(own / "cgroup.subtree_control", os.W_OK):
         return []
     is_root = not (own / "cgroup.type").exists()
     if not is_root and (own / "cgroup.procs").read_text().split() != [str(os.getpid())]:
         return []
-    return [c for c in (own / "cgroup.controllers").read_text().split() if c in V2_CONTROLLERS]
+    return [c for c in (own / "cgroup.controllers").read_text().split() if c in wanted]
 
 
 def _claim_v2(top: Path, controllers: list[str]) -> CgroupTree:
     top.mkdir(mode=0o700, exist_ok=True)
-    for child in ("daemon", "sandboxes", f"sandboxes/{SHARED}", f"sandboxes/{AGENTS}"):
-        (top / child).mkdir(exist_ok=True)
+    sandboxes = top / "sandboxes"
+    for folder in (top / "daemon", *(sandboxes / group for group in (AGENTS, ENDING, *GROUPS))):
+        folder.mkdir(parents=True, exist_ok=True)
     (top / "daemon" / "cgroup.procs").write_text("0")
-    for folder in (top.parent, top, top / "sandboxes", top / "sandboxes" / SHARED):
-        (folder / "cgroup.subtree_control").write_text(" ".join(f"+{c}" for c in controllers))
+    own = [controller for controller in controllers if controller != "cpuset"]
+    for folder in _handing_down(top):
+        given = own if folder.parent.is_relative_to(sandboxes / COMMANDS) else controllers
+        (folder / "cgroup.subtree_control").write_text(" ".join(f"+{c}" for c in given))
     # An agent needs this to start commands in their cgroup. The mode of `top` keeps others out.
-    (top / "sandboxes" / "cgroup.procs").chmod(0o666)
-    if "cpu" in controllers and not (top / "cpu.max").exists():
-        controllers.remove("cpu")
-    if "cpu" in controllers:
+    (sandboxes / "cgroup.procs").chmod(0o666)
+    if "cpu" in own and not (top / "cpu.max").exists():
+        own.remove("cpu")
+    if "cpu" in own:
         _keep_quotas_on(top, "cpu.max")
         # They hold time limits, so no crowd of sandboxes may keep them waiting.
-        (top / "sandboxes" / AGENTS / "cpu.weight").write_text("10000")
-    return CgroupTree(2, dict.fromkeys([*controllers, "cpuacct"], str(top / "sandboxes")))
+        (sandboxes / AGENTS / "cpu.weight").write_text("10000")
+    cpusets = str(sandboxes) if "cpuset" in controllers else ""
+    return CgroupTree(2, dict.fromkeys([*own, "cpuacct"], str(sandboxes)), cpusets)
+
+
+def _handing_down(top: Path) -> list[Path]:
+    return [top.parent, top, *(top / "sandboxes" / group for group in ("", COMMANDS, *GROUPS))]
 
 
 def _keep_quotas_on(top: Path, quota_file: str) -> None:
@@ -96,6 +147,12 @@ def noted_tops(ledger: Path) -> list[Path]:
     return [Path(line) for line in ledger.read_text().splitlines()] if ledger.exists() else []
 
 
+def parents_in_use(ledger: Path) -> list[str]:
+    """Each folder in which a sandbox of this daemon, or of an earlier one, may have a cgroup."""
+    folders = (f"{top}/sandboxes/{group}" for top in noted_tops(ledger) for group in GROUPS)
+    return list(filter(os.path.exists, folders))
+
+
 def release_trees(ledger: Path) -> None:
     """Remove the node's cgroups. Call it once no sandbox and no launcher is left."""
     for top in noted_tops(ledger):
@@ -111,9 +168,9 @@ def release_trees(ledger: Path) -> None:
 def _leave_v2(top: Path) -> None:
     is_below_root = not (top.parent / "cgroup.type").exists()
     with suppress(OSError):  # Then it goes with the systemd scope around it.
-        upwards = (top / "sandboxes" / SHARED, top / "sandboxes", top, top.parent)
-        for folder in () if is_below_root else upwards:
-            (folder / "cgroup.subtree_control").write_text("-cpu -memory -pids")
+        for folder in () if is_below_root else reversed(_handing_down(top)):
+            control = folder / "cgroup.subtree_control"
+            control.write_text(" ".join(f"-{name}" for name in control.read_text().split()))
         (top.parent / "cgroup.procs").write_text("0")
 
 

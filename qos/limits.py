@@ -14,8 +14,9 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from dsec.plan import ABSENT, NO_SLOT, Plan
-from dsec.qos.cgroups import SHARED, CgroupTree, read_counters, read_number
+from dsec.qos.cgroups import BEST_EFFORT, SENSITIVE, SHARED, CgroupTree, read_counters, read_number
 from dsec.qos.pool import Pool
+from dsec.spec import LatencyClass
 
 # The agent's descriptors for joining cgroups start at this slot.
 FIRST_SLOT = 0
@@ -29,8 +30,9 @@ class Allowance(Struct, frozen=True, kw_only=True):
     cpu_millis: int
     memory_bytes: int
     processes: int
-    # Nothing is reserved for it, so it is the first to go when the node runs short.
+    # No memory is reserved for it, so it is the first to go when the node runs short.
     shared: bool = False
+    latency_class: LatencyClass = "be"
 
 
 class Usage(Struct, frozen=True, kw_only=True):
@@ -201,7 +203,8 @@ class Limiter:
 
     def grant(self, name: str, allowance: Allowance) -> Limits:
         name = f"{SHARED}/{name}" if allowance.shared else name
-        cgroups = {key: f"{parent}/{name}" for key, parent in self._tree.parents.items()}
+        group = SENSITIVE if allowance.latency_class == "ls" else BEST_EFFORT
+        cgroups = {key: f"{parent}/{group}/{name}" for key, parent in self._tree.parents.items()}
         cpus: tuple[int, ...] = ()
         if "cpu" not in cgroups:
             least_used = sorted(self._cpus, key=self._pinned.__getitem__)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from dsec.plan import Plan
-from dsec.qos.cgroups import AGENTS, SHARED, CgroupTree, read_counters, read_number
+from dsec.qos.cgroups import AGENTS, SHARED_GROUPS, CgroupTree, read_counters, read_number
 
 
 class Pool:
@@ -50,9 +50,13 @@ class Pool:
             plan.write(f"{folder}/{AGENTS}/cgroup.procs", "0")
 
     def shared_memory_bytes(self) -> int:
-        """What can't be taken back from the sandboxes that reserve nothing, and from agents."""
-        groups = (SHARED, AGENTS) if self._memory else ()
+        """What can't be taken back from the sandboxes that reserve none, and from agents."""
+        groups = (*SHARED_GROUPS, AGENTS) if self._memory else ()
         return sum(self._held_bytes(f"{self._memory}/{group}") for group in groups)
+
+    def held_memory_bytes(self) -> int:
+        """The same for all sandboxes."""
+        return self._held_bytes(self._memory) if self._memory else 0
 
     def _held_bytes(self, folder: str) -> int:
         """By subtraction, since the total is exact and memory.stat may be seconds behind."""

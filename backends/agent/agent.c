@@ -79,6 +79,7 @@ static int handle_hello(struct reader *request, struct buffer *reply) {
 // The kernel kills every other process of the sandbox when its pid 1 exits.
 static int handle_exit(struct reader *request, struct buffer *reply) {
     (void)request, (void)reply;
+    hasten_everything();
     _exit(EXIT_SUCCESS);
 }
 
@@ -89,7 +90,7 @@ static handler *const HANDLERS[] = {
     handle_list_folder, handle_write_input, handle_resize,         handle_release,
     handle_stat,        handle_make_entry,  handle_set_attributes, handle_run_in_shell,
     handle_connect,     handle_pause,       handle_resume,         handle_await_dsnap,
-    handle_answer_dsnap,
+    handle_answer_dsnap, handle_rest,
 };
 
 // Returns false if the request must wait.

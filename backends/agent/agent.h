@@ -17,7 +17,7 @@ handler handle_wait, handle_signal, handle_read_output, handle_write_input, hand
     handle_release;
 handler handle_write_file, handle_read_file, handle_list_folder, handle_stat, handle_make_entry,
     handle_set_attributes;
-handler handle_pause, handle_resume, handle_await_dsnap, handle_answer_dsnap;
+handler handle_pause, handle_resume, handle_rest, handle_await_dsnap, handle_answer_dsnap;
 
 void continue_processes(void);
 // The program's other life, as a command inside a sandbox.
@@ -41,3 +41,8 @@ void watch_close(struct watch *watch);
 int64_t monotonic_ms(void);
 // Makes the loop run again by `when_ms`. It lasts for one turn.
 void wake_at(int64_t when_ms);
+
+bool is_resting(void);
+// The same two for the commands' clock, which stands still while the sandbox rests.
+int64_t running_ms(void);
+void wake_after_running(int64_t when_ms);

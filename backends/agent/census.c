@@ -139,6 +139,6 @@ static void visit_state(pid_t pid, int thread_folder, void *context) {
         wanted->visit(pid, after_name[2], wanted->context);
 }
 
-void for_each_state(state_visitor *visit, void *context) {
-    for_each_thread(NULL, visit_state, &(struct state_visit){visit, context});
+void for_each_state(const struct family *family, state_visitor *visit, void *context) {
+    for_each_thread(family, visit_state, &(struct state_visit){visit, context});
 }

@@ -30,6 +30,6 @@ int signal_family(const struct family *family, int number);
 // Whether one of its threads, or its shell, is running or waiting for a CPU.
 bool wants_cpu(const struct family *family);
 
-// Visits each thread but the agent's, with its process and the letter of its state.
+// Visits each of its threads, with its process and the letter of its state.
 typedef void state_visitor(pid_t pid, char state, void *context);
-void for_each_state(state_visitor *visit, void *context);
+void for_each_state(const struct family *family, state_visitor *visit, void *context);

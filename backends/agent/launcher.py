@@ -64,11 +64,18 @@ class Launcher:
 
     async def run(self, plan: Plan, inherited: bool = False) -> None:
         """Run a plan in a fork of the launcher, or with `inherited` in the launcher itself."""
+        await self._run(b"L" if inherited else b"H", plan)
+
+    async def run_abandonable(self, plan: Plan) -> None:
+        """Cancelling this kills the fork wherever it has got to, as does the daemon's death."""
+        await self._run(b"A", plan)
+
+    async def _run(self, kind: bytes, plan: Plan) -> None:
         ours, theirs = socket.socketpair()
         channel = await Channel.over(ours)
         try:
             with theirs:
-                await self._send(b"L" if inherited else b"H", theirs)
+                await self._send(kind, theirs)
             await channel.ask(0, bytes(plan))
         finally:
             channel.close()

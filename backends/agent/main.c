@@ -3,10 +3,12 @@
 // Its standard input is a packet socket. Each packet is one letter and one descriptor:
 //   S, a listening socket: clone a sandbox, which runs the plan it is sent and becomes an agent
 //   H, a connected socket: fork, run the plan that is sent, answer and exit
+//   A, the same, but the fork dies as soon as the other end closes
 //   L, a connected socket: run the plan here, for all later children to inherit
 // The launcher reads no sandbox's plan, so none is born with another's secrets in memory.
 #include <limits.h>
 #include <malloc.h>
+#include <poll.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
@@ -30,13 +32,19 @@ static _Noreturn void die(const char *what) {
     _exit(EXIT_FAILURE);
 }
 
+// SIGIO kills, even in the middle of a long system call. Returns false if it is too late for that.
+static bool die_with(int connection) {
+    return fcntl(connection, F_SETOWN, getpid()) == 0 && fcntl(connection, F_SETFL, O_ASYNC) == 0 &&
+           poll(&(struct pollfd){connection, POLLIN, 0}, 1, 0) == 0;
+}
+
 // Reads one plan and runs it. Answers with the error, or as to a HELLO.
-static bool serve_plan(int connection, pid_t host_pid) {
+static bool serve_plan(int connection, pid_t host_pid, bool is_abandonable) {
     struct header header;
     if (!read_exactly(connection, &header, sizeof header) || header.length > MAX_FRAME_BYTES)
         return false;
     char *plan = allocate(header.length);
-    if (!read_exactly(connection, plan, header.length))
+    if (!read_exactly(connection, plan, header.length) || (is_abandonable && !die_with(connection)))
         return false;
     struct text failed = {"", 0};
     int error = run_plan((struct text){plan, header.length}, &failed);
@@ -59,14 +67,19 @@ static _Noreturn void run_child(char kind, int fd, int null) {
         dup2(null, standard);
     close(null);
     signal(SIGCHLD, SIG_DFL);
-    if (kind != 'S')
-        _exit(!serve_plan(fd, 0));
+    if (kind != 'S') {
+        // The daemon's parent may have blocked it.
+        sigset_t none;
+        sigemptyset(&none);
+        sigprocmask(SIG_SETMASK, &none, NULL);
+        _exit(!serve_plan(fd, 0, kind == 'A'));
+    }
 
     // /proc is still the host's, so it gives the pid by which the node can kill this sandbox.
     char host_pid[16] = {0};
     int connection = accept4(fd, NULL, NULL, SOCK_CLOEXEC);
     if (connection < 0 || readlink("/proc/self", host_pid, sizeof host_pid - 1) < 0 ||
-        !serve_plan(connection, atoi(host_pid)))
+        !serve_plan(connection, atoi(host_pid), false))
         _exit(EXIT_FAILURE);
     prctl(PR_SET_NAME, "dsec-agent");
     run_agent(fd, connection, atoi(host_pid));
@@ -112,7 +125,7 @@ static _Noreturn void run_launcher(void) {
         // The plan makes the other namespaces, so that costly work runs on every core.
         // If the clone fails, closing the socket tells the daemon.
         if (kind == 'L')
-            serve_plan(fd, 0);
+            serve_plan(fd, 0, false);
         else if (syscall(SYS_clone, SIGCHLD | (kind == 'S' ? CLONE_NEWPID : 0), 0, 0, 0, 0) == 0)
             run_child(kind, fd, null);
     }

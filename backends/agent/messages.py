@@ -140,6 +140,14 @@ class Exit(Struct, frozen=True, kw_only=True):
     file_is_missing: bool
 
 
+class Resting(NamedTuple):
+    # The node's own. Zero while the sandbox runs.
+    note: int
+    # How long its earlier rests took, and this one so far.
+    before_s: float
+    for_s: float
+
+
 class FileStatus(NamedTuple):
     mode: int
     size_bytes: int
@@ -157,6 +165,10 @@ def read_hello(fields: Fields) -> int:
 
 def read_time(fields: Fields) -> float:
     return fields.count() / 1e9
+
+
+def read_resting(fields: Fields) -> Resting:
+    return Resting(fields.count(), fields.count() / 1e3, fields.count() / 1e3)
 
 
 def read_chunk(fields: Fields) -> Chunk:

@@ -66,7 +66,7 @@ static void on_ready(struct watch *watch) {
     struct output *output = (struct output *)watch;
     if (!room(output)) {
         if (!output->stalled_since_ms)
-            output->stalled_since_ms = monotonic_ms();
+            output->stalled_since_ms = running_ms();
     } else if (take_in(output, room(output))) {
         watch_again(watch);
     }
@@ -95,7 +95,7 @@ void output_advance(struct output *output, int64_t now_ms) {
     if (now_ms - output->stalled_since_ms >= output->patience_ms)
         output_acknowledge(output, -1);
     else
-        wake_at(output->stalled_since_ms + output->patience_ms);
+        wake_after_running(output->stalled_since_ms + output->patience_ms);
 }
 
 bool output_adopt(struct output *output, int fd) {

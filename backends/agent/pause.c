@@ -1,5 +1,4 @@
-// Brings a sandbox to rest for a snapshot. Where a cgroup can freeze it, the node does that.
-#include <poll.h>
+// Holds a sandbox still, for a snapshot or a rest. Where a cgroup can freeze it, the node does that.
 #include <signal.h>
 #include <string.h>
 
@@ -28,6 +27,8 @@ static void stop_thread(pid_t pid, char state, void *at_rest) {
 
 // Children first, so that no shell finds its job stopped.
 void continue_processes(void) {
+    if (is_resting())
+        return;
     for (size_t at = stopped.length; at > 0; at -= sizeof(pid_t)) {
         pid_t pid;
         memcpy(&pid, buffer_data(&stopped) + at - sizeof pid, sizeof pid);
@@ -37,13 +38,8 @@ void continue_processes(void) {
     stopping_since_ms = 0;
 }
 
-// A child closes this pipe when it executes its command, and is in its cgroups by then.
-static bool is_starting(const struct process *process) {
-    struct pollfd pipe = {process->failure_pipe, POLLIN, 0};
-    return pipe.fd >= 0 && poll(&pipe, 1, 0) == 0;
-}
-
-// Answers whether any process runs. What it stops goes on at RESUME, or when the node goes away.
+// Answers whether any process runs. What it stops goes on at RESUME, or when the node goes away,
+// but never during a rest.
 int handle_pause(struct reader *request, struct buffer *reply) {
     bool by_signal = read_number(request), at_rest = true;
     if (request->bad)
@@ -52,7 +48,7 @@ int handle_pause(struct reader *request, struct buffer *reply) {
         at_rest &= !is_starting(process);
     if (at_rest && by_signal) {
         stopping_since_ms = stopping_since_ms ? stopping_since_ms : monotonic_ms();
-        for_each_state(stop_thread, &at_rest);
+        for_each_state(NULL, stop_thread, &at_rest);
     }
     if (!at_rest) {
         wake_at(monotonic_ms() + 1);

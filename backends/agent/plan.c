@@ -4,6 +4,7 @@
 #include <sched.h>
 #include <string.h>
 #include <sys/ioctl.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -132,6 +133,16 @@ static int step_affinity(const struct step *step) {
     return syscall(SYS_sched_setaffinity, 0, step->text.length, step->text.data);
 }
 
+static int step_policy(const struct step *step) {
+    return syscall(SYS_sched_setscheduler, 0, step->a, &(struct sched_param){0});
+}
+
+static int step_new_cookie(const struct step *step) {
+    enum { SCHED_CORE = 62, CREATE = 1, WHOLE_PROCESS = 1 };
+    (void)step;
+    return prctl(SCHED_CORE, CREATE, 0L, WHOLE_PROCESS, 0L);
+}
+
 static int step_umask(const struct step *step) {
     umask(step->a);
     return 0;
@@ -192,6 +203,8 @@ static step_function *const STEPS[] = {
     step_set_time,       set_owner,
     step_mount_image,    step_await_text,
     step_finally,        step_copy_out,
+    step_policy,         step_new_cookie,
+    step_hasten_ends,
 };
 
 int run_plan(struct text plan, struct text *failed) {

@@ -1,5 +1,6 @@
 #include "process.h"
 
+#include <poll.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
@@ -37,6 +38,11 @@ bool script_has_ended(void) {
     return script && script->exited;
 }
 
+bool is_starting(const struct process *process) {
+    struct pollfd pipe = {process->failure_pipe, POLLIN, 0};
+    return pipe.fd >= 0 && poll(&pipe, 1, 0) == 0;
+}
+
 // At random, so that no command can be busy just when it is looked at.
 static void plan_sample(struct process *process, int64_t now_ms) {
     uint32_t chance = 0;
@@ -52,7 +58,7 @@ struct process *new_process(enum kind kind, struct reader *request) {
     struct process *process = allocate(sizeof *process);
     process->kind = kind;
     process->started_realtime_ns = now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
-    process->started_ms = monotonic_ms();
+    process->started_ms = running_ms();
     process->statuses.fd = process->input.watch.fd = -1;
     process->family.namespace = process->failure_pipe = -1;
 
@@ -85,8 +91,8 @@ static void free_process(struct process *process) {
 }
 
 int answer_started(const struct process *process, struct buffer *reply) {
-    if (!process->finished && process->answer_at_ms > monotonic_ms()) {
-        wake_at(process->answer_at_ms);
+    if (!process->finished && process->answer_at_ms > running_ms()) {
+        wake_after_running(process->answer_at_ms);
         return NOT_YET;
     }
     put_number(reply, process->started_realtime_ns);
@@ -108,7 +114,7 @@ int settle_process(struct process *process, struct text key, int error, struct b
 void mark_exited(struct process *process, int status) {
     process->exited = true;
     process->status = status;
-    process->duration_ms = monotonic_ms() - process->started_ms;
+    process->duration_ms = running_ms() - process->started_ms;
 }
 
 void reap_children(void) {
@@ -148,6 +154,8 @@ static const struct family *family_of(struct process *process) {
 }
 
 static void stop(struct process *process, enum cause cause, int64_t grace_ms) {
+    if (process->kill_at_ms > running_ms() + grace_ms)
+        process->kill_at_ms = running_ms() + grace_ms;
     if (process->exited || process->cause != BY_ITSELF)
         return;
     process->cause = cause;
@@ -156,7 +164,7 @@ static void stop(struct process *process, enum cause cause, int64_t grace_ms) {
         finish(process);
         return;
     }
-    process->stopped_at_ms = monotonic_ms();
+    process->stopped_at_ms = running_ms();
     process->kill_at_ms = process->stopped_at_ms + grace_ms;
     if (process->kind != SCRIPT) {
         // Were it to exit now, it would take the name of its family with it.
@@ -172,8 +180,10 @@ static void stop(struct process *process, enum cause cause, int64_t grace_ms) {
 // One round of killing. Returns whether anything was left to kill.
 static bool kill_round(struct process *process, int64_t now_ms) {
     if (process->kind == SCRIPT) {
-        if (has_children)
+        if (has_children) {
+            hasten_everything();
             kill(-1, SIGKILL);
+        }
         return has_children;
     }
     // Stopped first, or the last of a fork bomb would fill the places of the first.
@@ -181,14 +191,16 @@ static bool kill_round(struct process *process, int64_t now_ms) {
     if (process->kind == IN_SHELL && !process->exited)
         interrupt_shell_command(process, now_ms);
     if (count)
-        signal_family(&process->family, SIGKILL);
+        kill_family(&process->family);
+    else if (process->pid > 0 && is_starting(process) && !process->exited)
+        kill_process(process->pid);
     send_signal(process, SIGKILL, GROUP);
     return count || !process->exited;
 }
 
 static bool is_due(int64_t *deadline_ms, int64_t now_ms) {
     if (*deadline_ms > now_ms)
-        wake_at(*deadline_ms);
+        wake_after_running(*deadline_ms);
     if (!*deadline_ms || *deadline_ms > now_ms)
         return false;
     *deadline_ms = 0;
@@ -223,9 +235,9 @@ static void advance(struct process *process, int64_t now_ms) {
         send_signal(process, process->warning_signal, process->warn_all ? SANDBOX : PROCESS);
     if (!process->exited && process->timeout_at_ms && is_due(&process->sample_at_ms, now_ms)) {
         process->samples++;
-        process->ready_samples += wants_cpu(family_of(process));
+        process->ready_samples += is_starting(process) || wants_cpu(family_of(process));
         plan_sample(process, now_ms);
-        wake_at(process->sample_at_ms);
+        wake_after_running(process->sample_at_ms);
     }
     if (!process->exited && is_due(&process->timeout_at_ms, now_ms))
         stop(process, BY_TIMEOUT, process->grace_ms);
@@ -236,7 +248,7 @@ static void advance(struct process *process, int64_t now_ms) {
     bool takes_all_along = process->kind == SCRIPT || process->cause != BY_ITSELF;
     if (process->exited ? takes_all_along : is_due(&process->kill_at_ms, now_ms)) {
         if (kill_round(process, now_ms)) {
-            wake_at(process->kill_at_ms = monotonic_ms() + KILL_INTERVAL_MS);
+            wake_after_running(process->kill_at_ms = running_ms() + KILL_INTERVAL_MS);
             return;
         }
     }
@@ -245,7 +257,7 @@ static void advance(struct process *process, int64_t now_ms) {
 }
 
 void advance_processes(void) {
-    int64_t now_ms = monotonic_ms();
+    int64_t now_ms = running_ms();
     for (struct process **link = &processes, *process; (process = *link);) {
         if (!process->finished)
             advance(process, now_ms);

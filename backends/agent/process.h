@@ -36,7 +36,7 @@ struct process {
     // The status that ends a command is marked with this number, or once it is stopped the next.
     int64_t status_mark;
 
-    // Each is on the monotonic clock, or 0 for never.
+    // Each is on the commands' clock, or 0 for never.
     int64_t timeout_at_ms, warn_at_ms, kill_at_ms, stopped_at_ms;
     // Until then, or until it has finished, the request that started it is not answered.
     int64_t answer_at_ms;
@@ -62,11 +62,19 @@ struct process *new_process(enum kind kind, struct reader *request);
 int settle_process(struct process *process, struct text key, int error, struct buffer *reply);
 int answer_started(const struct process *process, struct buffer *reply);
 bool script_has_ended(void);
+// Until it executes its command. After that it is in its cgroups.
+bool is_starting(const struct process *process);
 
 void mark_exited(struct process *process, int status);
 void reap_children(void);
 // Acts on deadlines, and finishes the commands that have exited.
 void advance_processes(void);
+
+// In hasten.c. What these kill should have been stopped, since it may leave its limits first.
+void kill_process(pid_t pid);
+void kill_family(const struct family *family);
+// Call it before killing the whole sandbox.
+void hasten_everything(void);
 
 // In shell.c.
 bool watch_statuses(struct process *shell, int fd);

@@ -12,7 +12,7 @@ from typing import Literal, TypeVar
 from dsec.api import Stream
 from dsec.backends.agent import messages
 from dsec.backends.agent.channel import AgentLost, Channel, abandon
-from dsec.backends.agent.messages import Audience, Bounds, Chunk, Exit, FileStatus, Spawn
+from dsec.backends.agent.messages import Audience, Bounds, Chunk, Exit, FileStatus, Resting, Spawn
 from dsec.calls import CHUNK_BYTES, Output
 from dsec.frames import Fields, pack
 from dsec.plan import Owner
@@ -50,6 +50,7 @@ class Verb(IntEnum):
     RESUME = auto()
     AWAIT_DSNAP = auto()
     ANSWER_DSNAP = auto()
+    REST = auto()
 
 
 class Agent:
@@ -90,6 +91,14 @@ class Agent:
 
     async def resume(self) -> None:
         await self.channel.release(first=Verb.RESUME)
+
+    async def rest(self, note: int | None = None) -> Resting:
+        """Stop the commands' clock and keep `note`, or with zero start it again. None only asks.
+
+        Meanwhile no command starts, and what `pause` stopped stays so.
+        """
+        reply = self.channel.ask(Verb.REST, pack(-1 if note is None else note))
+        return await _parsed(reply, messages.read_resting)
 
     def await_dsnap(self) -> Awaitable[tuple[int, bytes]]:
         """The number of a `dsnap` inside, and the name that it asks for. It is sent at once."""

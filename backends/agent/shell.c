@@ -66,7 +66,10 @@ void interrupt_shell_command(struct process *command, int64_t now_ms) {
     struct process *shell = command->partner;
     // What the shell says about the interrupt is not the command's.
     route_output(shell, NULL);
-    kill(shell->pid, now_ms - command->stopped_at_ms < INTERRUPT_PATIENCE_MS ? SIGUSR2 : SIGKILL);
+    if (now_ms - command->stopped_at_ms < INTERRUPT_PATIENCE_MS)
+        kill(shell->pid, SIGUSR2);
+    else
+        kill_process(shell->pid);
     input_write(&shell->input, buffer_data(&command->shell_text), command->shell_text.length);
 }
 

@@ -67,6 +67,8 @@ static _Noreturn void run_child(const struct command *command, bool in_cgroup, c
         dprintf(failure_pipe, "%d %.1024s", error, failed.data);
         _exit(EXIT_FAILURE);
     }
+    // Else a path through /proc/self/fd would lead from there to the host's programs.
+    fill_slot(command->cgroup_slot, -1);
     execute(command);
 }
 
@@ -180,6 +182,8 @@ int handle_spawn(struct reader *request, struct buffer *reply) {
     uint64_t kind = read_number(request);
     if (kind > SHELL || script_has_ended())
         return kind > SHELL ? EPROTO : ESHUTDOWN;
+    if (is_resting())
+        return NOT_YET;
     process = new_process(kind, request);
     struct command command = {0};
     read_command(request, &command);

@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 from contextlib import suppress
+from dataclasses import dataclass
 
 import msgspec
 
@@ -13,8 +14,12 @@ from dsec.backends.agent.messages import Confinement
 from dsec.backends.agent.protocol import Agent
 from dsec.backends.container.packer import Packer, Subject
 from dsec.backends.container.recipe import command_steps
+from dsec.backends.container.stillness import Stillness
 from dsec.backends.interface import SnapshotSpec, User
-from dsec.plan import Owner, Plan
+from dsec.plan import Owner, Plan, RunPlan
+from dsec.qos import reclaim
+from dsec.qos.classes import Classes
+from dsec.qos.freezer import Freezer
 from dsec.qos.limits import Limiter, Limits, OomKills, OomWatch, Usage
 from dsec.stacks import Packed
 
@@ -34,29 +39,47 @@ class Handle(msgspec.Struct, frozen=True, kw_only=True):
     held: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True, kw_only=True)
+class Services:
+    """What all containers of a node share."""
+
+    limiter: Limiter
+    classes: Classes
+    freezer: Freezer
+    packer: Packer
+    run_abandonable: RunPlan
+
+
 class Container:
-    def __init__(
-        self, agent: Agent, socket_path: str, handle: Handle, limiter: Limiter, packer: Packer
-    ) -> None:
+    def __init__(self, agent: Agent, socket_path: str, handle: Handle, services: Services) -> None:
         self.agent = agent
         self.user = User(*handle.owner)
         self.id_count = handle.id_count
         self.sink_slots = handle.sink_slots
         self._socket_path = socket_path
         self._handle = handle
-        self._limiter = limiter
-        self._packer = packer
-        self._oom_watch = OomWatch(handle.limits, limiter.pool)
+        self._services = services
+        self._oom_watch = OomWatch(handle.limits, services.limiter.pool)
+        self._stillness: Stillness | None = None
 
     @classmethod
-    async def recover(
-        cls, socket_path: str, handle: Handle, limiter: Limiter, packer: Packer
-    ) -> "Container":
+    async def recover(cls, socket_path: str, handle: Handle, services: Services) -> "Container":
         agent = await reach(socket_path)
         if agent is None:
             raise AgentLost("the sandbox died while its node's daemon was away")
-        limiter.adopt(handle.limits)
-        return cls(agent, socket_path, handle, limiter, packer)
+        services.limiter.adopt(handle.limits)
+        return cls(agent, socket_path, handle, services)
+
+    @property
+    def _name(self) -> str:
+        return os.path.basename(os.path.dirname(self._socket_path))
+
+    def _still(self) -> Stillness:
+        """Made on first use, since most sandboxes never need it."""
+        if self._stillness is None:
+            limits, freezer = self._handle.limits, self._services.freezer
+            self._stillness = Stillness(self._name, self.agent, limits, freezer)
+        return self._stillness
 
     @property
     def handle(self) -> bytes:
@@ -65,6 +88,7 @@ class Container:
     def confinement(self, user: User, workdir: str) -> Confinement:
         limits, plan = self._handle.limits, Plan()
         limits.restrict(plan)
+        plan.extend(self._services.classes.command_steps(limits.allowance.latency_class))
         plan.extend(command_steps(user, workdir))
         return Confinement(bytes(plan), user.uid, limits.birth_slot, limits.join_steps)
 
@@ -75,13 +99,36 @@ class Container:
         return self._oom_watch.kills()
 
     async def snapshot(self, spec: SnapshotSpec) -> Packed:
-        folder, handle = os.path.dirname(self._socket_path), self._handle
-        return await self._packer.pack(Subject(folder, self.agent, handle.pid, handle.limits), spec)
+        subject = Subject(os.path.dirname(self._socket_path), self._handle.pid, self._still())
+        return await self._services.packer.pack(subject, spec)
+
+    async def freeze(self) -> None:
+        await self._still().freeze()
+        if cpusets := self._services.classes.cpusets:
+            await cpusets.release(self._name)
+
+    async def thaw(self) -> None:
+        allowance, cpusets = self._handle.limits.allowance, self._services.classes.cpusets
+        if cpusets and allowance.latency_class == "ls":
+            await cpusets.hold(self._name, allowance.cpu_millis)
+        await self._still().thaw()
+
+    def offer_memory(self) -> None:
+        reclaim.allow_swap(self._handle.limits)
+
+    async def reclaim(self) -> None:
+        if plan := reclaim.reclaim_plan(self._handle.limits, self._still().is_frozen):
+            await self._services.run_abandonable(plan)
+
+    def keep_memory(self) -> None:
+        reclaim.keep_memory(self._handle.limits)
 
     async def stop(self) -> None:
-        self._limiter.release(self._handle.limits)
+        self._services.limiter.release(self._handle.limits)
         if self.agent.channel.closed.is_set() or not await dismiss(self.agent):
             await self._kill()
+        if self._stillness and self._stillness.is_frozen:
+            await self._stillness.thaw_at_once()
 
     async def _kill(self) -> None:
         with suppress(ProcessLookupError):

@@ -15,7 +15,7 @@ import msgspec
 from dsec.backends.agent.channel import AgentLost
 from dsec.backends.agent.launcher import Launcher
 from dsec.backends.container import host_sockets, kernel_folders, recipe, syscalls
-from dsec.backends.container.container import Container, Handle, dismiss, reach
+from dsec.backends.container.container import Container, Handle, Services, dismiss, reach
 from dsec.backends.container.idmaps import ID_COUNT, Ids
 from dsec.backends.container.packer import Packer
 from dsec.backends.container.remover import Remover
@@ -28,8 +28,10 @@ from dsec.fsmount.stacker import Root, Stacker
 from dsec.home import Home, NodeHome
 from dsec.plan import Mount, Plan
 from dsec.qos import cgroups
+from dsec.qos.classes import Classes
 from dsec.qos.freezer import Freezer
 from dsec.qos.limits import Allowance, Limiter
+from dsec.qos.siblings import has_core_scheduling, own_cores
 from dsec.spec import Stack
 from dsec.store.folder import FolderStore
 from dsec.store.layers import LayerStore
@@ -51,9 +53,14 @@ async def open_containers(
     """Sandboxes that are live at the end go on, and keep their cgroups."""
     name = f"dsec-{node.path.name}-{hashlib.sha256(bytes(node.path)).hexdigest()[:8]}"
     try:
-        tree = cgroups.claim_tree(name, node.cgroups)
+        cores, has_cookies = own_cores(), has_core_scheduling()
+        with_cpusets = not has_cookies and any(len(core) > 1 for core in cores)
+        tree = cgroups.claim_tree(name, node.cgroups, with_cpusets)
+        classes = Classes(tree, cores, has_cookies)
+        if classes.cpusets and not os.listdir(node.sandboxes):
+            await classes.cpusets.apply()
         site = recipe.Site(Ids.find(config.first_id), home)
-        backend = ContainerBackend(site, node, tree, config, name)
+        backend = ContainerBackend(site, node, tree, classes, config, name)
         try:
             yield backend
         finally:
@@ -73,6 +80,7 @@ class ContainerBackend:
         site: recipe.Site,
         node: NodeHome,
         tree: cgroups.CgroupTree,
+        classes: Classes,
         config: NodeConfig,
         cgroup_name: str,
     ) -> None:
@@ -82,14 +90,21 @@ class ContainerBackend:
         self._mounts.mkdir(mode=0o700, exist_ok=True)
         self._limiter = Limiter(tree)
         self.pool = self._limiter.pool
-        tops, groups = cgroups.noted_tops(node.cgroups), ("", f"/{cgroups.SHARED}")
-        parents = [f"{top}/sandboxes{group}" for top in tops for group in groups]
-        self._remover = Remover(self._run, parents, self._folder)
+        self._classes = classes
+        freezer = Freezer(cgroup_name, node.cgroups)
+        self._remover = Remover(
+            self._run, cgroups.parents_in_use(node.cgroups), freezer, self._folder
+        )
         owners = Owners(site.ids.privileged, site.ids.first, site.ids.count)
         store = LayerStore(FolderStore(Home(site.home).store))
         self.stacker = Stacker(node.layers, store, config, owners, self._run)
-        self._freezer = Freezer(cgroup_name, node.cgroups, self._remover.add_parent)
-        self._packer = Packer(self.stacker, self._freezer, self._run)
+        self._services = Services(
+            limiter=self._limiter,
+            classes=classes,
+            freezer=freezer,
+            packer=Packer(self.stacker, self._run),
+            run_abandonable=self._run_abandonable,
+        )
         self._launcher: Launcher | None = None
         self._starting_launcher = asyncio.Lock()
         self._idmapped = site.ids.privileged
@@ -97,6 +112,10 @@ class ContainerBackend:
     @property
     def features(self) -> list[str]:
         return [*self._limiter.features, f"layers-{self.stacker.way}"]
+
+    @property
+    def latency_classes(self) -> str:
+        return self._classes.summary
 
     @property
     def lacks(self) -> list[str]:
@@ -110,7 +129,8 @@ class ContainerBackend:
             "No EROFS mounts: a layer is unpacked before its first use on a node, which takes "
             "longer.": self.stacker.way == "unpacked",
         }
-        return [*self._limiter.lacks, *(text for text, applies in gaps.items() if applies)]
+        own = [text for text, applies in gaps.items() if applies]
+        return [*self._limiter.lacks, *self._classes.lacks, *own]
 
     async def probe(self) -> None:
         """Start a real sandbox, and settle for less than idmapped mounts if that takes it."""
@@ -142,8 +162,9 @@ class ContainerBackend:
                 plan = Plan()
                 plan.chdir(folder)
                 limits.create(plan)
+                self._classes.prepare_agent(plan, spec.allowance.latency_class)
                 recipe.open_output_files(plan, self._site, seen, spec.output_files)
-                plan.extend(await self._isolation_steps(seen, view, spec.allowance.memory_bytes))
+                plan.extend(await self._isolation_steps(seen, view, spec.allowance))
                 for path, data, mode in spec.files:
                     plan.make_file(path, data, mode)
                 os.mkdir(folder, 0o700)
@@ -159,18 +180,21 @@ class ContainerBackend:
             sink_slots=recipe.sink_slots(spec.output_files),
             held=view.held if isinstance(view, Root) else (),
         )
-        return Container(agent, self._socket(spec.name), handle, self._limiter, self._packer)
+        if self._classes.cpusets and spec.allowance.latency_class == "ls":
+            await self._classes.cpusets.hold(spec.name, spec.allowance.cpu_millis)
+        return Container(agent, self._socket(spec.name), handle, self._services)
 
     async def recover(self, name: str, handle: bytes) -> Container:
         saved = msgspec.msgpack.decode(handle, type=Handle)
         self.stacker.cache.hold(name, saved.held)
-        self._freezer.thaw(name, saved.limits)
-        return await Container.recover(self._socket(name), saved, self._limiter, self._packer)
+        return await Container.recover(self._socket(name), saved, self._services)
 
     async def remove(self, name: str) -> None:
         if (agent := await reach(self._socket(name))) and not await dismiss(agent):
             raise AgentLost("its agent does not exit")
         self.stacker.cache.release(name)
+        if self._classes.cpusets:
+            await self._classes.cpusets.release(name)
         await self._remover.remove(name)
 
     def close(self) -> None:
@@ -187,9 +211,10 @@ class ContainerBackend:
         return self.stacker.root(spec.name, seen.stack, seen.network == "none", seen.known_since)
 
     async def _isolation_steps(
-        self, seen: Surroundings, view: View | Root | None, memory: int
+        self, seen: Surroundings, view: View | Root | None, allowance: Allowance
     ) -> bytes:
-        steps = partial(recipe.isolation_steps, self._site, seen, view, memory)
+        memory, runs_idle = allowance.memory_bytes, self._classes.runs_idle(allowance.latency_class)
+        steps = partial(recipe.isolation_steps, self._site, seen, view, memory, runs_idle)
         # Writing these looks at users' paths, which may be on a filesystem that hangs.
         return await asyncio.to_thread(steps) if seen.binds else steps()
 
@@ -198,6 +223,9 @@ class ContainerBackend:
 
     async def _run(self, plan: Plan) -> None:
         await (await self._live_launcher()).run(plan)
+
+    async def _run_abandonable(self, plan: Plan) -> None:
+        await (await self._live_launcher()).run_abandonable(plan)
 
     async def _live_launcher(self) -> Launcher:
         if self._launcher and self._launcher.alive:
@@ -212,6 +240,7 @@ class ContainerBackend:
         ids = self._site.ids
         plan = Plan()
         self.pool.enter_as_launcher(plan)
+        self._classes.prepare_launcher(plan)
         plan.mount("tmpfs", str(self._mounts), Mount.NO_SUID, "mode=755")
         plan.chdir(str(self._mounts))
         plan.make_folder("root")

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
-from dsec.backends.agent.protocol import Agent
+from dsec.backends.container.stillness import Stillness
 from dsec.backends.interface import SnapshotSpec
 from dsec.errors import Conflict, DSecError, LimitExceeded, StorageFailed
 from dsec.fsmount.cache import in_thread
@@ -23,14 +23,11 @@ from dsec.fsmount.trees.model import MAX_PATH_DEPTH, show_path
 from dsec.fsmount.trees.stored import put_tree
 from dsec.fsmount.writable_layer import Changes
 from dsec.plan import Plan, RunPlan
-from dsec.qos.freezer import Freezer, freeze_for_the_rest, gather
-from dsec.qos.limits import Limits
 from dsec.spec import Stack
 from dsec.stacks import Packed
 from dsec.units import format_size
 
 _AT_ONCE = 4
-_PAUSE_PATIENCE_S = 10
 _INDEX, _CONTENTS = 0, 1
 
 
@@ -38,19 +35,13 @@ class Subject(NamedTuple):
     """The container that is packed."""
 
     folder: str
-    agent: Agent
     pid: int
-    limits: Limits
-
-    @property
-    def name(self) -> str:
-        return os.path.basename(self.folder)
+    stillness: Stillness
 
 
 class Packer:
-    def __init__(self, stacker: Stacker, freezer: Freezer, run: RunPlan) -> None:
+    def __init__(self, stacker: Stacker, run: RunPlan) -> None:
         self._stacker = stacker
-        self._freezer = freezer
         self._run = run
         self._turns = asyncio.Semaphore(_AT_ONCE)
         self._busy: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
@@ -86,17 +77,11 @@ class Packer:
         uppers: dict[str, str],
         copy: list[IO[bytes]],
     ) -> None:
-        plan, limits = Plan(), subject.limits
+        plan = Plan()
         for slot, file in enumerate(copy):
             plan.open(slot, file.name, os.O_WRONLY)
             plan.remove_tree(file.name)
-        by_cgroup = self._freezer.can_freeze(limits)
-        try:
-            if await subject.agent.pause(not by_cgroup, _PAUSE_PATIENCE_S) and by_cgroup:
-                cgroup = self._freezer.prepare(subject.name, limits)
-                if limits.version == 1:
-                    await in_thread(partial(gather, limits, cgroup))
-                freeze_for_the_rest(plan, cgroup, limits.version)
+        async with subject.stillness.throughout(plan):
             for folder, upper in uppers.items():
                 # Only under root can a folder be renamed in place.
                 is_privileged = self._stacker.owners.privileged
@@ -110,12 +95,6 @@ class Packer:
                     most_entries=spec.most_files,
                 )
             await self._run(plan)
-        except DSecError:
-            self._freezer.thaw(subject.name, limits)
-            raise
-        finally:
-            # Its answer also shows that the agent lived throughout, so the pid was its own.
-            await subject.agent.resume()
 
     def _store(
         self,

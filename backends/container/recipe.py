@@ -17,7 +17,8 @@ from dsec.fsmount.host_image import View
 from dsec.fsmount.overlay import mount_root
 from dsec.fsmount.skeleton import HOSTNAME, SYSTEM_FOLDERS
 from dsec.fsmount.stacker import Root
-from dsec.plan import ABSENT, NO_SLOT, SLOT_COUNT, Mount, Namespace, Owner, Plan
+from dsec.plan import ABSENT, NO_SLOT, Mount, Namespace, Owner, Plan
+from dsec.qos.classes import FIRST_CLASS_SLOT
 from dsec.qos.limits import SLOTS_USED
 from dsec.spec import Account, Bind
 from dsec.units import MIB
@@ -80,7 +81,7 @@ def open_output_files(plan: Plan, site: Site, seen: Surroundings, files: OutputF
 
 @lru_cache(maxsize=64)
 def isolation_steps(
-    site: Site, seen: Surroundings, view: View | Root | None, memory_bytes: int
+    site: Site, seen: Surroundings, view: View | Root | None, memory_bytes: int, runs_idle: bool
 ) -> bytes:
     """From a clone that sees all that the launcher does, to an agent."""
     plan = Plan()
@@ -127,7 +128,7 @@ def isolation_steps(
     if binds or not view or not own_network:
         allowed = [bind.target for bind in binds if Path(bind.source).is_socket()]
         host_sockets.block_sockets(plan, _SCRATCH, allowed)
-    _drop_privileges(plan, site, seen)
+    _drop_privileges(plan, site, seen, runs_idle)
     return bytes(plan)
 
 
@@ -147,8 +148,8 @@ def _act_as_submitter(plan: Plan, site: Site, seen: Surroundings) -> None:
 
 def _checked(binds: tuple[Bind, ...]) -> list[Bind]:
     """In an order in which none covers another."""
-    if len(binds) > SLOT_COUNT - _FIRST_BIND:
-        raise LimitExceeded(f"a job may have at most {SLOT_COUNT - _FIRST_BIND} binds")
+    if len(binds) > FIRST_CLASS_SLOT - _FIRST_BIND:
+        raise LimitExceeded(f"a job may have at most {FIRST_CLASS_SLOT - _FIRST_BIND} binds")
     return sorted(binds, key=lambda bind: len(PurePosixPath(bind.target).parts))
 
 
@@ -226,7 +227,7 @@ def _hide_from(plan: Plan, site: Site, binds: list[Bind], whole_host: bool, on_h
             plan.mount("/dev/null", place, Mount.BIND, harmless=ABSENT)
 
 
-def _drop_privileges(plan: Plan, site: Site, seen: Surroundings) -> None:
+def _drop_privileges(plan: Plan, site: Site, seen: Surroundings, runs_idle: bool) -> None:
     plan.lower_rlimit(resource.RLIMIT_CORE, 0)
     if not seen.stack:
         # The submitter's groups can't be named inside, but they are kept from here on.
@@ -237,7 +238,7 @@ def _drop_privileges(plan: Plan, site: Site, seen: Surroundings) -> None:
     plan.write("sys/user/max_user_namespaces", "0", slot=_HOST_PROC)
     plan.close(_HOST_PROC)
     plan.become(uid, gid, _groups_inside(site, seen))
-    plan.seccomp(syscalls.sandbox_filter())
+    plan.seccomp(syscalls.sandbox_filter(runs_idle))
     plan.capabilities(syscalls.AGENT_CAPABILITIES, 0 if uid else syscalls.ROOT_CAPABILITIES)
 
 

@@ -3,6 +3,7 @@
 import asyncio
 
 from dsec.plan import Plan, RunPlan
+from dsec.qos.freezer import Freezer, thaw_in
 
 # Sandboxes that end within this time share one fork of the launcher.
 _GATHER_S = 0.04
@@ -11,14 +12,14 @@ _CGROUP_PATIENCE_MS = 10_000
 
 
 class Remover:
-    def __init__(self, run: RunPlan, cgroup_parents: list[str], folder: str) -> None:
+    def __init__(
+        self, run: RunPlan, cgroup_parents: list[str], freezer: Freezer, folder: str
+    ) -> None:
+        self._freezer = freezer
         self._run = run
         self._cgroup_parents = cgroup_parents
         self._folder = folder
         self._gathering: tuple[list[str], asyncio.Future[bool]] | None = None
-
-    def add_parent(self, cgroup: str) -> None:
-        self._cgroup_parents.append(cgroup)
 
     async def remove(self, name: str) -> None:
         """The first caller runs the plan for all who come while it waits."""
@@ -51,6 +52,10 @@ class Remover:
     def _plan(self, names: list[str]) -> Plan:
         plan = Plan()
         for name in names:
+            for freezer in self._freezer.v1_cgroups(name):
+                # What is frozen there has outlived even its agent's death.
+                thaw_in(plan, freezer, version=1)
+                plan.remove_cgroup(freezer, _CGROUP_PATIENCE_MS)
             for parent in self._cgroup_parents:
                 plan.remove_cgroup(f"{parent}/{name}", _CGROUP_PATIENCE_MS)
             # Last, since the folder is what tells a later daemon that something is left.

@@ -62,6 +62,7 @@ _ALLOWED = {
 _FOR_MAKING = "mount mount_setattr move_mount open_tree pivot_root sethostname setns umount2"
 
 _NETLINK_AUDIT = 9
+_PR_SCHED_CORE = 62
 _INT = 0xFFFFFFFF
 
 _CAPABILITIES = {
@@ -98,7 +99,7 @@ def launcher_filter() -> bytes:
 
 
 @cache
-def sandbox_filter() -> bytes:
+def sandbox_filter(runs_idle: bool) -> bytes:
     seccomp = _library()
     rules = seccomp.SyscallFilter(seccomp.ALLOW)
     denied, unsupported = seccomp.ERRNO(errno.EPERM), seccomp.ERRNO(errno.EAFNOSUPPORT)
@@ -113,6 +114,17 @@ def sandbox_filter() -> bytes:
         rules.add_rule(denied, name, bits(0, Namespace.USER, Namespace.USER))
     # A command could otherwise set limits that kill the agent, and blame the platform.
     rules.add_rule(denied, "prlimit64", bits(0, _INT, 1))
+    # A cookie may be read, but not made or passed on. The answer is that of a kernel with none.
+    cookie_change = (bits(0, _INT, _PR_SCHED_CORE), seccomp.Arg(1, seccomp.NE, 0))
+    rules.add_rule(seccomp.ERRNO(errno.EINVAL), "prctl", *cookie_change)
+    if runs_idle:
+        # The kernel would refuse these, which anyone may ask for elsewhere. Some programs can't
+        # start a thread then, so they are told that it worked.
+        ignored = seccomp.ERRNO(0)
+        rules.add_rule(ignored, "sched_setattr")
+        for policy in (os.SCHED_OTHER, os.SCHED_BATCH):
+            mask = _INT & ~os.SCHED_RESET_ON_FORK
+            rules.add_rule(ignored, "sched_setscheduler", bits(1, mask, policy))
     for request in (termios.TIOCSTI, termios.TIOCLINUX):
         rules.add_rule(denied, "ioctl", bits(1, _INT, request))
     # Rare protocol families are where the kernel's bugs are, and vsock has no namespace.
