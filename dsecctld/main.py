@@ -17,10 +17,12 @@ from dsec.dsecctld.identity import load_tokens
 from dsec.dsecctld.images.building import run_builds
 from dsec.dsecctld.images.snapshots import answer_sandboxes
 from dsec.dsecctld.images.waiting import resume
+from dsec.dsecctld.projects.scheduling import tell_scheduler
 from dsec.dsecctld.projects.stored import load_projects
 from dsec.dsecctld.recovery import recover
 from dsec.dsecctld.routes import build_app
 from dsec.dsecctld.timers.running import run_timers
+from dsec.dsecctld.usage import keep_usage
 from dsec.dsecctld.watchdog import watch_nodes
 from dsec.home import Home, own_home
 from dsec.serving import serving
@@ -63,6 +65,7 @@ async def serve(home: Home) -> None:
         gc.enable()
         ctl.tokens = tokens
         ctl.projects = await database.read(load_projects)
+        tell_scheduler(ctl)
         await resume(ctl)
         await _listen(ctl)
     finally:
@@ -83,6 +86,7 @@ async def _listen(ctl: Controller) -> None:
             ctl.cluster.unfinished,
         )
         group.create_task(ctl.journal.run())
+        group.create_task(keep_usage(ctl))
         group.create_task(watch_nodes(ctl))
         group.create_task(run_builds(ctl))
         group.create_task(answer_sandboxes(ctl))

@@ -23,12 +23,17 @@ from dsec.dsecctld.listing import list_queue
 from dsec.dsecctld.nodes import list_nodes, list_partitions
 from dsec.dsecctld.output import read_collected, read_output
 from dsec.dsecctld.progress import list_results, show_job, show_progress
+from dsec.dsecctld.projects.editing import create_project, set_default, set_project
+from dsec.dsecctld.projects.listing import list_projects
+from dsec.dsecctld.projects.members import set_members
+from dsec.dsecctld.projects.removal import remove_project
 from dsec.dsecctld.quiesce import quiesce
 from dsec.dsecctld.sandboxes import list_sandboxes, wait_for_ready
 from dsec.dsecctld.steer import steer
 from dsec.dsecctld.submit import submit
 from dsec.dsecctld.timers.schedules import add_schedule, list_schedules, remove_schedule
 from dsec.dsecctld.tokens import issue_token, list_tokens, revoke_tokens
+from dsec.dsecctld.update import update
 from dsec.serving import add_put_route, add_route, new_app
 
 
@@ -54,6 +59,7 @@ def build_app(ctl: Controller) -> web.Application:
     add_route(app, api.HEALTH, lambda http: None, health)
     serve(api.SUBMIT, once(submit, api.Submitted))
     serve(api.JOB, show_job)
+    serve(api.UPDATE, once(update, api.Nothing))
     serve(api.PROGRESS, show_progress)
     serve(api.RESULTS, list_results)
     serve(api.TASK, show_task)
@@ -65,6 +71,12 @@ def build_app(ctl: Controller) -> web.Application:
     serve(api.CREATE, once(create, list[api.Created]))
     serve(api.SANDBOXES, list_sandboxes)
     serve(api.READY, wait_for_ready)
+    serve(api.PROJECTS, list_projects)
+    serve(api.CREATE_PROJECT, once(create_project, api.Nothing))
+    serve(api.SET_PROJECT, once(set_project, api.Nothing))
+    serve(api.REMOVE_PROJECT, once(remove_project, api.Nothing))
+    serve(api.SET_MEMBERS, once(set_members, api.Nothing))
+    serve(api.SET_DEFAULT_PROJECT, once(set_default, api.Nothing))
     serve(api.TOKENS, list_tokens)
     serve(api.ISSUE_TOKEN, once(issue_token, api.TokenInfo))
     serve(api.REVOKE_TOKENS, once(revoke_tokens, list[api.TokenInfo]))

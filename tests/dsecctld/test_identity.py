@@ -8,6 +8,7 @@ import pytest
 
 from dsec import api, link
 from dsec.config import Config
+from dsec.dsecctld.identity import Tokens
 from dsec.dsecctld.routes import build_app
 from dsec.errors import PermissionDenied, Unauthenticated
 from dsec.states import State
@@ -24,12 +25,12 @@ async def tcp(new_rig, caplog):
 
 async def test_over_tcp_nothing_but_health_answers_without_a_token(tcp):
     _, url = tcp
-    served = build_app(SimpleNamespace(config=Config(), tokens={})).router.routes()
+    served = build_app(SimpleNamespace(config=Config(), tokens=Tokens())).router.routes()
     targets = [(route.method, route.resource.canonical) for route in served]
     assert ("GET", link.PATH) in targets
     for method, path in targets:
         for headers in ({}, {"Authorization": "Bearer wrong"}):
-            target = url + path.format(job_id=1, index=0, build_id=1, digest="d")
+            target = url + path.format(job_id=1, index=0, build_id=1, schedule_id=1, digest="d")
             async with aiohttp.request(method, target, headers=headers) as response:
                 assert response.status == (200 if path == api.HEALTH.path else 401), path
 
