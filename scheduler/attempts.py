@@ -33,7 +33,7 @@ def on_started(cluster: Cluster, node: str, attempt_id: AttemptId, at: float) ->
     # One that was given up as it started has done nothing, and no client will ever see it.
     if attempt.started_at is not None or (job.interactive and attempt.stopping):
         return []
-    if job.forming:
+    if attempt.forming:
         return forming.on_up(cluster, attempt, at)
     cluster.mark_started(attempt, at)
     attempt.start_unrecorded = True
@@ -82,7 +82,7 @@ def on_ended(
         cluster.accounts.charge_once(attempt, outcome.ended_at - outcome.started_at)
     if attempt.job.runs_once:
         outcome = replace(outcome, started_at=_start_of(attempt, outcome))
-    if attempt.job.forming:
+    if attempt.forming:
         outcome = forming.outcome_of(attempt, outcome)
     if attempt.stopping is Purpose.PREEMPT and outcome.state in (State.CANCELLED, *OWN_FAILURES):
         outcome = replace(outcome, state=State.PREEMPTED, reason="made room for a higher QoS")

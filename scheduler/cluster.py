@@ -12,7 +12,6 @@ from dsec.scheduler import room
 from dsec.scheduler.accounts import Accounts
 from dsec.scheduler.alarms import Alarms
 from dsec.scheduler.decisions import Decision, JobEnded
-from dsec.scheduler.groups import members_of
 from dsec.scheduler.lanes import Lanes
 from dsec.scheduler.model import Attempt, Job, Node, count_gres
 from dsec.scheduler.policy import Policy
@@ -51,8 +50,7 @@ class Cluster:
         job.early = job.begin_at > self.now
         if job.early:
             self.begins.set(job, job.begin_at)
-        if job.together and all(attempt.started_at is None for attempt in attempts):
-            job.forming = members_of(job)
+        job.next_group, job.members_up = None, Counter() if job.group_size > 1 else None
         for attempt in attempts:
             self.attach(attempt)
         self.watches.enter(job, ended, self.now)
@@ -143,7 +141,8 @@ class Cluster:
             node.shared.memory_bytes += 0 if attempt.displaced else times * needs.memory_bytes
             node.shared_count += times
             node.shared_starting += times * _is_starting(attempt)
-            job.members_up += times * (attempt.up_at is not None)
+            if job.members_up is not None and attempt.up_at is not None:
+                job.members_up[attempt.id.task_index // job.group_size] += times
         else:
             node.used.memory_bytes += times * needs.memory_bytes
         if attempt.short:

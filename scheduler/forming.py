@@ -6,9 +6,11 @@ the room could otherwise wait for each other for ever.
 
 from msgspec.structs import replace
 
+from dsec.indices import IndexSet
 from dsec.link import Outcome
 from dsec.scheduler.cluster import Cluster
 from dsec.scheduler.decisions import Decision, FailWaiting, RecordStart
+from dsec.scheduler.groups import group_of
 from dsec.scheduler.model import Attempt, Purpose
 from dsec.scheduler.stopping import stop
 from dsec.states import PLATFORM_FAILURES, State
@@ -20,10 +22,12 @@ def on_up(cluster: Cluster, attempt: Attempt, at: float) -> list[Decision]:
     job = attempt.job
     with cluster.changing(attempt):
         attempt.up_at = at
-    members = job.placed.values()
-    if job.members_up < len(job.indices) or any(member.stopping for member in members):
+    assert job.members_up is not None
+    if job.members_up[attempt.id.task_index // job.group_size] < job.group_size:
         return []
-    job.forming = None
+    members = _placed_members(attempt)
+    if any(member.stopping for member in members):
+        return []
     for member in members:
         cluster.mark_started(member, member.up_at or at)
         member.start_unrecorded = True
@@ -46,14 +50,17 @@ def outcome_of(attempt: Attempt, outcome: Outcome) -> Outcome:
 def on_left(cluster: Cluster, attempt: Attempt, state: State) -> list[Decision]:
     """The attempt has been detached, and its task is in `state`."""
     job = attempt.job
-    if not job.forming or attempt.stopping in (Purpose.CANCEL, Purpose.DISBAND):
+    if not attempt.forming or attempt.stopping in (Purpose.CANCEL, Purpose.DISBAND):
         return []
-    others = job.placed.values()
-    if not state.is_final:
-        if attempt.stopping:  # And so are the others.
-            return []
-        return [decision for other in others for decision in stop(other, Purpose.REGROUP)]
-    decisions = [decision for other in others for decision in stop(other, Purpose.DISBAND)]
-    if waiting := job.take(job.indices):
+    if attempt.stopping and not state.is_final:  # The others are being stopped as well.
+        return []
+    purpose = Purpose.DISBAND if state.is_final else Purpose.REGROUP
+    decisions = [d for other in _placed_members(attempt) for d in stop(other, purpose)]
+    if state.is_final and (waiting := job.take(IndexSet(group_of(job, attempt.id.task_index)))):
         decisions += [FailWaiting(job.id, waiting, DISBANDED), *cluster.end_unstarted(job, waiting)]
     return decisions
+
+
+def _placed_members(attempt: Attempt) -> list[Attempt]:
+    job = attempt.job
+    return [job.placed[i] for i in group_of(job, attempt.id.task_index) if i in job.placed]

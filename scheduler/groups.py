@@ -1,27 +1,50 @@
 """Finding room for all the members of a group at once. `forming.py` has what happens next."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from heapq import heapify, heappop, heappush
 
+from dsec.indices import IndexSet
 from dsec.scheduler import room
-from dsec.scheduler.model import Job, Needs, Node
+from dsec.scheduler.model import Group, Job, Needs, Node
 from dsec.scheduler.room import Room
 
 # For each kind of member, a node for each such member.
 Packing = dict[Needs, list[Node]]
 
 
-def members_of(job: Job) -> Counter[Needs]:
+def group_of(job: Job, index: int) -> range:
+    start = index - index % job.group_size
+    return range(start, start + job.group_size)
+
+
+def with_their_groups(job: Job, indices: IndexSet) -> IndexSet:
+    if job.group_size == 1:
+        return indices
+    groups = {group_of(job, index) for index in indices}
+    return IndexSet(index for group in groups for index in group)
+
+
+def members_of(job: Job, indices: range) -> Counter[Needs]:
     if job.task_cpu_millis or job.task_memory_bytes:
-        return Counter(map(job.needs_of, job.indices))
-    return Counter({job.needs: len(job.indices)})
+        return Counter(map(job.needs_of, indices))
+    return Counter({job.needs: len(indices)})
 
 
-def could_ever_fit(job: Job, nodes: Iterable[Node]) -> bool:
+def ready_groups(job: Job) -> Iterator[Group]:
+    size, known = job.group_size, job.next_group
+    for run in job.ready.runs():
+        for start in range(run.start + -run.start % size, run.stop - size + 1, size):
+            indices = range(start, start + size)
+            if known and known.indices == indices:
+                yield known
+            else:
+                yield Group(indices, members_of(job, indices))
+
+
+def could_ever_fit(members: Counter[Needs], nodes: Iterable[Node]) -> bool:
     """Whether a pass would place the group on these nodes, were they empty."""
-    rooms = {node: room.size_of(node.offer) for node in sorted(nodes, key=lambda node: node.name)}
-    return pack(job.forming or members_of(job), rooms) is not None
+    return pack(members, {node: room.size_of(node.offer) for node in nodes}) is not None
 
 
 def pack(members: Counter[Needs], rooms: Mapping[Node, Room]) -> Packing | None:

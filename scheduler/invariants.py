@@ -7,7 +7,7 @@ from dsec.indices import IndexSet
 from dsec.scheduler import gates, room, verdicts
 from dsec.scheduler.cluster import Cluster
 from dsec.scheduler.gates import Gate
-from dsec.scheduler.groups import members_of
+from dsec.scheduler.groups import group_of, members_of, ready_groups
 from dsec.scheduler.lanes import Queue
 from dsec.scheduler.model import NO_TRIES, Attempt, Job, Node, Purpose, Usage
 from dsec.scheduler.namesakes import Name, name_of
@@ -56,30 +56,35 @@ def _check_job(cluster: Cluster, job: Job) -> None:
             assert job.interactive
             assert attempt.started_at is not None, "only what ran completes"
     assert not job.interactive or (job.runs_once and job.needs.shared)
-    assert job.members_up == sum(attempt.up_at is not None for attempt in job.placed.values())
-    if job.together:
-        _check_group(job)
+    if job.group_size > 1:
+        _check_groups(job, tasks)
 
 
-def _check_group(job: Job) -> None:
-    members = job.placed.values()
+def _check_groups(job: Job, tasks: IndexSet) -> None:
     assert job.interactive
-    assert all((member.started_at is None) == bool(job.forming) for member in members)
-    assert not job.forming or job.forming == members_of(job)
-    assert not job.waiting or job.unfinished == len(job.indices), "a group waits whole"
-    if job.forming and len(members) < len(job.indices):
-        assert all(member.stopping for member in members), "a part of a group keeps no room"
+    up = (index for index, attempt in job.placed.items() if attempt.up_at is not None)
+    assert job.members_up == Counter(index // job.group_size for index in up)
+    assert job.next_group == next(ready_groups(job), None)
+    assert not job.next_group or job.next_group.members == members_of(job, job.next_group.indices)
+    for group in {group_of(job, index) for index in tasks}:
+        placed = [job.placed[index] for index in group if index in job.placed]
+        waiting = [index for index in group if job.waits(index)]
+        assert not waiting or len(placed) + len(waiting) == len(group), "a group waits whole"
+        if waiting or any(member.forming for member in placed):
+            assert all(member.forming for member in placed), "its members start at once"
+            is_whole = len(placed) == len(group)
+            assert is_whole or all(member.stopping for member in placed), "a part keeps no room"
 
 
 def _check_queue(cluster: Cluster, job: Job, queue: Queue) -> None:
     assert (queue.account, queue.qos) == (job.account, job.qos)
-    sizes = job.forming or [job.needs_of(job.ready.first)]
+    sizes = job.next_group.members if job.next_group else [job.needs_of(job.ready.first)]
     nodes = [
         node
         for name, node in sorted(cluster.nodes.items())
         if node.usable and any(n.allows(name, node.offer) and n.fits(node.offer) for n in sizes)
     ]
-    set_aside = not queue.lane.names and (job.forming or job.account.limited)
+    set_aside = not queue.lane.names and (job.next_group or job.account.limited)
     assert set_aside or queue.lane.nodes == nodes
 
 

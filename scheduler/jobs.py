@@ -10,6 +10,7 @@ from dsec.indices import IndexSet
 from dsec.scheduler import ahead
 from dsec.scheduler.cluster import Cluster
 from dsec.scheduler.decisions import CancelWaiting, Decision, FailWaiting, Revive, SetHolds
+from dsec.scheduler.groups import with_their_groups
 from dsec.scheduler.model import Attempt, Job, Purpose, Tries
 from dsec.scheduler.stopping import stop
 from dsec.states import State
@@ -44,8 +45,10 @@ def on_updated(
 
 
 def on_cancel(cluster: Cluster, job: Job, indices: IndexSet) -> list[Decision]:
-    if job.forming and job.indices & indices:
-        indices = job.indices
+    """A group that has yet to start goes with any of its members."""
+    if job.group_size > 1:
+        placed = IndexSet(a.id.task_index for a in placed_among(job, indices) if a.forming)
+        indices |= with_their_groups(job, (job.waiting & indices) | placed)
     decisions = [d for attempt in placed_among(job, indices) for d in stop(attempt, Purpose.CANCEL)]
     if waiting := job.take(indices):
         decisions += [CancelWaiting(job.id, waiting), *cluster.end_unstarted(job, waiting)]
@@ -68,7 +71,7 @@ def on_built(cluster: Cluster, job: Job, indices: IndexSet) -> None:
 def on_unbuildable(cluster: Cluster, job: Job, indices: IndexSet, reason: str) -> list[Decision]:
     """Held tasks end too, since they could never run. So does the rest of a group."""
     if failed := job.unbuilt & indices:
-        failed = job.take(job.indices if job.forming else failed)
+        failed = job.take(with_their_groups(job, failed))
         return [FailWaiting(job.id, failed, reason), *cluster.end_unstarted(job, failed)]
     return []
 

@@ -7,14 +7,14 @@ where they are in nobody's way.
 """
 
 from bisect import bisect_left
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from operator import attrgetter
 from weakref import WeakValueDictionary
 
 from dsec.scheduler.accounts import Account
-from dsec.scheduler.groups import could_ever_fit
+from dsec.scheduler.groups import could_ever_fit, ready_groups
 from dsec.scheduler.model import Job, Needs, Node
 from dsec.scheduler.quotas import wanted_by
 
@@ -47,6 +47,7 @@ class Lanes:
         self._lanes: WeakValueDictionary[tuple[frozenset[str], Needs], Lane] = WeakValueDictionary()
         self._known: dict[Needs, Lane] = {}
         # Whether these fit depends on which nodes are usable.
+        self._known_groups: dict[frozenset[tuple[Needs, int]], Lane] = {}
         self._groups: dict[Job, None] = {}
         self._nodes_changed = self._regroup = False
 
@@ -60,6 +61,8 @@ class Lanes:
 
     def update(self, job: Job) -> None:
         """Call after any change to the job's tasks."""
+        if job.group_size > 1:
+            job.next_group = next(ready_groups(job), None)
         lane = self.lane_of(job)
         if lane is (job.queue and job.queue.lane):
             return
@@ -69,7 +72,7 @@ class Lanes:
         key = lane, job.account, job.qos
         job.queue = self._queues.get(key) or self._queues.setdefault(key, Queue(*key))
         job.queue.jobs.insert(_position(job.queue.jobs, job), job)
-        if job.forming:
+        if job.next_group:
             self._groups[job] = None
 
     def remove(self, job: Job) -> None:
@@ -89,6 +92,8 @@ class Lanes:
         if self._regroup:
             self._known.clear()
             jobs = [job for queue in self._queues.values() for job in queue.jobs]
+        if self._nodes_changed or self._regroup:
+            self._known_groups.clear()
         self._nodes_changed = self._regroup = False
         for job in jobs:
             self.update(job)
@@ -97,16 +102,23 @@ class Lanes:
     def lane_of(self, job: Job) -> Lane | None:
         if not job.ready or job.throttled or job.early or job.obstacle:
             return None
-        if job.forming and len(job.ready) < job.forming.total():
+        if job.group_size > 1 and job.next_group is None:
             return None
         if job.account.limited and job.account.beyond_quota(wanted_by(job)):
             return self._lane(frozenset(), job.needs)
-        if not job.forming:
-            return self._lane_for(job.needs_of(job.ready.first))
-        if not could_ever_fit(job, self._usable(self._nodes)):
-            return self._lane(frozenset(), job.needs)
-        names = frozenset(name for needs in job.forming for name in self._lane_for(needs).names)
-        return self._lane(names, job.needs)
+        if job.next_group:
+            return self._lane_for_group(job.next_group.members, job.needs)
+        return self._lane_for(job.needs_of(job.ready.first))
+
+    def _lane_for_group(self, members: Counter[Needs], kind: Needs) -> Lane:
+        key = frozenset(members.items())
+        if key not in self._known_groups:
+            if len(self._known_groups) >= _MAX_KNOWN_NEEDS:
+                self._known_groups.clear()
+            sizes = members if could_ever_fit(members, self._usable(self._nodes)) else ()
+            names = frozenset(name for needs in sizes for name in self._lane_for(needs).names)
+            self._known_groups[key] = self._lane(names, kind)
+        return self._known_groups[key]
 
     def _lane_for(self, needs: Needs) -> Lane:
         lane = self._known.get(needs)

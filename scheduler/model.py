@@ -94,6 +94,12 @@ class PerTask:
         return self._values[bisect_left(self._indices, index)]
 
 
+class Group(NamedTuple):
+    indices: range
+    # How many of its members need what.
+    members: Counter[Needs]
+
+
 class Tries(NamedTuple):
     """A task's attempts that are over, and how many count against each of its allowances."""
 
@@ -151,8 +157,8 @@ class Job:
     runs_once: bool = False
     # Its tasks do nothing until a client sees them RUNNING. Implies `runs_once`.
     interactive: bool = False
-    # All its tasks start, or none. Only for an interactive job.
-    together: bool = False
+    # Each run of so many indices, from zero, starts whole or not at all. Only if interactive.
+    group_size: int = 1
     # The controller's reason why it can't run as it stands, such as a QoS that is no more.
     obstacle: str = ""
 
@@ -181,9 +187,9 @@ class Job:
     early: bool = False
     # Only for a job with dependencies.
     gate: "Gate | None" = None
-    # Of a group that clients have yet to see: how many members need what, and how many are up.
-    forming: Counter[Needs] | None = None
-    members_up: int = 0
+    # The first group that is ready whole, and how many members of each placed one are up.
+    next_group: Group | None = None
+    members_up: Counter[int] | None = None
     # How many of its latest tasks in a row were short, and about how long those took.
     short_streak: int = 0
     task_s: float = 0.0
@@ -271,12 +277,18 @@ class Attempt:
     rest: Literal["running", "waking", "paused"] = "running"
     pause_cause: PauseCause | None = None
     paused_s: float = 0
+    paused_since: float = 0
     # The scheduler's order, until the node answers it.
     ordered: Literal["pause", "resume"] | None = None
     # Its node failed to pause it, so it is not chosen again.
     unpausable: bool = False
     # What it costs its user while it holds CPUs, in thousandths of a CPU.
     charge: int = 0
+
+    @property
+    def forming(self) -> bool:
+        """It is a member of a group that has yet to start."""
+        return self.job.group_size > 1 and self.started_at is None
 
     @property
     def preempted(self) -> bool:

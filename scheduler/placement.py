@@ -141,7 +141,10 @@ class _Pass:
 
     def _claim(self, job: Job, lane: Lane) -> None:
         claimed = self._claimed[lane]
-        wishes = job.forming or {job.needs_of(job.ready.first): job.startable}
+        wishes = {job.needs_of(job.ready.first): job.startable}
+        if job.next_group:
+            groups = len(job.ready) // job.group_size
+            wishes = {needs: groups * tasks for needs, tasks in job.next_group.members.items()}
         for needs, tasks in wishes.items():
             if needs not in claimed and len(claimed) < MAX_CLAIMS:
                 claimed.add(needs)

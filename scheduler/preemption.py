@@ -39,7 +39,7 @@ class Preemption:
         self._cluster = cluster
         self._claims = claims
         self._quotas = quotas
-        self._searches: dict[tuple[Lane, Needs, str], _Search] = {}
+        self._searches: dict[tuple[Lane, Needs, str, bool], _Search] = {}
         self._leaving: dict[Node, Counter[str]] = {}
         self._taken: set[Attempt] = set()
 
@@ -51,29 +51,34 @@ class Preemption:
         """Also says whether room is on its way for every task that the job could start."""
         if job.needs.shared and self._soon_takes(job.needs_of(job.ready.first), lane):
             return [], False
+        decisions: list[Decision] = []
+        for tasks in _starts(job):
+            amounts = amounts_of(tasks)
+            if self._quotas.excess(job, amounts):
+                break
+            chosen = self._promise(job, lane, tasks)
+            if chosen is None:
+                return decisions, False
+            self._quotas.keep(job, amounts)
+            decisions += [d for victim in chosen for d in victims.preempt(self._cluster, victim)]
+        return decisions, True
+
+    def _promise(self, job: Job, lane: Lane, tasks: Counter[Needs]) -> list[Attempt] | None:
+        """Room for all of them, or for none. Returns the new victims."""
         promises: list[tuple[Node, Room, list[Attempt]]] = []
-        complete = True
-        for needs in _tasks(job):
-            if not job.forming and self._quotas.excess(job, amounts_of(needs)):
-                break
+        for needs in groups.largest_first(tasks):
             search = self._search(job, lane, needs)
-            found = self._find(search)
-            if found is None:
-                complete = False
-                break
-            promises.append((found[0], search.demand, found[1]))
-            self._book(*promises[-1], times=1)
-            if not job.forming:
-                self._quotas.keep(job, amounts_of(needs))
-        if job.forming and complete:
-            self._quotas.keep(job)
-        elif job.forming:
-            for promise in promises:
-                self._book(*promise, times=-1)
-            self._searches.clear()
-            return [], False
-        chosen = [victim for _, _, some in promises for victim in some]
-        return [d for victim in chosen for d in victims.preempt(self._cluster, victim)], complete
+            for _ in range(tasks[needs]):
+                if found := self._find(search):
+                    promises.append((found[0], search.demand, found[1]))
+                    self._book(*promises[-1], times=1)
+                    continue
+                for promise in promises:
+                    self._book(*promise, times=-1)
+                if promises:
+                    self._searches.clear()
+                return None
+        return [victim for _, _, chosen in promises for victim in chosen]
 
     def _soon_takes(self, needs: Needs, lane: Lane) -> bool:
         """A node has the room, and only wants to finish some starts first."""
@@ -85,7 +90,7 @@ class Preemption:
         )
 
     def _search(self, job: Job, lane: Lane, needs: Needs) -> _Search:
-        key = lane, needs, job.qos
+        key = lane, needs, job.qos, job.next_group is None
         if key not in self._searches:
             # What a node has placed ahead is being recalled, and may free enough by itself.
             nodes = [
@@ -93,9 +98,9 @@ class Preemption:
                 for node in lane.nodes
                 if not (needs.shared and node.pressure)
                 and not (node.has_backlog and node.used_short.cpu_millis)
-                and (node.leaving or node.preemptable or job.forming)
+                and (node.leaving or node.preemptable or job.next_group)
             ]
-            roomy = [node for node in nodes if node.leaving or job.forming]
+            roomy = [node for node in nodes if node.leaving or job.next_group]
             others = [node for node in nodes if not node.catching_up]
             qos = self._cluster.policy.victims_of(job.qos)
             self._searches[key] = _Search(room.demand_of(needs), qos, roomy, others)
@@ -151,7 +156,8 @@ class Preemption:
             (self._taken.add if times > 0 else self._taken.remove)(victim)
 
 
-def _tasks(job: Job) -> Iterator[Needs]:
-    if job.forming:
-        return (n for n in groups.largest_first(job.forming) for _ in range(job.forming[n]))
-    return map(job.needs_of, islice(job.ready, job.startable))
+def _starts(job: Job) -> Iterator[Counter[Needs]]:
+    """Each task that the job could start, or each group."""
+    if job.next_group:
+        return (group.members for group in groups.ready_groups(job))
+    return (Counter([job.needs_of(index)]) for index in islice(job.ready, job.startable))

@@ -1,22 +1,25 @@
 """Quotas during one pass. What a job waits for is kept from the jobs behind it."""
 
+from collections.abc import Mapping
+
 from dsec.scheduler.accounts import NOTHING, Account, Amounts, Excess
 from dsec.scheduler.model import Job, Needs
 
 
-def amounts_of(needs: Needs) -> Amounts:
-    return 1, needs.cpu_millis, needs.memory_bytes
+def amounts_of(tasks: Mapping[Needs, int]) -> Amounts:
+    return (
+        sum(tasks.values()),
+        sum(needs.cpu_millis * count for needs, count in tasks.items()),
+        sum(needs.memory_bytes * count for needs, count in tasks.items()),
+    )
 
 
 def wanted_by(job: Job) -> Amounts:
-    """By its next task, or by its whole group."""
-    if not job.forming:
-        return amounts_of(job.needs_of(job.ready.first))
-    return (
-        job.forming.total(),
-        sum(needs.cpu_millis * count for needs, count in job.forming.items()),
-        sum(needs.memory_bytes * count for needs, count in job.forming.items()),
-    )
+    """By its next task, or its next group."""
+    if job.next_group:
+        return amounts_of(job.next_group.members)
+    needs = job.needs_of(job.ready.first)
+    return 1, needs.cpu_millis, needs.memory_bytes
 
 
 class Quotas:

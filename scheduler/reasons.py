@@ -6,6 +6,7 @@ from dsec.indices import IndexSet
 from dsec.scheduler import room
 from dsec.scheduler.accounts import Excess
 from dsec.scheduler.cluster import Cluster
+from dsec.scheduler.groups import group_of, with_their_groups
 from dsec.scheduler.lanes import Lane
 from dsec.scheduler.model import Job, Node
 from dsec.scheduler.priority import Priorities
@@ -62,9 +63,12 @@ class Reasons:
         found = {HELD: job.held, IMPORTING: job.importing}
         if job.blocked:
             found |= {NEVER: never, DEPENDENCY: job.blocked - never}
-        if job.ready:
-            reason = self.of_ready(job)
-            found[reason] = found[reason] | job.ready if reason in found else job.ready
+        ready = job.ready
+        for reason in (HELD, IMPORTING) if job.group_size > 1 else ():
+            found[reason] |= ready & with_their_groups(job, found[reason])
+            ready -= found[reason]
+        if ready:
+            found[self.of_ready(job)] = ready
         return {reason: indices for reason, indices in found.items() if indices}
 
     def of_waiting(self, job: Job, index: int) -> str:
@@ -72,7 +76,12 @@ class Reasons:
             return HELD
         if job.gate and index in job.blocked:
             return NEVER if index in job.gate.never else DEPENDENCY
-        return IMPORTING if index in job.importing else self.of_ready(job)
+        if index in job.importing:
+            return IMPORTING
+        for reason, tasks in ((HELD, job.held), (IMPORTING, job.importing)):
+            if tasks and any(member in tasks for member in group_of(job, index)):
+                return reason
+        return self.of_ready(job)
 
     def of_ready(self, job: Job) -> str:
         """Why the job's tasks wait that nothing holds up but the job's turn."""
@@ -82,8 +91,8 @@ class Reasons:
             return BEGIN_TIME
         if job.throttled:
             return THROTTLED
-        if job.queue is None:  # It waits for the rest of its group, or for a pass that is due.
-            return HELD if job.held else IMPORTING if job.importing else RESOURCES
+        if job.queue is None:  # The rest of its group is on its way back, or a pass is due.
+            return RESOURCES
         if excess := self.quota_of(job):
             return QUOTA[excess.resource]
         if self._quiesced or not job.queue.lane.nodes:

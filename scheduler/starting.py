@@ -1,14 +1,13 @@
-"""Starting a job's next task, or its whole group, during one pass."""
+"""Starting a job's next task, or its next group, during one pass."""
 
 import math
-from collections import Counter
 
 from dsec.ids import AttemptId
 from dsec.scheduler import ahead, choosing, groups, room, sharing
 from dsec.scheduler.claims import Claims
 from dsec.scheduler.cluster import Cluster
 from dsec.scheduler.lanes import Lane
-from dsec.scheduler.model import NO_TRIES, Attempt, Job, Needs, Node
+from dsec.scheduler.model import NO_TRIES, Attempt, Group, Job, Needs, Node
 
 
 class Starter:
@@ -22,8 +21,8 @@ class Starter:
 
     def start(self, job: Job, lane: Lane) -> list[Attempt]:
         """Empty if there is no room."""
-        if job.forming:
-            attempts = self._start_group(job, job.forming, lane)
+        if job.next_group:
+            attempts = self._start_group(job, job.next_group, lane)
         else:
             index = job.ready.first
             needs, depth = job.needs_of(index), ahead.depth(job)
@@ -72,14 +71,20 @@ class Starter:
             self._open_ahead[key] = list(lane.nodes)
         return choosing.cheapest(self._open_ahead[key], backlog, self._cluster.random)
 
-    def _start_group(self, job: Job, members: Counter[Needs], lane: Lane) -> list[Attempt]:
+    def _start_group(self, job: Job, group: Group, lane: Lane) -> list[Attempt]:
         """It may pass the number that a node starts at a time, or a large group never would."""
-        nodes = [node for node in lane.nodes if self._takes(node, lane.least)]
-        packing = groups.pack(members, {node: self._claims.spare(node) for node in nodes})
-        if packing is None:
-            return []
-        tasks = [(index, job.needs_of(index)) for index in job.ready]
-        return [self._attach(job, index, needs, packing[needs].pop()) for index, needs in tasks]
+        nodes = [
+            node
+            for node in lane.nodes
+            if not (node.pressure or node.refusing or node in self._claims.resting)
+        ]
+        eager = [node for node in nodes if self._takes(node, lane.least)]
+        few = self._cluster.random.sample(eager, min(len(eager), choosing.CHOICES))
+        for some in (few, nodes) if few else ():
+            if packing := groups.pack(group.members, {n: self._claims.spare(n) for n in some}):
+                tasks = [(index, job.needs_of(index)) for index in group.indices]
+                return [self._attach(job, i, needs, packing[needs].pop()) for i, needs in tasks]
+        return []
 
     def _attach(
         self,
