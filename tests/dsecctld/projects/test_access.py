@@ -87,6 +87,16 @@ async def test_a_bound_token_has_the_unix_account_only_if_that_is_asked_for(rig)
         await rig.call(api.OUTPUT, job_id=job_id, index=0, token="sealed")
 
 
+async def test_a_manager_cannot_run_a_job_again_in_a_members_unix_account(rig):
+    await found_lab(rig)
+    for output in ("/var/tmp/out", None):
+        await rig.steer("cancel", await rig.submit(project="lab", output=output))
+    with pytest.raises(PermissionDenied):
+        await rig.steer("retry", 1, token="ada")
+    assert await rig.steer("retry", users=(ME,), token="ada") == 1
+    assert await rig.states() == [State.CANCELLED, State.PENDING]
+
+
 async def test_a_token_issues_none_beyond_itself_and_takes_them_along_when_revoked(rig):
     await found_lab(rig)
     first = await issue(rig, "1", project="lab/solve", role="member", lifetime_s=600, token="ada")
