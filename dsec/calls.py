@@ -5,6 +5,8 @@ list of `Request` one way, and a list of `Response` the other, in any order.
 
 Every call is safe to send again after the connection drops or the node's daemon restarts. Those
 that act carry a key or an offset, and act once.
+
+A call that acts or reads a file wakes a paused sandbox, and is answered once it runs.
 """
 
 from typing import Annotated, Literal
@@ -257,7 +259,7 @@ class HistoryEntry(Record, frozen=True, kw_only=True):
 
 
 class Touch(Call, frozen=True, kw_only=True):
-    """Counts as activity, and does nothing else."""
+    """`float`: the seconds that the sandbox has been paused. It is activity, but wakes nothing."""
 
 
 class Abandon(Call, frozen=True, kw_only=True):

@@ -126,6 +126,8 @@ class Rest(Message, frozen=True, kw_only=True):
     cause: PauseCause | None = None
     # How long it has been paused in all, before the pause that it is in.
     paused_s: float = 0
+    # When that pause began, in seconds since the epoch.
+    since: float = 0
     # Why a `Pause` was not carried out.
     error: str = ""
 
@@ -207,6 +209,12 @@ class Rejected(Message, frozen=True, kw_only=True):
 
 class Pong(Message, frozen=True, kw_only=True):
     """Answers a heartbeat, and so renews the lease."""
+
+
+class Revoked(Message, frozen=True, kw_only=True):
+    """Refuse the tickets that these tokens got. It replaces the list before."""
+
+    token_ids: frozenset[str]
 
 
 class DefineJob(Message, frozen=True, kw_only=True):
@@ -325,6 +333,7 @@ Order = (
     Welcome
     | Rejected
     | Pong
+    | Revoked
     | DefineJob
     | UndefineJob
     | Start

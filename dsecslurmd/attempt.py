@@ -12,7 +12,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from dsec.backends.agent.channel import AgentLost
+from dsec.backends.agent.messages import Audience
 from dsec.backends.interface import Backend, Sandbox, SandboxSpec, SnapshotSpec
+from dsec.calls import SCRIPT_KEY
 from dsec.dsecslurmd.desk.commands import Commands
 from dsec.dsecslurmd.desk.ledger import Ledger
 from dsec.dsecslurmd.desk.setting import Defaults, Setting
@@ -21,11 +23,12 @@ from dsec.dsecslurmd.idleness import Idleness
 from dsec.dsecslurmd.job import Job
 from dsec.dsecslurmd.logins import Login
 from dsec.dsecslurmd.record import Record
+from dsec.dsecslurmd.rest import Rest, Room
 from dsec.dsecslurmd.snapshots import Snapshots, install_dsnap
 from dsec.dsecslurmd.verdict import NODE_RAN_OUT, Verdict, judge_failure
 from dsec.errors import DSecError, InvalidRequest, SandboxEnded
 from dsec.ids import AttemptId
-from dsec.link import Ended, Outcome, Report, Start, Started
+from dsec.link import Ended, Outcome, PauseCause, Report, Start, Started
 from dsec.qos.limits import Allowance
 from dsec.stacks import Packed, Packing
 from dsec.states import State
@@ -48,6 +51,7 @@ class Facilities:
     store: FolderStore
     ledger: Ledger
     snapshots: Snapshots
+    room: Room
     tasks: asyncio.TaskGroup
     sandboxes_folder: str
     report: Callable[[Report], None]
@@ -59,6 +63,7 @@ class Facilities:
 
 class Attempt(ABC):
     _dsnap: asyncio.Task[None] | None = None
+    _rest: Rest | None = None
 
     def __init__(self, node: Facilities, job: Job, start: Start) -> None:
         self.id = start.attempt
@@ -68,7 +73,7 @@ class Attempt(ABC):
             cpu_millis=start.cpu_millis,
             memory_bytes=start.memory_bytes,
             processes=job.limits.processes,
-            shared=job.reserves_nothing,
+            shared=not job.reserves_memory,
             latency_class=job.spec.latency_class,
         )
         self.sandbox: Sandbox | None = None
@@ -102,7 +107,38 @@ class Attempt(ABC):
     def stop(self, grace_s: float, verdict: Verdict | None = None) -> None: ...
 
     @abstractmethod
-    def signal(self, number: int) -> None: ...
+    def _set_timers(self) -> None:
+        """Once it has started, and whenever it pauses or wakes."""
+
+    def signal(self, number: int) -> None:
+        """A frozen process takes it when it wakes."""
+        if self.sandbox and self.started_at:
+            self.sandbox.agent.signal(SCRIPT_KEY, number, Audience.SANDBOX)
+            if self._rest and self.is_live:
+                self._rest.rouse()
+
+    @property
+    def is_live(self) -> bool:
+        return self.settled.is_set() and self.sandbox is not None and self.outcome is None
+
+    @property
+    def has_rested(self) -> bool:
+        return self._rest is not None
+
+    @property
+    def pause_cause(self) -> PauseCause | None:
+        return self._rest.cause if self._rest else None
+
+    @property
+    def paused_s(self) -> float:
+        return self._rest.paused_s if self._rest else 0
+
+    def rest(self) -> Rest:
+        """Made on first use, since most sandboxes never pause."""
+        if self._rest is None:
+            assert self.sandbox
+            self._rest = Rest(self._node.room, self.id, self.sandbox, self._set_timers)
+        return self._rest
 
     def _first_files(self) -> tuple[tuple[str, bytes, int], ...]:
         return ()
@@ -134,6 +170,8 @@ class Attempt(ABC):
             self._node.report(Ended(attempt=self.id, outcome=self.outcome))
         elif self.started_at:
             self._node.report(Started(attempt=self.id, at=self.started_at))
+            if self._rest and self.paused_s:
+                self._rest.report()
 
     def ended_error(self) -> SandboxEnded:
         outcome = self.outcome
@@ -193,11 +231,13 @@ class Attempt(ABC):
             log.exception("%s: unexpected error", self.id)
             outcome = self._outcome(Verdict(State.NODE_FAIL, f"internal error: {error!r}"))
         self._deadline = None
-        self.idleness.disarm()
+        self.idleness.restart()
         if self._dsnap:
             self._dsnap.cancel()
         self.outcome = outcome
         self.settled.set()
+        if self._rest:
+            await self._rest.close()
         if await self._turn():
             self._node.release(self.id)
             self.report()
@@ -234,7 +274,12 @@ class Attempt(ABC):
             return record.outcome
         self.sandbox = await self._node.backend.recover(str(self.id), record.handle)
         await self.sandbox.agent.hello()
-        await self.sandbox.thaw()
+        resting = await self.sandbox.agent.rest()
+        if resting.note or resting.before_s:
+            await self.rest().recover(resting)
+        if not resting.note:
+            self.sandbox.keep_memory()
+            await self.sandbox.thaw()
         if self.start.allow_snapshot:
             self._serve_dsnap(self.sandbox)
         if self._node.ledger.has_book(str(self.id)):
@@ -251,6 +296,8 @@ class Attempt(ABC):
         self.report()
 
     async def _end_sandbox(self) -> None:
+        if self._rest:
+            await self._rest.close()
         sandbox, self.sandbox = self.sandbox, None
         if sandbox:
             await sandbox.stop()

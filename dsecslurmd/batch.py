@@ -1,6 +1,7 @@
 """An attempt that runs a script, and ends with it. The agent keeps its outcome."""
 
 import posixpath
+import signal
 from collections.abc import Iterator
 from itertools import chain, filterfalse
 from pathlib import Path
@@ -9,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from dsec.api import Stream
-from dsec.backends.agent.messages import Audience, Bounds, Chunk, Exit, Kind, ScriptSettings, Spawn
+from dsec.backends.agent.messages import Bounds, Chunk, Exit, Kind, ScriptSettings, Spawn
 from dsec.backends.interface import PLATFORM_FOLDER, Sandbox
 from dsec.calls import SCRIPT_KEY
 from dsec.dsecslurmd import harvest
@@ -52,6 +53,7 @@ _NO_OUTPUT = KeptOutput()
 
 class BatchAttempt(Attempt):
     _stop_grace_s: float | None = None
+    _has_exited = False
 
     def stop(self, grace_s: float, verdict: Verdict | None = None) -> None:
         """The script's end decides the verdict."""
@@ -59,10 +61,18 @@ class BatchAttempt(Attempt):
         if self.sandbox and self.started_at and self._deadline:
             self.sandbox.agent.stop(SCRIPT_KEY, grace_s)
             self._expect_within(grace_s)
+            if self._rest:
+                self._rest.let_end()
 
     def signal(self, number: int) -> None:
-        if self.sandbox and self.started_at:
-            self.sandbox.agent.signal(SCRIPT_KEY, number, Audience.SANDBOX)
+        if number == signal.SIGKILL and self._rest and self.is_live:
+            self._rest.let_end()  # Dying needs no CPUs of its own.
+        super().signal(number)
+
+    def _set_timers(self) -> None:
+        """The agent keeps the time limit. This is for an agent that hangs."""
+        if self._stop_grace_s is None and not self._has_exited:
+            self._expect_within(None if self.pause_cause else self.start.time_limit_s or None)
 
     def _defaults(self, sandbox: Sandbox) -> Defaults:
         variables = self.job.variables | task_variables(self.job.definition, self.start)
@@ -115,6 +125,7 @@ class BatchAttempt(Attempt):
         ended = await sandbox.agent.run(
             SCRIPT_KEY, spawn, INLINE_OUTPUT_BYTES, self._on_start, RESULT_PATH
         )
+        self._has_exited = True
         self._node.release(self.id)
         if self.forgotten.is_set():
             return self._outcome(Verdict(State.CANCELLED))
@@ -123,8 +134,9 @@ class BatchAttempt(Attempt):
 
     def _on_start(self, at: float) -> None:
         self._started(at)
-        self._expect_within(self.start.time_limit_s or None)
+        self._set_timers()
         if self.job.spec.foreground:
+            self.idleness.restart()
             self.idleness.arm(_FOREGROUND_PATIENCE_S, lambda: self.stop(0))
         if self._stop_grace_s is not None:
             self.stop(self._stop_grace_s)
@@ -194,7 +206,7 @@ class BatchAttempt(Attempt):
             exit_code=None if ended.setup_error else ended.code,
             result=result,
             started_at=ended.started_at,
-            ended_at=ended.started_at + ended.duration_s,
+            ended_at=ended.started_at + ended.duration_s + self.paused_s,
             cpu_seconds=cpu_seconds,
             max_memory_bytes=usage.max_memory_bytes or ended.max_rss_bytes,
             stdout=await self._keep(sandbox, "stdout", ended.stdout),

@@ -15,6 +15,8 @@ class Identity(msgspec.Struct, kw_only=True):
     cluster_id: str = ""
     epoch: int = 0
     ticket_key: bytes = b""
+    # The tokens whose tickets no longer hold.
+    revoked: frozenset[str] = frozenset()
 
 
 def load_identity(path: Path) -> Identity:

@@ -1,4 +1,4 @@
-"""An attempt that waits for calls, and ends when it is stopped or idle."""
+"""An attempt that waits for calls, and ends when it is stopped, idle or paused for too long."""
 
 import asyncio
 import logging
@@ -6,7 +6,6 @@ import time
 
 from msgspec.structs import replace
 
-from dsec.backends.agent.messages import Audience
 from dsec.backends.interface import Sandbox
 from dsec.dsecslurmd.attempt import Attempt, Facilities
 from dsec.dsecslurmd.desk.setting import Defaults
@@ -29,15 +28,36 @@ class InteractiveAttempt(Attempt):
         self._spec = spec
         self._workdir = spec.workdir or job.workdir
         self._verdict: asyncio.Future[Verdict] = asyncio.get_running_loop().create_future()
+        self._timer: asyncio.TimerHandle | None = None
 
     def stop(self, grace_s: float, verdict: Verdict | None = None) -> None:
         """At once: there is no script to give a grace to."""
         if not self._verdict.done():
             self._verdict.set_result(verdict or Verdict(State.CANCELLED))
 
-    def signal(self, number: int) -> None:
-        if self.sandbox and self.started_at:
-            self.sandbox.agent.signal("", number, Audience.SANDBOX)
+    def _set_timers(self) -> None:
+        spec, cause = self._spec, self.pause_cause
+        for_s = self._rest.present_pause_s if self._rest else 0
+        self.idleness.restart((spec.idle_pause_s or 0) + for_s if cause == "idle" else 0)
+        if self._timer:
+            self._timer.cancel()
+        if self._verdict.done() or self.outcome or not self.started_at:
+            return
+        if (idle_s := spec.idle_stop_s) and cause in (None, "idle"):
+            self.idleness.arm(idle_s, lambda: self._expire(State.TIMEOUT, "idle for", idle_s))
+        later = asyncio.get_running_loop().call_later
+        if cause is None:
+            if spec.idle_pause_s:
+                self.idleness.arm(spec.idle_pause_s, lambda: self.rest().pause("idle"))
+            if limit_s := self.start.time_limit_s:
+                left_s = self.started_at + limit_s + self.paused_s - time.time()
+                self._timer = later(left_s, self._expire, State.TIMEOUT, "stopped after", limit_s)
+        elif (most_s := spec.paused_stop_s) and not self.rest().is_waking:
+            state = State.PREEMPTED if cause == "preempted" else State.TIMEOUT
+            self._timer = later(most_s - for_s, self._expire, state, "paused for", most_s)
+
+    def _expire(self, state: State, words: str, seconds: float) -> None:
+        self.stop(0, Verdict(state, f"{words} {format_duration(seconds)}"))
 
     def _defaults(self, sandbox: Sandbox) -> Defaults:
         login = self._login or Login(sandbox.user)
@@ -70,20 +90,14 @@ class InteractiveAttempt(Attempt):
         return await self._resume(sandbox, record)
 
     async def _resume(self, sandbox: Sandbox, record: Record) -> Outcome:
-        started_at = record.started_at or time.time()
-        self._started(started_at)
+        self._started(record.started_at or time.time())
         self._expect_within(None)
         sandbox.agent.channel.on_closed = lambda why: self.stop(0, Verdict(State.NODE_FAIL, why))
         if sandbox.agent.channel.closed.is_set():
             self.stop(0, Verdict(State.NODE_FAIL, "the sandbox's agent has died"))
-        if idle_s := self._spec.idle_stop_s:
-            idle = Verdict(State.TIMEOUT, f"idle for {format_duration(idle_s)}")
-            self.idleness.arm(idle_s, lambda: self.stop(0, idle))
-        limit_s = self.start.time_limit_s
-        await asyncio.wait(
-            [self._verdict], timeout=max(started_at + limit_s - time.time(), 0) if limit_s else None
-        )
-        self.stop(0, Verdict(State.TIMEOUT, f"stopped after {format_duration(limit_s)}"))
+        self._set_timers()
+        await asyncio.shield(self._verdict)
+        self._set_timers()
 
         usage = sandbox.usage()
         self.outcome = replace(

@@ -6,6 +6,7 @@ from functools import cached_property
 import msgspec
 
 from dsec.backends.interface import Surroundings
+from dsec.dsecslurmd.admission import count_gres
 from dsec.dsecslurmd.variables import job_variables
 from dsec.link import DefineJob
 from dsec.spec import Bind, Stack
@@ -31,9 +32,11 @@ class Job:
         self.spec = spec = definition.spec
         self.limits = definition.limits
         self.node_name = node_name
-        self.reserves_nothing = spec.interactive or spec.oversubscribe
+        self.reserves_memory = not (spec.interactive or spec.oversubscribe)
+        self.reserves_cpus = self.reserves_memory or spec.latency_class == "ls"
+        self.gres = count_gres(spec.gres)
         # Making such a sandbox changes nothing on the host, so it can be undone.
-        self.can_prepare = not (self.reserves_nothing or spec.output or spec.error or spec.binds)
+        self.can_prepare = self.reserves_memory and not (spec.output or spec.error or spec.binds)
         self.workdir = spec.workdir or (stack.workdir if stack else "/")
         writable = (
             () if spec.sealed else dict.fromkeys(filter(None, (spec.submit_dir, spec.workdir)))

@@ -14,7 +14,7 @@ from dsec import link, pidfile
 from dsec.backends.agent.channel import AgentLost
 from dsec.backends.container.driver import open_containers
 from dsec.backends.interface import Backend
-from dsec.config import NodeConfig, load_config
+from dsec.config import NodeConfig, NodeTraits, load_config
 from dsec.daemon import log_to, run_daemon
 from dsec.dsecslurmd import probe
 from dsec.dsecslurmd.admission import Demand
@@ -100,7 +100,7 @@ async def _serve(home: Home, node_home: NodeHome, capacity: Demand) -> None:
             ledger=ledger,
             tasks=tasks,
         )
-        node.recover()
+        await node.recover()
         tasks.create_task(node.watch_pressure())
         app = Desk(node.attempts, identity).app()
         tcp_url = await stack.enter_async_context(serving(app, node_home.socket, config.listen))
@@ -111,19 +111,22 @@ async def _serve(home: Home, node_home: NodeHome, capacity: Demand) -> None:
             pid=os.getpid(),
             cluster_id=identity.cluster_id,
             incarnation=identity.incarnation,
-            offer=_offer(capacity, config, backend),
+            offer=_offer(capacity, config, settings.traits_of(node.name), backend),
             unix_url=f"{UNIX_SCHEME}{node_home.socket}",
             tcp_url=tcp_url,
         )
         await Uplink(node, identity, node_home.identity, home.socket, hello).run()
 
 
-def _offer(capacity: Demand, config: NodeConfig, backend: Backend) -> link.Offer:
+def _offer(
+    capacity: Demand, config: NodeConfig, traits: NodeTraits, backend: Backend
+) -> link.Offer:
     return link.Offer(
         cpu_millis=capacity.cpu_millis,
         memory_bytes=capacity.memory_bytes,
         backends=(backend.name,),
-        features=tuple(backend.features),
+        features=tuple(dict.fromkeys((*backend.features, *traits.features))),
+        gres=traits.gres,
         lacks=tuple(backend.lacks),
         latency_classes=backend.latency_classes,
         only_uid=os.geteuid() or None,

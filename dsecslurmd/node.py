@@ -6,20 +6,23 @@ import math
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import islice
 
 from dsec import link
 from dsec.backends.interface import Backend
 from dsec.config import Config
-from dsec.dsecslurmd.admission import Admission, Demand
+from dsec.dsecslurmd.admission import Admission, Demand, count_gres
 from dsec.dsecslurmd.attempt import Attempt, Facilities, remove_sandbox
 from dsec.dsecslurmd.batch import BatchAttempt
 from dsec.dsecslurmd.builds import Builds
 from dsec.dsecslurmd.desk.ledger import Ledger
 from dsec.dsecslurmd.interactive import InteractiveAttempt
 from dsec.dsecslurmd.job import Job
-from dsec.dsecslurmd.pressure import Pressure
+from dsec.dsecslurmd.pressure import MEMORY_IS_SHORT, Pressure
 from dsec.dsecslurmd.record import Record, load_record
+from dsec.dsecslurmd.relief import relieve
+from dsec.dsecslurmd.rest import ENDING, Room
 from dsec.dsecslurmd.snapshots import Snapshots
 from dsec.home import NodeHome
 from dsec.ids import AttemptId
@@ -30,6 +33,9 @@ from dsec.units import format_size
 _MAX_ENDED_SANDBOXES = 1024
 # Making a sandbox is mostly waiting for the kernel, so that is done while others have the CPUs.
 _MAX_PREPARED = 16
+# More would only queue for the swap device.
+_MAX_RECLAIMING = 2
+_RECOVERY_PATIENCE_S = 5
 
 log = logging.getLogger(__name__)
 
@@ -56,11 +62,11 @@ class Node:
         self._prepared: set[AttemptId] = set()
         self._most_prepared = min(2 * math.ceil(capacity.cpu_millis / 1000), _MAX_PREPARED)
         self._jobs: dict[int, Job] = {}
-        self._reserved = Admission(capacity)
-        self._shared = Admission(
-            Demand(
-                int(capacity.cpu_millis * config.cpu_overcommit),
-                int(capacity.memory_bytes * config.memory_overcommit),
+        self._admission = Admission(
+            capacity._replace(
+                shared_cpu_millis=int(capacity.cpu_millis * config.cpu_overcommit),
+                shared_memory_bytes=int(capacity.memory_bytes * config.memory_overcommit),
+                gres=count_gres(settings.traits_of(self.name).gres),
             )
         )
         self._pressure = pressure
@@ -76,6 +82,13 @@ class Node:
             store=store,
             ledger=ledger,
             snapshots=self._snapshots,
+            room=Room(
+                tasks=tasks,
+                report=self._report,
+                give_up_cpus=self._give_up_cpus,
+                claim_cpus=self._admission.wake,
+                reclaim_turns=asyncio.Semaphore(_MAX_RECLAIMING),
+            ),
             tasks=tasks,
             sandboxes_folder=str(home.sandboxes),
             report=self._report,
@@ -83,18 +96,23 @@ class Node:
             disk_problem=self.disk_problem,
         )
 
-    def recover(self) -> None:
+    async def recover(self) -> None:
         """Carry on with the sandboxes of the last daemon, and remove those that never ran."""
         folder = self._facilities.sandboxes_folder
         for name in os.listdir(folder):
             if record := load_record(f"{folder}/{name}"):
                 job = Job(record.job, self.name, record.start.stack)
                 attempt = self._new_attempt(job, record.start)
-                self._admission(attempt).hold(attempt.id, _demand(attempt))
+                self._admission.hold(attempt.id, _demand(attempt))
                 self._begin(attempt, record)
             else:
                 self._lives[name] = self._facilities.tasks.create_task(self._clear_away(name))
         self._facilities.ledger.keep_only(set(map(str, self.attempts)))
+        # So that the controller does not take those that are paused for running.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_RECOVERY_PATIENCE_S):
+                for attempt in list(self.attempts.values()):
+                    await attempt.settled.wait()
         if self.attempts:
             log.info("recovered %d sandboxes", len(self.attempts))
 
@@ -108,14 +126,16 @@ class Node:
             for attempt in self.attempts.values():
                 attempt.check_memory()
 
-        await self._pressure.watch(lambda: len(self.attempts), on_round, on_kills)
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(relieve(self.attempts, self._pressure.is_tight))
+            await self._pressure.watch(lambda: len(self.attempts), on_round, on_kills)
 
     def beat(self) -> None:
         self._told = link.Heartbeat(
             load=os.getloadavg()[0],
             problem=self.disk_problem(),
             pressure=self._pressure_reason(),
-            shared_memory_bytes=self._pressure.shared_memory_bytes(self._shared.holding_count),
+            shared_memory_bytes=self._pressure.shared_memory_bytes(self._admission.shared_count),
         )
         self._report(self._told)
 
@@ -155,6 +175,8 @@ class Node:
                     self._jobs.pop(order.job_id, None)
                 case link.Stop():
                     self._stop(order)
+                case link.Pause() | link.Resume():
+                    self._change_rest(order)
                 case link.Signal() if order.attempt in self.attempts:
                     self.attempts[order.attempt].signal(order.number)
                 case link.Build():
@@ -180,28 +202,52 @@ class Node:
         return "the node's disk was full meanwhile" if self._disk_was_full_at > since else ""
 
     def _pressure_reason(self) -> str:
-        return self._pressure.reason(self._shared.holding_count, self._reserved.held_memory_bytes)
+        admission = self._admission
+        return self._pressure.reason(admission.shared_count, admission.held_memory_bytes)
 
     def _new_attempt(self, job: Job, start: link.Start) -> Attempt:
         if start.interactive:
             return InteractiveAttempt(self._facilities, job, start, start.interactive)
         return BatchAttempt(self._facilities, job, start)
 
-    def _admission(self, attempt: Attempt) -> Admission:
-        return self._shared if attempt.job.reserves_nothing else self._reserved
-
     def _start(self, order: link.Start) -> None:
         if order.attempt not in self.attempts and order.attempt not in self._waiting:
             attempt = self._new_attempt(self._jobs[order.attempt.job_id].on(order.stack), order)
             self._waiting[attempt.id] = attempt
             deadline = time.monotonic() + link.HOLD_S
-            self._admission(attempt).enqueue(attempt.id, _demand(attempt), deadline)
+            self._admission.enqueue(attempt.id, _demand(attempt), deadline)
+            # Those that wait in line for CPUs are not held back by pressure, so this is asked now.
+            needs_spare_memory = attempt.job.reserves_cpus and not attempt.job.reserves_memory
+            if needs_spare_memory and self._pressure_reason() == MEMORY_IS_SHORT:
+                self.beat()
+                self._refuse(attempt.id)
 
     def _stop(self, order: link.Stop) -> None:
         if attempt := self.attempts.get(order.attempt):
             attempt.stop(order.grace_s)
         elif order.attempt in self._waiting:
             self._refuse(order.attempt)
+
+    def _change_rest(self, order: link.Pause | link.Resume) -> None:
+        attempt = self.attempts.get(order.attempt)
+
+        async def once_settled(attempt: Attempt) -> None:
+            await attempt.settled.wait()
+            self._change_rest(order)
+
+        if attempt and not attempt.settled.is_set():
+            self._facilities.tasks.create_task(once_settled(attempt))
+        elif not (attempt and attempt.is_live):
+            error = "it has not started" if order.attempt in self._waiting else ENDING
+            self._report(link.Rest(attempt=order.attempt, state="running", error=error))
+        elif isinstance(order, link.Pause):
+            attempt.rest().pause(order.cause)
+        else:
+            attempt.rest().resume()
+
+    def _give_up_cpus(self, key: AttemptId, preempted: bool) -> None:
+        self._admission.pause(key, preempted)
+        self._admit()
 
     def _forget(self, key: AttemptId) -> None:
         if attempt := self.attempts.get(key):
@@ -212,7 +258,7 @@ class Node:
     def _withdraw(self, key: AttemptId) -> None:
         attempt = self._waiting.pop(key)
         attempt.decide(admitted=False)
-        self._admission(attempt).withdraw(key)
+        self._admission.withdraw(key)
         self._prepared.discard(key)
 
     def _refuse(self, key: AttemptId) -> None:
@@ -220,31 +266,31 @@ class Node:
         self._report(link.Refused(attempt=key))
 
     def _admit(self) -> None:
+        admission = self._admission
+        while key := admission.wake_next():
+            self.attempts[key].rest().cpus_are_free()
         if not self._waiting:
             return
         now = time.monotonic()
-        for late in (*self._reserved.overdue(now), *self._shared.overdue(now)):
+        for late in admission.overdue(now):
             self._refuse(late)
-        shared_count = self._shared.holding_count
-        ended_count = len(self._lives) - self._reserved.holding_count - shared_count
+        ended_count = len(self._lives) - admission.holding_count
         if ended_count < _MAX_ENDED_SANDBOXES and not self.disk_problem():
-            taken_bytes = self._pressure.shared_memory_bytes(shared_count)
-            while key := self._reserved.admit_next(taken_bytes):
+            taken_bytes = self._pressure.shared_memory_bytes(admission.shared_count)
+            while key := admission.admit_next(taken_bytes):
                 self._begin(self._waiting.pop(key), None)
-            if self._shared.next_deadline:
+            if admission.has_shared_waiting:
                 self._admit_shared()
             for attempt in islice(self._waiting.values(), self._most_prepared):
                 if attempt.job.can_prepare and attempt.id not in self._prepared:
                     self._prepared.add(attempt.id)
                     self._bring_to_life(attempt, None)
-        deadlines = [*filter(None, (self._reserved.next_deadline, self._shared.next_deadline))]
-        if self._timer is None and deadlines:
-            loop = asyncio.get_running_loop()
-            self._timer = loop.call_later(min(deadlines) - now, self._on_timer)
+        if self._timer is None and (deadline := admission.next_deadline):
+            self._timer = asyncio.get_running_loop().call_later(deadline - now, self._on_timer)
 
     def _admit_shared(self) -> None:
         if not (reason := self._pressure_reason()):
-            while key := self._shared.admit_next():
+            while key := self._admission.admit_next_shared():
                 self._begin(self._waiting.pop(key), None)
         elif self._told and self._told.pressure != reason:
             self.beat()
@@ -285,7 +331,7 @@ class Node:
             del self._lives[name]
 
     def _release(self, key: AttemptId) -> None:
-        self._admission(self.attempts[key]).release(key)
+        self._admission.release(key)
         self._admit()
 
     def _report(self, report: link.Report) -> None:
@@ -294,4 +340,13 @@ class Node:
 
 
 def _demand(attempt: Attempt) -> Demand:
-    return Demand(attempt.start.cpu_millis, attempt.start.memory_bytes)
+    job, cpu_millis, memory_bytes = (
+        attempt.job,
+        attempt.start.cpu_millis,
+        attempt.start.memory_bytes,
+    )
+    if job.reserves_memory:
+        return Demand(cpu_millis, memory_bytes, 0, 0, job.gres)
+    if job.reserves_cpus:
+        return Demand(cpu_millis, 0, 0, memory_bytes, job.gres)
+    return Demand(0, 0, cpu_millis, memory_bytes, job.gres)

@@ -12,6 +12,8 @@ from dsec.dsecslurmd.admission import Demand
 from dsec.qos.pool import Pool
 from dsec.units import MIB
 
+MEMORY_IS_SHORT = "memory is short"
+
 _INTERVAL_S = 0.5
 # During a burst, measurements are at most this old.
 _FRESH_S = 0.05
@@ -21,6 +23,8 @@ _SANDBOX_OVERHEAD_BYTES = MIB
 _HEADROOM_SHARE = 0.05
 # Past this share of the node's memory, what is there needs the rest to grow.
 _FULL_SHARE = 0.9
+# Past this one, idle sandboxes give theirs back.
+_TIGHT_SHARE = 0.8
 # So that a task as large as the node meets its own limit before the pool's.
 _POOL_SLACK_BYTES = 64 * MIB
 # The CPUs are overrun when sandboxes keep them this busy, with this many threads ready for each.
@@ -64,8 +68,15 @@ class Pressure:
         self._measure()
         used_bytes = self.shared_memory_bytes(shared_count) + reserved_bytes
         if self._host_is_short or used_bytes > _FULL_SHARE * self._capacity.memory_bytes:
-            return "memory is short"
+            return MEMORY_IS_SHORT
         return "the CPUs are overrun" if self._is_overrun else ""
+
+    def is_tight(self) -> bool:
+        """Whether the kernel may soon have to kill."""
+        return (
+            self._pool.held_memory_bytes() > _TIGHT_SHARE * self._capacity.memory_bytes
+            or machine.available_memory_bytes() < 2 * _HEADROOM_SHARE * self._machine_bytes
+        )
 
     def _measure(self) -> None:
         if (now := time.monotonic()) - self._measured_at > _FRESH_S:

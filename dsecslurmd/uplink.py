@@ -100,6 +100,10 @@ class Uplink:
         if orders.epoch < self._identity.epoch:
             raise Unavailable(f"the controller's epoch {orders.epoch} is stale")
         self._identity.epoch = orders.epoch
+        for order in orders.orders:
+            if isinstance(order, link.Revoked) and order.token_ids != self._identity.revoked:
+                self._identity.revoked = order.token_ids
+                self._save_identity()
         return orders
 
     def _accept(self, first: link.Order) -> link.Welcome:
@@ -112,12 +116,15 @@ class Uplink:
             self._node.obey([link.Forget(attempt=key) for key in self._node.attempts])
             raise Unavailable("the sandboxes of another cluster must go first")
         self._identity.cluster_id, self._identity.ticket_key = first.cluster_id, first.ticket_key
+        self._save_identity()
+        return first
+
+    def _save_identity(self) -> None:
         try:
             save_identity(self._identity_file, self._identity)
         except OSError as error:
             # On a full disk the node must still link, to hand in its results.
             log.warning("can't save %s: %s", self._identity_file, error.strerror)
-        return first
 
     def _send(self, report: link.Report) -> None:
         self._reports.append(report)

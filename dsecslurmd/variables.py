@@ -4,6 +4,7 @@ import math
 from itertools import islice
 
 from dsec.backends.interface import PLATFORM_FOLDER
+from dsec.dependencies import format_dependencies
 from dsec.ids import task_id
 from dsec.indices import IndexSet
 from dsec.link import DefineJob, Start
@@ -14,6 +15,7 @@ INPUT_PATH = f"{PLATFORM_FOLDER}/input.json"
 RESULT_PATH = f"{PLATFORM_FOLDER}/result.json"
 TOOLS_FOLDER = f"{PLATFORM_FOLDER}/bin"
 
+_MAX_VARIABLE_LENGTH = 100_000
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _SEALED_DEFAULTS = {"PATH": _SYSTEM_PATH, "HOME": "/root", "LANG": "C.UTF-8"}
 # A CPU quota leaves every core visible. These tell programs their share; nproc reads the first.
@@ -45,8 +47,15 @@ def job_variables(job: DefineJob, stack: Stack | None, node_name: str) -> dict[s
         "CLUSTER_NAME": "dsec",
         "SUBMIT_HOST": spec.submit_host,
     }
-    if spec.submit_dir:
-        facts["SUBMIT_DIR"] = spec.submit_dir
+    if_given = {
+        "SUBMIT_DIR": spec.submit_dir,
+        "JOB_QOS": spec.qos,
+        "JOB_PARTITION": ",".join(spec.partitions),
+        "JOB_CONSTRAINTS": spec.constraint,
+        # A long list would pass the kernel's limit on one variable.
+        "JOB_DEPENDENCY": format_dependencies(spec.dependencies)[:_MAX_VARIABLE_LENGTH],
+    }
+    facts |= {name: text for name, text in if_given.items() if text}
     if job.account:
         facts |= {"JOB_UID": job.account.uid, "JOB_GID": job.account.gid}
     if spec.array is not None:

@@ -23,7 +23,7 @@ _CPUSET, _ENDING_MEMBERS, _SENSITIVE_COUNT = range(FIRST_CLASS_SLOT, SLOT_COUNT)
 _ENDING_WEIGHT = 25
 _MAX_WEIGHT = 10_000
 
-# Without a cgroup, SCHED_IDLE is either cancelled by autogroups or yields to all of the host's work.
+# Without a cgroup, SCHED_IDLE is cancelled by autogroups, or else yields to all the host's work.
 _NO_CLASSES = "No latency classes: they take a CPU cgroup, on Linux 5.15 or later"
 _SHARED_SIBLINGS = (
     "No core scheduling and no cpusets: a best-effort task can slow a latency-sensitive one from "

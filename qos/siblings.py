@@ -58,13 +58,14 @@ class Cpusets:
 
     async def hold(self, name: str, cpu_millis: int) -> None:
         self._millis[name] = cpu_millis
-        await self.apply()
+        await self._apply()
 
     async def release(self, name: str) -> None:
-        if self._millis.pop(name, None):
-            await self.apply()
+        # The first time, an earlier daemon's division may still be in place.
+        if self._millis.pop(name, None) or self._written is None:
+            await self._apply()
 
-    async def apply(self) -> None:
+    async def _apply(self) -> None:
         async with self._writing:
             wanted = divide(self._cores, sum(self._millis.values()))
             if wanted != self._written:

@@ -57,8 +57,6 @@ async def open_containers(
         with_cpusets = not has_cookies and any(len(core) > 1 for core in cores)
         tree = cgroups.claim_tree(name, node.cgroups, with_cpusets)
         classes = Classes(tree, cores, has_cookies)
-        if classes.cpusets and not os.listdir(node.sandboxes):
-            await classes.cpusets.apply()
         site = recipe.Site(Ids.find(config.first_id), home)
         backend = ContainerBackend(site, node, tree, classes, config, name)
         try:

@@ -195,6 +195,12 @@ class Commands:
         except msgspec.ValidationError:
             raise InvalidRequest(f"the key {key!r} is not that of a command") from None
 
+    def knows(self, key: str) -> bool:
+        return key in self._unfinished or self.book.find(key) is not None
+
+    def is_unfinished(self, key: str) -> bool:
+        return key in self._unfinished
+
     async def launched(self, key: str) -> None:
         """Wait until the agent has the command, if it is on its way there."""
         if unfinished := self._unfinished.get(key):

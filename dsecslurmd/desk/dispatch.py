@@ -14,13 +14,42 @@ from dsec.errors import InvalidRequest
 _POLL_S = 30
 
 
-async def perform(attempt: Attempt, call: calls.AnyCall) -> object:
-    """The call's answer, or an `Answer` that holds it."""
+async def reach(attempt: Attempt, call: calls.AnyCall) -> None:
+    """Wait until the sandbox has started, and if the call needs that, until it is awake."""
     await attempt.settled.wait()
+    if attempt.has_rested and attempt.is_live and _wakes(attempt, call):
+        with attempt.idleness:
+            await attempt.rest().awake()
+
+
+def _wakes(attempt: Attempt, call: calls.AnyCall) -> bool:
+    """Clients follow commands, and repeat calls, all by themselves. That undoes nobody's pause."""
+    match call:
+        case calls.History() | calls.Touch() | calls.Resize():
+            return False
+        case calls.WriteInput(key=calls.SCRIPT_KEY):
+            return False
+        case calls.Wait() | calls.ReadOutput():
+            pass
+        case calls.Run() | calls.Start() | calls.OpenShell() | calls.RunInShell() | calls.Http():
+            if not (
+                attempt.pause_cause in ("user", "preempted") and attempt.commands().knows(call.key)
+            ):
+                return True
+        case _:
+            return True
+    # Idleness ends when somebody waits, who would otherwise wait for ever.
+    return attempt.pause_cause in (None, "idle") and attempt.commands().is_unfinished(call.key)
+
+
+async def perform(attempt: Attempt, call: calls.AnyCall) -> object:
+    """After `reach`. The call's answer, or an `Answer` that holds it."""
     # A batch task's last output can be read for as long as its sandbox is there.
     if attempt.outcome and not (attempt.sandbox and isinstance(call, calls.ReadOutput)):
         raise attempt.ended_error()
     with nullcontext() if isinstance(call, calls.History) else attempt.idleness:
+        if isinstance(call, calls.Touch):
+            return float(attempt.paused_s)
         return await _perform(attempt.commands(), call)
 
 

@@ -12,7 +12,7 @@ from aiohttp import WSMsgType, web
 from dsec import api, calls
 from dsec.backends.agent.channel import AgentLost
 from dsec.dsecslurmd.attempt import Attempt
-from dsec.dsecslurmd.desk.dispatch import perform
+from dsec.dsecslurmd.desk.dispatch import perform, reach
 from dsec.dsecslurmd.desk.failures import as_failure
 from dsec.dsecslurmd.desk.ledger import Answer
 from dsec.dsecslurmd.identity import Identity
@@ -52,7 +52,7 @@ class Desk:
         return app
 
     def holder(self, ticket: str) -> AttemptId:
-        return verify_ticket(self._identity.ticket_key, ticket, time.time())
+        return verify_ticket(self._identity.ticket_key, ticket, time.time(), self._identity.revoked)
 
     def attempt(self, ticket: str) -> Attempt:
         if attempt := self._attempts.get(self.holder(ticket)):
@@ -129,7 +129,9 @@ class _Conversation:
             await self._send(request.id, as_failure(error))
             return
         request_id, size_bytes = request.id, len(request.call)
-        unwritten_bytes = size_bytes if isinstance(call, calls.WriteEntries) else 0
+        # One that waits for a paused sandbox must not hold up the calls to all others.
+        is_writing = isinstance(call, calls.WriteEntries) and not attempt.pause_cause
+        unwritten_bytes = size_bytes if is_writing else 0
         self._request_bytes += size_bytes
         self._unwritten_bytes += unwritten_bytes
 
@@ -144,6 +146,7 @@ class _Conversation:
 
     async def _answer(self, request_id: int, attempt: Attempt, call: calls.AnyCall) -> None:
         try:
+            await reach(attempt, call)
             async with self._turn(isinstance(call, _BULKY_CALLS)):
                 answer = await perform(attempt, call)
                 if not isinstance(answer, Answer):
