@@ -71,8 +71,8 @@ def import_(source: str, name: str, tag: str, as_json: bool) -> None:
             else:
                 upload = _upload_archive(connection, source, bar)
                 request = api.Import(name=name, source=FromArchive(upload=upload, tag=tag))
-            _build(connection, request, "Importing", bar)
-        _print_result(connection, "Imported", name, as_json)
+            warnings = _build(connection, request, "Importing", bar)
+        _print_result(connection, "Imported", name, warnings, as_json)
 
 
 @main.command()
@@ -92,8 +92,8 @@ def pack(folder: str, name: str, at: str, as_json: bool) -> None:
     with Connection() as connection:
         with ByteBar(delay_s=0) as bar:
             source = FromFolder(upload=upload_folder(connection, folder, bar.report, _warn), at=at)
-            _build(connection, api.Import(name=name, source=source), "Packing", bar)
-        _print_result(connection, "Packed", name, as_json)
+            warnings = _build(connection, api.Import(name=name, source=source), "Packing", bar)
+        _print_result(connection, "Packed", name, warnings, as_json)
 
 
 @main.command("list")
@@ -173,16 +173,20 @@ def _upload_archive(connection: Connection, source: str, bar: ByteBar) -> str:
         return upload_file(connection, source, file, bar.report)
 
 
-def _build(connection: Connection, request: api.Import, verb: str, bar: ByteBar) -> None:
+def _build(connection: Connection, request: api.Import, verb: str, bar: ByteBar) -> list[str]:
     build = connection.call(api.IMPORT, request)
     try:
-        wait_for_build(connection, build, verb, bar)
+        return wait_for_build(connection, build, verb, bar)
     except KeyboardInterrupt:
         complain("dimage", f"the cluster goes on, and will name it {request.name}")
         raise
 
 
-def _print_result(connection: Connection, verb: str, name: str, as_json: bool) -> None:
+def _print_result(
+    connection: Connection, verb: str, name: str, warnings: list[str], as_json: bool
+) -> None:
+    for warning in warnings:
+        _warn(warning)
     image = connection.call(api.IMAGE, api.ImageRef(name=name))
     if as_json:
         print_json(names.with_all_dropped(image))

@@ -62,7 +62,10 @@ class ByteBar:
         self._bar.update(done_bytes - self._bar.n)
 
 
-def wait_for_build(connection: Connection, build: api.BuildInfo, verb: str, bar: ByteBar) -> None:
+def wait_for_build(
+    connection: Connection, build: api.BuildInfo, verb: str, bar: ByteBar
+) -> list[str]:
+    """Returns its warnings."""
     query = api.BuildQuery(
         build_id=build.build_id, wait_s=_REDRAW_S if bar.is_shown else api.MAX_WAIT_S
     )
@@ -72,3 +75,4 @@ def wait_for_build(connection: Connection, build: api.BuildInfo, verb: str, bar:
         build = connection.call(api.BUILD, query, retry_s=WAIT_RETRY_S)
     if build.state == "failed":
         raise DSecError(build.error)
+    return build.warning.splitlines()

@@ -451,6 +451,8 @@ class BuildInfo(Report, frozen=True, kw_only=True):
     total_bytes: int = 0
     # Why it failed.
     error: str = ""
+    # What an import could not keep as it was, one thing to a line.
+    warning: str = ""
 
 
 class ImageQuery(Record, frozen=True, kw_only=True):

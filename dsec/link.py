@@ -136,6 +136,8 @@ class Built(Message, frozen=True, kw_only=True):
     # The work itself is at fault, as with a bad archive or a refused password. Otherwise the
     # platform is, as with a killed builder or a registry that is down, and it is ordered again.
     lasting: bool = False
+    # As in `api.BuildInfo`.
+    warning: str = ""
 
 
 class Snapshotted(Message, frozen=True, kw_only=True):

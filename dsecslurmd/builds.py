@@ -70,6 +70,7 @@ class Builds:
             credentials=order.credentials,
             store=self._store,
             scratch=self._scratch,
+            min_free_disk_bytes=self._config.node.min_free_disk_bytes,
             limits=self._config.limits,
             registry=self._config.registry,
         )
@@ -107,9 +108,10 @@ class Builds:
                     told_at, sizes = time.monotonic(), msgspec.structs.asdict(reply)
                     self._report(link.BuildProgress(build_id=number, **sizes))
                 case Done():
-                    for warning in reply.warnings:
-                        log.warning("build %d: %s", number, warning)
-                    return link.Built(build_id=number, stack=reply.stack, file=reply.file)
+                    warning = "\n".join(reply.warnings)
+                    return link.Built(
+                        build_id=number, stack=reply.stack, file=reply.file, warning=warning
+                    )
                 case Failed():
                     return link.Built(build_id=number, error=reply.message, lasting=reply.lasting)
         return None

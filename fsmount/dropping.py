@@ -4,12 +4,10 @@ import glob
 import posixpath
 from typing import NamedTuple
 
-from dsec.errors import LimitExceeded
 from dsec.fsmount.skeleton import NETWORK_FILES
 from dsec.stacks import Packing
 
 PLATFORM = "the platform's"
-_MAX_EXCLUDES = 256
 
 _HOMES = ("root", "home/*")
 _HISTORIES = ".*_history .history .lesshst .viminfo .local/share/fish/fish_history"
@@ -27,8 +25,6 @@ class Rule(NamedTuple):
 
 def rules_for(packing: Packing, etc: str, workdir: str, home: str) -> list[Rule]:
     """The first that matches gives the reason. `etc` is where /etc leads."""
-    if len(packing.exclude) > _MAX_EXCLUDES:
-        raise LimitExceeded(f"a snapshot takes at most {_MAX_EXCLUDES} globs to exclude")
     rules = [Rule(_below(etc, name), PLATFORM) for name in NETWORK_FILES]
     for pattern in packing.exclude:
         start = workdir if "/" in pattern.rstrip("/") and not pattern.startswith("/") else "/"

@@ -118,6 +118,12 @@ class LayerStore:
         with self.objects.locked():
             return self.objects.touch(content_key(LAYERS, layer))
 
+    def seems_whole(self, layer: str) -> bool:
+        """All of it is there, and no read has found it damaged."""
+        with suppress(NotFound, StorageFailed):
+            return all(seems_sound(self.objects, chunk) for chunk in self.describe(layer).chunks)
+        return False
+
     def sizes(self, layers: Iterable[str]) -> Sizes:
         descriptors = [self.describe(layer) for layer in set(layers)]
         keys = {chunk.key for descriptor in descriptors for chunk in descriptor.chunks}
@@ -138,8 +144,7 @@ class LayerStore:
         """The layer that `recipe` gave, touched. None if it must be made again, as to repair it."""
         with suppress(NotFound, StorageFailed):
             layer = self.objects.read(_memo_key(recipe)).decode()
-            chunks = self.describe(layer).chunks if self.touch(layer) else ()
-            if chunks and all(seems_sound(self.objects, chunk) for chunk in chunks):
+            if self.touch(layer) and self.seems_whole(layer):
                 return layer
         return None
 

@@ -249,6 +249,7 @@ class BuildRow(SQLModel, table=True):
     stack: bytes | None
     file: str | None
     error: str | None
+    warning: str | None
 
 
 class BuildUserRow(SQLModel, table=True):

@@ -217,7 +217,8 @@ def _write_end(connection: Connection, result: link.Built) -> None:
     which = {"build": result.build_id}
     stack = msgpack.encode(result.stack) if result.stack else None
     end = {"ended_at": time.time(), "stack": stack, "file": result.file}
-    connection.execute(_SET_BUILD, which | end | {"error": result.error or None})
+    said = {"error": result.error or None, "warning": result.warning or None}
+    connection.execute(_SET_BUILD, which | end | said)
     if result.stack:
         rows = [
             name_row(row.user_name, row.name, row.kind, row.source, result.stack)

@@ -25,7 +25,7 @@ from dsec.stacks import Credentials, FromRegistry, Work
 from dsec.store.folder import FolderStore
 from dsec.store.uploads import upload_key
 
-_BUILT = select(builds.c.id, builds.c.work_key, builds.c.stack).where(
+_BUILT = select(builds.c.id, builds.c.work_key, builds.c.stack, builds.c.warning).where(
     builds.c.work_key.in_(bindparam("keys", expanding=True)), builds.c.stack.is_not(None)
 )
 _ADD_BUILD = builds.insert()
@@ -138,7 +138,10 @@ async def show_build(ctl: Controller, caller: Caller, query: BuildQuery) -> Buil
         return live_info(build)
     row = await _find(ctl, caller, query.build_id)
     return BuildInfo(
-        build_id=row.id, state="failed" if row.error else "done", error=row.error or ""
+        build_id=row.id,
+        state="failed" if row.error else "done",
+        error=row.error or "",
+        warning=row.warning or "",
     )
 
 
@@ -163,7 +166,7 @@ async def read_built_file(ctl: Controller, caller: Caller, request: BuildRef) ->
 
 async def _find(ctl: Controller, caller: Caller, build_id: int) -> AnyRow:
     query = (
-        select(*builds.c["id", "work_key", "ended_at", "error", "file"])
+        select(*builds.c["id", "work_key", "ended_at", "error", "warning", "file"])
         .join(build_users, build_users.c.build_id == builds.c.id)
         .where(builds.c.id == build_id, build_users.c.user_name == caller.principal.user)
     )

@@ -1,5 +1,6 @@
 """The builds that users ask for by themselves: imports, exports and diffs."""
 
+import asyncio
 from functools import partial
 
 from msgspec import msgpack
@@ -19,6 +20,8 @@ from dsec.dsecctld.images.uploads import find_uploads, no_such_upload
 from dsec.errors import DSecError, InvalidRequest
 from dsec.spec import HOST_IMAGE, Stack
 from dsec.stacks import SNAPSHOT_PREFIX, AnySource, Diff, Export, FromFolder, Work
+from dsec.store.folder import FolderStore
+from dsec.store.layers import LayerStore
 
 
 async def import_image(
@@ -34,10 +37,10 @@ async def import_image(
             ordering.used_uploads.add(digest)
         key = key_of(source)
         built = await ctl.database.read(partial(find_built, keys=[key]), brief=True)
-        if not built:
+        if not (built and await _seems_whole(ctl, stacks_of(built)[key])):
             ordering.name_when_built(source, name, origin, shared=shared)
             return await _follow(ordering, source, receipt)
-        reply = BuildInfo(build_id=built[key].id, state="done")
+        reply = BuildInfo(build_id=built[key].id, state="done", warning=built[key].warning or "")
         row = name_row(user, name, kind_of(source), origin, stacks_of(built)[key])
 
         def write(connection: Connection) -> None:
@@ -47,6 +50,12 @@ async def import_image(
         ordering.follow(reply.build_id)
         await ordering.commit(write)
         return reply
+
+
+async def _seems_whole(ctl: Controller, stack: Stack) -> bool:
+    """If not, building it again mends the store."""
+    store = LayerStore(FolderStore(ctl.home.store))
+    return await asyncio.to_thread(all, map(store.seems_whole, stack.layers))
 
 
 async def _source(ctl: Controller, request: Import) -> tuple[AnySource, str]:

@@ -3,8 +3,9 @@
 import re
 import time
 from collections.abc import Collection
+from difflib import get_close_matches
 
-from sqlalchemy import Connection, Table, bindparam
+from sqlalchemy import Connection, Table, bindparam, select
 
 from dsec.dsecctld.db.database import AnyRow, chunks
 from dsec.dsecctld.db.tables import imports, names
@@ -15,6 +16,8 @@ from dsec.stacks import FromArchive, FromFolder, Kind, Work
 _MAX_CHARACTERS = 255
 # Wide enough for a registry's reference, and for the ids that data sets give their rows.
 _NAME = re.compile(r"(\w[\w.+-]*(:\d+)?/)?(\w[\w.+-]*/)*\w[\w.+-]*(:\w[\w.+-]*)?", re.ASCII)
+# A suggestion is one of so many names on either side in order, since a user may have 100,000.
+_NEIGHBOURS = 100
 
 
 def plain(name: str) -> str:
@@ -77,4 +80,21 @@ def find_name(connection: Connection, user: str, name: str) -> AnyRow:
         raise InvalidRequest(f"{HOST_IMAGE!r} is each node's own system folders, and has no layers")
     if row := find_names(connection, user, [plain(name)]).get(plain(name)):
         return row
-    raise NotFound(f"nothing is named {name!r}; dimage list and dsnap list show the names")
+    hint = (
+        suggestion(connection, user, plain(name)) or "; dimage list and dsnap list show the names"
+    )
+    raise NotFound(f"nothing is named {name!r}{hint}")
+
+
+def suggestion(connection: Connection, user: str, name: str) -> str:
+    """For the end of an error. Empty unless the user has a name much like this one."""
+    column, name = names.c.name, name[:_MAX_CHARACTERS]
+    usable = select(column).where((names.c.user_name == user) | names.c.shared)
+    usable = usable.where(names.c.expires_at.is_(None)).limit(_NEIGHBOURS)
+    near = [
+        *connection.scalars(usable.where(column < name).order_by(column.desc())),
+        *connection.scalars(usable.where(column > name).order_by(column)),
+    ]
+    tagged = [each for each in near if each.rpartition(":")[0] == name]
+    best = tagged[-1:] or get_close_matches(name, near, n=1, cutoff=0.75)
+    return f"; did you mean {best[0]!r}?" if best else ""

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Collection, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import count
 from typing import NamedTuple
 
 from msgspec import msgpack
@@ -16,7 +17,7 @@ from dsec.dsecctld.db.changes import name_row, set_names
 from dsec.dsecctld.db.database import AnyRow, chunks
 from dsec.dsecctld.db.tables import builds
 from dsec.dsecctld.images.builds import Ordering, find_built, stacks_of
-from dsec.dsecctld.images.names import find_imports, find_names, plain
+from dsec.dsecctld.images.names import find_imports, find_names, plain, suggestion
 from dsec.dsecctld.images.pins import HOST_NAMES, HOST_STACK, Part, Pin, key_of
 from dsec.dsecctld.images.references import resolve_all
 from dsec.dsecctld.images.uploads import find_uploads, no_such_upload
@@ -36,6 +37,8 @@ from dsec.stacks import (
 
 # So few stacks are looked up on the spot. See `Database.read`.
 _BRIEF_STACKS = 4
+# Of one request. Each takes a search.
+_MAX_SUGGESTIONS = 4
 
 _decode_source = msgpack.Decoder(AnySource).decode
 _Resolved = dict[str, FromRegistry | DSecError]
@@ -143,6 +146,11 @@ def _find_parts(
     named = find_names(connection, user, texts - folders)
     coming = _being_imported(connection, user, texts - folders - named.keys())
 
+    searches = count()
+
+    def hint(name: str) -> str:
+        return suggestion(connection, user, name) if next(searches) < _MAX_SUGGESTIONS else ""
+
     def find(role: Kind, name: str) -> Part | DSecError:
         if name in named:
             return _named_part(role, named[name])
@@ -156,7 +164,9 @@ def _find_parts(
         if name.startswith(SNAPSHOT_PREFIX):
             return NotFound(f"you have no snapshot {name}; one without a name lasts only an hour")
         if role != "image":
-            return NotFound(f"there is no {role} {name!r}; dimage list shows the names")
+            return NotFound(
+                f"there is no {role} {name!r}{hint(name) or '; dimage list shows the names'}"
+            )
         if name == HOST_IMAGE:
             return Part(name=name, stack=HOST_STACK)
         answer = resolved.get(name)
@@ -166,7 +176,7 @@ def _find_parts(
         if answer is None:
             pinned.unresolved.add(name)
             return NotFound(name)
-        return from_code(answer.code, f"there is no image {name!r} here, and {answer}")
+        return from_code(answer.code, f"there is no image {name!r} here, and {answer}{hint(name)}")
 
     return {use: find(*use) for use in uses}
 

@@ -38,7 +38,8 @@ from dsec.spec import InteractiveSpec, JobSpec
 from dsec.stacks import SNAPSHOT_PREFIX, Packed, Packing
 from dsec.states import State
 
-_MAX_EXCLUDES = 1000
+# Each is matched against every changed file, while the sandbox rests.
+_MAX_EXCLUDES = 256
 # Of one sandbox's own requests.
 _ASKS_AT_ONCE = 8
 

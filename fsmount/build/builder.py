@@ -26,7 +26,7 @@ from dsec.store.uploads import put_upload
 def build(request: Request, report: Callable[[Progress], None] = lambda _: None) -> Done:
     """It blocks, and raises a `DSecError` that names the cause."""
     store, work = LayerStore(FolderStore(Path(request.store))), request.work
-    shop = Workshop(store, request.scratch, request.limits, report)
+    shop = Workshop(store, request, report)
     try:
         if not isinstance(work, Diff | Export):
             return Done(stack=_import(shop, work, request), warnings=tuple(shop.warnings))

@@ -21,6 +21,7 @@ class Request(Message, frozen=True, kw_only=True):
     # The store's folder, and one with room for a decompressed layer.
     store: str
     scratch: str
+    min_free_disk_bytes: int = 0
     limits: Limits = Limits()
     registry: RegistryConfig = RegistryConfig()
 

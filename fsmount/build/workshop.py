@@ -1,13 +1,13 @@
 """What one import works with: the store, scratch files, its limits, and its progress."""
 
+import shutil
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO
 
-from dsec.config import Limits
-from dsec.errors import LimitExceeded
-from dsec.fsmount.build.requests import Progress
+from dsec.errors import LimitExceeded, StorageFailed
+from dsec.fsmount.build.requests import Progress, Request
 from dsec.store.layers import LayerStore
 from dsec.units import format_size
 
@@ -16,12 +16,14 @@ _PROGRESS_STEPS = 200
 
 class Workshop:
     def __init__(
-        self, store: LayerStore, scratch: str, limits: Limits, report: Callable[[Progress], None]
+        self, store: LayerStore, request: Request, report: Callable[[Progress], None]
     ) -> None:
         self.store = store
-        self.limits = limits
+        self.limits = request.limits
         self.warnings: list[str] = []
-        self._scratch = scratch
+        self._scratch = request.scratch
+        # Twice the node's own floor, so that the build stops before any task is turned away.
+        self._floor_bytes = 2 * request.min_free_disk_bytes
         self._report = report
         self._reporting = threading.Lock()
         self._total_bytes = self._done_bytes = self._reported_bytes = 0.0
@@ -30,6 +32,11 @@ class Workshop:
     def scratch_file(self) -> IO[bytes]:
         """It has no name, so it goes with the process."""
         return tempfile.TemporaryFile(dir=self._scratch)
+
+    def check_room(self) -> None:
+        """Call this as a scratch file grows. Sandboxes write to the same disk."""
+        if shutil.disk_usage(self._scratch).free < self._floor_bytes:
+            raise StorageFailed("the node's disk has too little room for the build")
 
     def check_size(self, size_bytes: int) -> None:
         """Refuse to go on if so much more would be past the limit."""

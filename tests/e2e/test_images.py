@@ -277,3 +277,18 @@ async def test_one_callers_bad_stack_fails_no_other(cluster, client):  # noqa: F
     for error, words in zip(bad, ["./gone", "no-such-name", "must be a list"], strict=True):
         assert isinstance(error, DSecError)
         assert words in str(error)
+
+
+def test_an_imports_warnings_are_shown_each_time(cluster, name):
+    cluster.write("root.tar", tar(member(name, uid=10**6)))
+    for _ in range(2):
+        warned = cluster.run(f"dimage import root.tar {name}").stderr
+        assert warned.startswith("dimage: warning: ids above 65535 became 65534")
+
+
+def test_a_mistyped_name_gets_the_nearest_one(cluster):
+    cluster.write("tools/opt/tool", "")
+    cluster.run("dimage pack tools _with-pytest")
+    for line in ("dsub --wrap : --image", "dsub --wrap : --toolkit", "dsnap show"):
+        assert "did you mean '_with-pytest'?" in cluster.refused(f"{line} _with-pytset")
+        assert "did you mean" not in cluster.refused(f"{line} _other")

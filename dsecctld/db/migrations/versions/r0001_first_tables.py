@@ -179,6 +179,7 @@ def _create_images() -> None:
         sa.Column("stack", sa.LargeBinary),
         sa.Column("file", sa.String),
         sa.Column("error", sa.String),
+        sa.Column("warning", sa.String),
         sqlite_autoincrement=True,
     )
     op.create_index("builds_by_work", "builds", ["work_key"])
