@@ -11,7 +11,14 @@ from yarl import URL
 
 from dsec import __version__
 from dsec.config import RegistryConfig
-from dsec.errors import DSecError, InvalidRequest, Unavailable, from_code
+from dsec.errors import (
+    DSecError,
+    InvalidRequest,
+    NotFound,
+    PermissionDenied,
+    Unavailable,
+    from_code,
+)
 from dsec.registry.endpoint import Busy, Endpoint, may_be_plain, read_document
 from dsec.registry.manifests import (
     MANIFEST_TYPES,
@@ -113,6 +120,18 @@ class Repository:
                 return digest, manifest
             tag_or_digest = for_this_platform(manifest.manifests).digest
         raise InvalidRequest("the image is indexes within indexes")
+
+    async def has(self, blob: Blob) -> bool:
+        """Whether it says that this caller could download the blob."""
+
+        async def ask(endpoint: Endpoint) -> None:
+            (await endpoint.get(f"blobs/{blob.digest}", {}, method="HEAD")).release()
+
+        try:
+            await self._anywhere(ask)
+        except (InvalidRequest, NotFound, PermissionDenied):
+            return False
+        return True
 
     async def download(self, blob: Blob, target: IO[bytes], advance: Callable[[int], None]) -> None:
         """Into an empty file, going on where a connection broke. `advance` hears of new bytes."""

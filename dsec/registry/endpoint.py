@@ -73,25 +73,27 @@ class Endpoint:
         self._credentials = credentials
         self._login: dict[str, str] = {}
 
-    async def get(self, path: str, headers: Mapping[str, str]) -> ClientResponse:
+    async def get(
+        self, path: str, headers: Mapping[str, str], method: str = "GET"
+    ) -> ClientResponse:
         """A successful response, which the caller releases."""
         url = self.base / "v2" / self._repository / path
-        response = await self._follow(url, headers, self._login)
+        response = await self._follow(url, headers, self._login, method)
         # Tokens expire, so any request may be challenged. Only the registry itself may do so.
         if response.status == 401 and _origin(response.url) == _origin(url):
             response.release()
             self._login = await self._answer(response.headers.getall("WWW-Authenticate", []))
-            response = await self._follow(url, headers, self._login)
+            response = await self._follow(url, headers, self._login, method)
         return await self._checked(response)
 
     async def _follow(
-        self, url: URL, headers: Mapping[str, str], login: Mapping[str, str]
+        self, url: URL, headers: Mapping[str, str], login: Mapping[str, str], method: str = "GET"
     ) -> ClientResponse:
         home = _origin(url)
         for _ in range(_MAX_REDIRECTS):
             sent = {**headers, **(login if _origin(url) == home else {})}
-            response = await self._session.get(
-                url, headers=sent, allow_redirects=False, proxy=_proxy_for(url)
+            response = await self._session.request(
+                method, url, headers=sent, allow_redirects=False, proxy=_proxy_for(url)
             )
             if response.status not in _REDIRECTS or "Location" not in response.headers:
                 return response

@@ -98,15 +98,25 @@ def _open_upload(shop: Workshop, digest: str) -> Iterator[tuple[Folder, int]]:
 def _decompressed(
     shop: Workshop, file: IO[bytes], size_bytes: int, digest: str
 ) -> Iterator[IO[bytes]]:
-    pieces = read_range(file.fileno(), 0, size_bytes)
-    pieces = shop.advancing(verified(pieces, digest, "the upload in the store"), 1 / 2)
+    read = partial(read_range, file.fileno(), 0, size_bytes)
     if is_compressed(file.read(16)):
-        with spooled(shop, decompress(pieces)) as tar:
+        # First, or damage in the store would be taken for a fault of the archive.
+        _verify(shop, read(), digest)
+        with spooled(shop, decompress(shop.advancing(read(), 1 / 2))) as tar:
             yield tar
     else:
-        for _ in pieces:
-            pass
+        _verify(shop, shop.advancing(read(), 1 / 2), digest)
         yield file
+
+
+def _verify(shop: Workshop, pieces: Iterable[bytes], digest: str) -> None:
+    try:
+        for _ in verified(pieces, digest, "the upload"):
+            pass
+    except InvalidRequest:
+        # While it is there, no client would send it.
+        shop.store.objects.delete(upload_key(digest))
+        raise NotFound(f"the upload {digest} was damaged in the store; send it again") from None
 
 
 def _saved_images(root: Folder) -> list[SavedImage]:

@@ -12,9 +12,11 @@ from dsec.fsmount.build.workshop import Workshop
 from dsec.fsmount.erofs.writer import lay_out
 from dsec.fsmount.trees.depth import fold_image
 from dsec.fsmount.trees.model import IMPLIED, File, Folder, walk
-from dsec.fsmount.trees.stored import put_tree, read_stack
+from dsec.fsmount.trees.relocate import cover_symlinks
+from dsec.fsmount.trees.stored import put_tree, read_stack, read_tree
 from dsec.registry.manifests import Defaults, ImageConfig, own_platform, parse_document
 from dsec.spec import Stack
+from dsec.store.layers import LayerStore
 
 # Docker itself stops short of 128.
 _MAX_SOURCE_LAYERS = 200
@@ -28,6 +30,8 @@ class SourceLayer(NamedTuple):
     read: Callable[[], Iterable[bytes]]
     # Who offers which blob, if they are believed once they have delivered it.
     offer: str = ""
+    # It `was_delivered`, and the caller is known to have the right to read it.
+    may_skip: bool = False
 
 
 def parse_config(document: bytes, layer_count: int) -> ImageConfig:
@@ -42,7 +46,7 @@ def parse_config(document: bytes, layer_count: int) -> ImageConfig:
 
 
 def was_delivered(shop: Workshop, source: SourceLayer, diff_id: str) -> bool:
-    """Whether the blob need not be read. Anyone can name the digest of another's private layer."""
+    """Whether the blob is known to hold that layer. Anyone can name the digest of another's."""
     return bool(source.offer and shop.store.recall(f"{source.offer} {diff_id}"))
 
 
@@ -50,7 +54,8 @@ def convert_image(shop: Workshop, config: ImageConfig, sources: Sequence[SourceL
     layers: list[str] = []
     for source, diff_id in zip(sources, config.rootfs.diff_ids or (), strict=True):
         try:
-            layers.append(_convert(shop, source, diff_id, layers))
+            layer = _convert(shop, source, diff_id, layers)
+            layers.append(_with_symlinks_covered(shop.store, layer, layers))
             shop.count_layer(layers[-1])
         except DSecError as error:
             raise from_code(error.code, f"layer {len(layers) + 1}: {error}") from None
@@ -75,7 +80,7 @@ def _convert(shop: Workshop, source: SourceLayer, diff_id: str, below: list[str]
         shop.advance(source.size_bytes / 2 if layer else 0)
         return layer
 
-    if was_delivered(shop, source, diff_id) and (layer := recall()):
+    if source.may_skip and (layer := recall()):
         shop.advance(source.size_bytes / 2)
         return layer
     content = verified(decompress(source.read()), diff_id, "its content")
@@ -87,6 +92,13 @@ def _convert(shop: Workshop, source: SourceLayer, diff_id: str, below: list[str]
     if source.offer:
         store.remember(f"{source.offer} {diff_id}", layer)
     return layer
+
+
+def _with_symlinks_covered(store: LayerStore, layer: str, below: list[str]) -> str:
+    """Apart from converting, so that the layer is still shared by all images that need no cover."""
+    tree = read_tree(store, layer)
+    is_changed = cover_symlinks(tree, read_stack(store, below, on_host=False))
+    return put_tree(store, tree) if is_changed else layer
 
 
 def put_counted(shop: Workshop, tree: Folder, worth_bytes: float) -> str:
@@ -114,6 +126,7 @@ def spooled(shop: Workshop, pieces: Iterable[bytes]) -> Iterator[IO[bytes]]:
     with shop.scratch_file() as file:
         for piece in pieces:
             shop.check_size(file.tell() + len(piece))
+            shop.check_room()
             file.write(piece)
         file.flush()
         yield file

@@ -41,18 +41,15 @@ async def _pull(
         shop.check_size(total_bytes := sum(blob.size for blob in blobs))
         shop.expect(total_bytes)
 
-        downloads = _Downloads(shop, remote)
-        layers = [
-            SourceLayer(
-                blob.size, partial(downloads.read, blob), f"{source.registry} {blob.digest}"
-            )
-            for blob in blobs
-        ]
+        downloads, layers = _Downloads(shop, remote), []
         try:
-            for blob, layer, diff_id in zip(
-                blobs, layers, image.rootfs.diff_ids or (), strict=True
-            ):
-                if not was_delivered(shop, layer, diff_id):
+            for blob, diff_id in zip(blobs, image.rootfs.diff_ids or (), strict=True):
+                offer = f"{source.registry} {blob.digest}"
+                layer = SourceLayer(blob.size, partial(downloads.read, blob), offer)
+                # It may have come from a repository that is closed to this caller.
+                may_skip = was_delivered(shop, layer, diff_id) and await remote.has(blob)
+                layers.append(layer._replace(may_skip=may_skip))
+                if not may_skip:
                     downloads.start(blob)
             return await asyncio.to_thread(convert_image, shop, image, layers)
         finally:
@@ -90,5 +87,9 @@ class _Downloads:
     async def _download(self, blob: Blob) -> IO[bytes]:
         async with self._slots:
             file = self._files.enter_context(self._shop.scratch_file())
-            await self._remote.download(blob, file, lambda count: self._shop.advance(count / 2))
+            await self._remote.download(blob, file, self._on_bytes)
             return file
+
+    def _on_bytes(self, count: int) -> None:
+        self._shop.check_room()
+        self._shop.advance(count / 2)

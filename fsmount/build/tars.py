@@ -1,9 +1,11 @@
 """Reads an uncompressed tar as entries, whose contents stay in its file. Nothing is unpacked."""
 
+import math
 import os
 import stat
 import tarfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from decimal import Decimal
 from functools import partial
 from tarfile import BLOCKSIZE, TarFile, TarInfo
@@ -33,6 +35,8 @@ _MAX_ID, _NOBODY = 65535, 65534
 _MAX_SYMLINK_BYTES = 4095
 # tarfile reads a header of any size into memory, and the tree keeps names and xattrs there.
 _MAX_HEADER_BYTES, _MAX_HELD_BYTES = MIB, GIB
+# An entry's headers include the map of a sparse file, each of whose parts is held as a tuple.
+_MAX_ENTRY_HEADERS_BYTES, _PART_BYTES = 4 * MIB, 128
 _SPECIALS = {
     tarfile.FIFOTYPE: stat.S_IFIFO,
     tarfile.CHRTYPE: stat.S_IFCHR,
@@ -52,7 +56,14 @@ class _Guarded:
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         self._offset = 0
+        self._left_bytes: float = math.inf
         self.size_bytes = os.fstat(descriptor).st_size
+
+    @contextmanager
+    def reading_headers(self) -> Iterator[None]:
+        self._left_bytes = _MAX_ENTRY_HEADERS_BYTES
+        yield
+        self._left_bytes = math.inf
 
     def tell(self) -> int:
         return self._offset
@@ -66,6 +77,9 @@ class _Guarded:
     def read(self, size_bytes: int) -> bytes:
         if not 0 <= size_bytes <= _MAX_HEADER_BYTES:
             raise LimitExceeded("the archive has a header of more than 1M")
+        self._left_bytes -= size_bytes
+        if self._left_bytes < 0:
+            raise LimitExceeded("the archive has a file with more than 4M of headers")
         left = self.size_bytes + -self.size_bytes % BLOCKSIZE - self._offset
         data = os.pread(self._descriptor, size_bytes, self._offset)
         data = data.ljust(min(size_bytes, left), b"\0")
@@ -83,6 +97,7 @@ def read_tar(file: IO[bytes], shop: Workshop) -> Iterator[tuple[TreePath, Entry 
             shop.check_size(size_bytes)
             held_bytes += len(member.name) + len(member.linkname)
             held_bytes += sum(len(key) + len(value) for key, value in member.pax_headers.items())
+            held_bytes += _PART_BYTES * len(member.sparse or ())
             if held_bytes > _MAX_HELD_BYTES:
                 raise LimitExceeded("the archive has more than 1G of names and attributes")
             if not (0 <= member.uid <= _MAX_ID and 0 <= member.gid <= _MAX_ID):
@@ -100,8 +115,13 @@ def read_tar(file: IO[bytes], shop: Workshop) -> Iterator[tuple[TreePath, Entry 
 def _members(source: _Guarded) -> Iterator[tuple[TarFile, TarInfo]]:
     if not source.size_bytes:
         return
-    tar = TarFile(fileobj=cast(IO[bytes], source), encoding="utf-8", errors="surrogateescape")
-    while member := tar.next():
+    with source.reading_headers():
+        tar = TarFile(fileobj=cast(IO[bytes], source), encoding="utf-8", errors="surrogateescape")
+    while True:
+        with source.reading_headers():
+            member = tar.next()
+        if member is None:
+            break
         tar.members.clear()  # type: ignore[attr-defined]
         parts = cast(list[tuple[int, int]] | None, member.sparse)
         stored = member.size if parts is None else sum(size for _, size in parts)

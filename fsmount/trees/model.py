@@ -20,6 +20,8 @@ MAX_PATH_DEPTH = 256
 MAX_NAME_BYTES = 255
 # As in the kernel.
 _MAX_SYMLINKS = 40
+# Each is looked up from the root, so the 80,000 that 40 symlinks can hold would take minutes.
+_MAX_FOLLOWED_NAMES = 1024
 
 
 class Metadata(NamedTuple):
@@ -128,7 +130,7 @@ def find(root: Folder, path: TreePath) -> Entry | None:
 def follow(path: TreePath, entry_at: Callable[[TreePath], Entry | None]) -> TreePath:
     """Where `path` leads once every symlink in it is followed, never out of the root."""
     done: TreePath = ()
-    rest, followed = list(reversed(path)), 0
+    rest, followed, name_count = list(reversed(path)), 0, len(path)
     while rest:
         name = rest.pop()
         if name == b"..":
@@ -137,7 +139,9 @@ def follow(path: TreePath, entry_at: Callable[[TreePath], Entry | None]) -> Tree
             if (followed := followed + 1) > _MAX_SYMLINKS:
                 raise InvalidRequest(f"{show_path(path)} leads through a loop of symlinks")
             done = () if link.target.startswith(b"/") else done
-            rest += reversed(split_path(link.target))
+            rest += reversed(target := split_path(link.target))
+            if (name_count := name_count + len(target)) > _MAX_FOLLOWED_NAMES:
+                raise InvalidRequest(f"{show_path(path)} leads through symlinks that are too long")
         else:
             done = (*done, name)
     return done

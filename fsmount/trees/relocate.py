@@ -32,6 +32,21 @@ def relocate(layer: Folder, below: Folder) -> Folder:
     return fitted
 
 
+def cover_symlinks(folder: Folder, under: Folder) -> bool:
+    """For an image's own layer, whose folders replace the symlinks below. Says if it has any.
+
+    They are made opaque, so that `relocate` leaves them where they are.
+    """
+    found = False
+    for name, entry in folder.children.items():
+        if isinstance(entry, Folder) and _merges(entry):
+            if isinstance(lower := under.children.get(name), Symlink):
+                found = entry.opaque = True
+            elif isinstance(lower, Folder):
+                found |= cover_symlinks(entry, lower)
+    return found
+
+
 def _misfits(folder: Folder, under: Folder, parent: TreePath, below: Folder) -> Iterator[bool]:
     for name, entry in folder.children.items():
         if not _merges(entry) or name not in under.children:

@@ -115,15 +115,14 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             self.answer(206 if start else 200, data[start:])
 
-    def do_POST(self):
-        self.do_GET()
+    do_HEAD = do_POST = do_GET  # noqa: N815
 
     def answer(self, status, body=b"", headers=()):
         self.send_response(status)
         for name, value in ({"Content-Length": len(body)} | dict(headers)).items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body)
+        self.wfile.write(b"" if self.command == "HEAD" else body)
         return True
 
     def handle(self):

@@ -8,6 +8,7 @@ import tarfile
 import pytest
 
 from dsec.errors import InvalidRequest
+from dsec.fsmount.composition import compose, read_fitted
 from dsec.fsmount.trees.model import WHITEOUT, Metadata, Special, find
 from dsec.fsmount.trees.stored import put_tree
 from dsec.spec import Stack
@@ -40,6 +41,7 @@ LAYERS = {
     "hard link to below": [member("third", hard_link="lib/libc")],
     "one of two links replaced": [member("usr/lib/libc", b"new")],
     "types replaced": ["lib/", "lib/x", member("tmp", b"file"), "usr/lib/libc/"],
+    "folders in the place of symlinks": ["lib/", "lib/x", "usr/", "usr/up/"],
     "listed twice": [member("tmp", b"file"), "tmp/", member("/f", b"1"), member("./f", b"2")],
 }
 
@@ -64,7 +66,8 @@ def umoci(layout, tag="latest"):
 def test_a_layer_has_the_effect_that_it_has_in_umoci(builder, tmp_path, name):
     blobs = Blobs()
     blobs.image(BASE, tar(*LAYERS[name]))
-    ours = builder.tree(builder.archive(blobs.archive()))
+    layers = builder.archive(blobs.archive()).layers
+    ours = read_fitted(builder.store, compose(builder.store, layers, False, {}).fitted, False)
     assert comparable(ours) == umoci(blobs.layout(tmp_path / "layout"))
 
 

@@ -4,6 +4,7 @@ import json
 import lzma
 import os
 import random
+import shutil
 import stat
 import subprocess
 import tarfile
@@ -12,10 +13,11 @@ from contextlib import suppress
 import pytest
 
 from dsec.config import Limits
-from dsec.errors import DSecError, InvalidRequest, LimitExceeded
+from dsec.errors import DSecError, InvalidRequest, LimitExceeded, StorageFailed
 from dsec.fsmount.trees.model import find
 from dsec.stacks import FromArchive, FromFolder
 from dsec.store import zstd
+from dsec.store.uploads import touch_upload, upload_key
 from tests.support.oci import Blobs, digest, member, tar
 from tests.support.trees import contents, list_folder, list_tree
 
@@ -197,3 +199,26 @@ def test_an_id_that_sandboxes_lack_becomes_nobody_with_a_warning(builder):
     assert done.warnings == (
         "ids above 65535 became 65534 (nobody) for 1 of its files, such as 'f'",
     )
+
+
+def test_a_sparse_files_map_is_bounded(builder):
+    count = 1_100_000
+    headers = {"GNU.sparse.major": "1", "GNU.sparse.minor": "0", "GNU.sparse.realsize": "0"}
+    archive = tar(member("s", b"%d\n" % count + b"0\n0\n" * count, pax_headers=headers))
+    with pytest.raises(LimitExceeded, match="more than 4M of headers"):
+        builder.archive(archive)
+
+
+def test_an_upload_that_the_store_has_damaged_is_dropped_so_that_it_is_sent_again(builder):
+    upload = builder.upload(ROOT)
+    (builder.store.objects.root / upload_key(upload)).write_bytes(ROOT.replace(b"hello", b"jello"))
+    with pytest.raises(DSecError, match="damaged in the store; send it again"):
+        builder.run(FromArchive(upload=upload))
+    assert not touch_upload(builder.store.objects, upload)
+
+
+def test_a_build_stops_before_it_fills_the_nodes_disk(builder):
+    archive = gzip.compress(ROOT)
+    with pytest.raises(StorageFailed, match="too little room"):
+        builder.archive(archive, min_free_disk_bytes=shutil.disk_usage(builder.scratch).total)
+    assert builder.archive(archive, min_free_disk_bytes=1).layers

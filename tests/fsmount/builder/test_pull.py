@@ -42,10 +42,10 @@ def test_a_layer_that_images_share_is_downloaded_and_converted_once(builder, mon
     shared, _ = blobs.layers_of(blobs.image(BASE, tar("one"), tag="1"))
     blobs.image(tar("two"), BASE, tag="2")
     with mock_registry(blobs) as registry, mock_registry(blobs) as another:
-        first, second = (pull(builder, f"{registry.address}/a:{tag}") for tag in "12")
+        first, second = (pull(builder, f"{registry.address}/a{tag}:{tag}") for tag in "12")
         assert pull(builder, f"{another.address}/a:1") == first
     assert first.layers[0] == second.layers[1]
-    assert sum(request.path.endswith(shared) for request in registry.requests) == 1
+    assert [r.command for r in registry.requests if r.path.endswith(shared)] == ["GET", "HEAD"]
     assert len(converted) == 3
 
 
@@ -63,3 +63,14 @@ def test_a_registry_gets_no_layer_just_by_naming_it(builder):
         liar.blobs.image(tar("own"), diff_ids=[digest(BASE)])
         with pytest.raises(InvalidRequest, match="wrong digest"):
             pull(builder, f"{liar.address}/a")
+
+
+def test_a_repository_gets_no_layer_of_another_just_by_naming_it(builder):
+    with mock_registry() as registry:
+        (blob,) = registry.blobs.layers_of(registry.blobs.image(BASE))
+        pull(builder, f"{registry.address}/private")
+        registry.intercept = lambda request: (
+            request.path == f"/v2/own/blobs/{blob}" and request.answer(404)
+        )
+        with pytest.raises(NotFound):
+            pull(builder, f"{registry.address}/own")

@@ -105,3 +105,9 @@ def test_a_deep_image_is_folded_around_its_large_layers(store):
     assert len(folded) == MAX_IMAGE_LAYERS
     assert {layers[0], layers[17]} < set(folded)
     assert contents(read_stack(store, folded, False)) == contents(read_stack(store, layers, False))
+
+
+def test_a_chain_of_long_symlinks_is_not_followed_for_minutes():
+    image = folder({f"l{n}": link(f"l{n + 1}" + "/a" * 2000) for n in range(3)})
+    with pytest.raises(InvalidRequest, match="too long"):
+        relocate(folder({"l0": {"file": b""}}), merge([image]))
