@@ -193,7 +193,8 @@ class Plan:
         """Add the writable layer of `folder` to an index in `slot`, and contents in the next.
 
         Renamed folders are read from the mount at `merged`. What `globs` match has no content.
-        Past the limits, which span the plan, it fails with EFBIG and EMLINK. It changes folder.
+        Past the limits, which span the plan, it fails with EFBIG and EMLINK, and with E2BIG if
+        the entries' names and attributes are too long for their number. It changes folder.
         """
         numbers, text = (slot, most_bytes, most_entries), string_list((folder, *globs))
         self._add(_Op.COPY_OUT, "copy the changes", *numbers, path=upper, other=merged, text=text)

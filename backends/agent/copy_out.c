@@ -14,6 +14,9 @@
 #include "plan.h"
 
 enum { MAX_DEPTH = 256, BLOCK_BYTES = 4096, NO_RULE = -1, NO_CONTENT = -1, NO_CROSSING = 0x01 };
+// The node daemon holds each entry's path, symlink and attributes in memory, and hard links repeat
+// them at no cost to the sandbox. There is this much room for each entry that is allowed.
+enum { HELD_BYTES_PER_ENTRY = 256, SPARE_HELD_BYTES = 1 << 20 };
 
 struct copy {
     const struct step *step;
@@ -38,7 +41,7 @@ struct linked {
 };
 
 // These span the steps of one plan.
-static int64_t counted_bytes, counted_entries, contents_end;
+static int64_t counted_bytes, counted_entries, held_bytes, contents_end;
 static void *linked_files;
 
 // Matches the glob's names one by one. `**` stands for any number of them.
@@ -75,6 +78,13 @@ static int count_bytes(const struct copy *copy, int64_t size) {
     if (size > copy->step->b - counted_bytes)
         return errno = EFBIG, -1;
     counted_bytes += size;
+    return 0;
+}
+
+static int count_held(const struct copy *copy, int64_t size) {
+    held_bytes += size;
+    if ((held_bytes - SPARE_HELD_BYTES) / HELD_BYTES_PER_ENTRY > copy->step->c)
+        return errno = E2BIG, -1;
     return 0;
 }
 
@@ -131,7 +141,7 @@ static int put_xattrs(struct copy *copy, const char *name) {
         ssize_t size = lgetxattr(name, key, value, sizeof value);
         if (size < 0 && (errno == ENODATA || errno == EACCES))
             continue;
-        if (size < 0 || count_bytes(copy, size + strlen(key)) < 0)
+        if (size < 0 || count_held(copy, size + strlen(key)) < 0)
             return -1;
         put_text(&copy->index, key, strlen(key));
         put_text(&copy->index, value, size);
@@ -157,6 +167,8 @@ static int put_entry(struct copy *copy, const struct place *place, int folder, c
     if (length < 0 || (has_content && copy_content(copy, folder, name, status, &offset) < 0))
         return -1;
     const char *own_name = place->depth ? copy->names[place->depth - 1] : "";
+    if (count_held(copy, strlen(own_name) + length + place->depth * sizeof(void *)) < 0)
+        return -1;
     put_text(&copy->index, own_name, strlen(own_name));
     put_text(&copy->index, target, length);
     int64_t numbers[] = {place->depth,           place->rule,     place->renamed,

@@ -160,6 +160,11 @@ def _explained(error: OSError, spec: SnapshotSpec) -> DSecError:
             return LimitExceeded(
                 f"over {spec.most_files} files have changed (limits.snapshot_files); remove some"
             )
+        case errno.E2BIG:
+            return LimitExceeded(
+                "the changed files' names, symlinks and attributes are too long in all for "
+                f"{spec.most_files} files (limits.snapshot_files); remove some"
+            )
         case errno.ENAMETOOLONG:
             return LimitExceeded(f"a changed path has over {MAX_PATH_DEPTH} names; remove it")
         case errno.ETIME:

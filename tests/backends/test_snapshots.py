@@ -217,3 +217,17 @@ async def test_dsnap_outlasts_the_daemon_and_is_bounded(new_cluster):
         done = await own.run_shell("dsnap pack self three")
         assert done.exit_code == 1
         assert "at most 2" in done.stderr
+
+
+async def test_hard_links_cannot_fill_the_daemons_memory_with_one_long_symlink(new_cluster):
+    cluster = new_cluster(config="limits.snapshot_files = 2000")
+    script = """import os
+os.symlink("x" * 4000, "/0")
+for n in range(1, 1000):
+    os.link("/0", f"/{n}", follow_symlinks=False)"""
+    async with DSecClient(cluster.url) as client, await start(client) as sandbox:
+        assert (await sandbox.exec(["python3", "-Sc", script])).exit_code == 0
+        with pytest.raises(DSecError, match=r"names, symlinks and attributes.*snapshot_files"):
+            await sandbox.pack_diff("links")
+        await sh(sandbox, "rm /[1-9]??")
+        await sandbox.pack_diff("links")
