@@ -113,6 +113,9 @@ class Backend(Protocol):
     def lacks(self) -> list[str]:
         """What its sandboxes go without on this host, each as a sentence."""
 
+    async def fetch(self, name: str, surroundings: Surroundings) -> None:
+        """Bring its layers to the node, before `start`. Unlike that, it may be cancelled freely."""
+
     async def start(self, spec: SandboxSpec) -> Sandbox:
         """Make the sandbox and its folder. A failed step raises `OSError`, named by its purpose."""
 

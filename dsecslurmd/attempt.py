@@ -59,6 +59,8 @@ class Facilities:
 
 class Attempt(ABC):
     _dsnap: asyncio.Task[None] | None = None
+    _fetching: asyncio.Timeout | None = None
+    _is_stopped = False
 
     def __init__(self, node: Facilities, job: Job, start: Start) -> None:
         self.id = start.attempt
@@ -98,7 +100,7 @@ class Attempt(ABC):
         """For the commands that clients send."""
 
     @abstractmethod
-    def stop(self, grace_s: float, verdict: Verdict | None = None) -> None: ...
+    def _stop(self, grace_s: float, verdict: Verdict | None) -> None: ...
 
     @abstractmethod
     def signal(self, number: int) -> None: ...
@@ -114,6 +116,12 @@ class Attempt(ABC):
     async def _turn(self) -> bool:
         await self._decided.wait()
         return self._admitted
+
+    def stop(self, grace_s: float, verdict: Verdict | None = None) -> None:
+        self._is_stopped = True
+        if self._fetching and not self._fetching.expired():
+            self._fetching.reschedule(0)
+        self._stop(grace_s, verdict)
 
     def forget(self) -> None:
         self.forgotten.set()
@@ -211,8 +219,8 @@ class Attempt(ABC):
         await remove_sandbox(self._node.backend, str(self.id))
 
     async def _begin(self) -> Outcome:
-        if self.start.stack and self.start.stack.layers:
-            self._expect_within(_FETCH_PATIENCE_S)
+        if self.start.stack and self.start.stack.layers and not await self._fetch_layers():
+            return self._outcome(Verdict(State.CANCELLED))
         self.sandbox = await self._node.backend.start(
             SandboxSpec(
                 name=str(self.id),
@@ -226,6 +234,19 @@ class Attempt(ABC):
             await install_dsnap(self.sandbox.agent)
             self._serve_dsnap(self.sandbox)
         return await self._launch(self.sandbox)
+
+    async def _fetch_layers(self) -> bool:
+        """False if the attempt is stopped first."""
+        self._expect_within(_FETCH_PATIENCE_S)
+        try:
+            async with asyncio.timeout(0 if self._is_stopped else None) as self._fetching:
+                await self._node.backend.fetch(str(self.id), self.job.surroundings)
+        except TimeoutError:
+            if not self._is_stopped:
+                raise
+        finally:
+            self._fetching = None
+        return not self._is_stopped
 
     async def _recover(self, record: Record) -> Outcome:
         self.started_at, self._login = record.started_at, record.login

@@ -53,7 +53,7 @@ _NO_OUTPUT = KeptOutput()
 class BatchAttempt(Attempt):
     _stop_grace_s: float | None = None
 
-    def stop(self, grace_s: float, verdict: Verdict | None = None) -> None:
+    def _stop(self, grace_s: float, verdict: Verdict | None) -> None:
         """The script's end decides the verdict."""
         self._stop_grace_s = grace_s
         if self.sandbox and self.started_at and self._deadline:

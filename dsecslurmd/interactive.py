@@ -30,7 +30,7 @@ class InteractiveAttempt(Attempt):
         self._workdir = spec.workdir or job.workdir
         self._verdict: asyncio.Future[Verdict] = asyncio.get_running_loop().create_future()
 
-    def stop(self, grace_s: float, verdict: Verdict | None = None) -> None:
+    def _stop(self, grace_s: float, verdict: Verdict | None) -> None:
         """At once: there is no script to give a grace to."""
         if not self._verdict.done():
             self._verdict.set_result(verdict or Verdict(State.CANCELLED))

@@ -134,13 +134,12 @@ def _offer(capacity: Demand, config: NodeConfig, backend: Backend) -> link.Offer
 async def _wipe(home: Home, node_home: NodeHome) -> None:
     # First, so that the controller takes the attempts for lost, and not for never started.
     node_home.identity.unlink(missing_ok=True)
-    async with (
-        # No setting bears on removal, and a mistake in them must not stop it.
-        open_containers(home.path, node_home, NodeConfig()) as backend,
-        asyncio.TaskGroup() as removals,
-    ):
-        for name in os.listdir(node_home.sandboxes):
-            removals.create_task(_destroy(backend, node_home, name))
+    # No setting bears on removal, and a mistake in them must not stop it.
+    async with open_containers(home.path, node_home, NodeConfig()) as backend:
+        async with asyncio.TaskGroup() as removals:
+            for name in os.listdir(node_home.sandboxes):
+                removals.create_task(_destroy(backend, node_home, name))
+        await backend.stacker.cache.remove_unpacked()
 
 
 async def _destroy(backend: Backend, node_home: NodeHome, name: str) -> None:

@@ -87,6 +87,11 @@ class LayerCache:
                 case _:
                     await self._remove(found.path)
 
+    async def remove_unpacked(self) -> None:
+        """For a node that is down. Their owners and modes would defeat its user's `rm -rf`."""
+        if folders := [found.path for found in os.scandir(self.folder) if found.is_dir()]:
+            await self._remove(*folders)
+
     def close(self) -> None:
         self._closed = True
         self._fetching.cancel()

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Iterable
 from contextlib import asynccontextmanager, nullcontext
 from functools import lru_cache, partial
 from pathlib import Path
@@ -106,6 +106,22 @@ class Stacker:
             del self._compositions[next(iter(self._compositions))]
         return found
 
+    async def fetch(self, holder: str, stack: Stack, own_network: bool) -> None:
+        """Bring its layers into the cache. If this is cancelled, they still come for others."""
+        assert self._mounts
+        composition = await self.composition(stack, own_network)
+        self.cache.hold(holder, composition.mounted)
+        if self._mounts.names(composition):
+            return
+        try:
+            await _all(map(self.cache.path, composition.mounted))
+        except StorageFailed:
+            # A layer that was derived here has no name, so a sweep may have taken it.
+            if set(composition.mounted) <= set(stack.layers):
+                raise
+            await self.composition(stack, own_network, fresh=True)
+            await _all(map(self.cache.path, composition.mounted))
+
     @asynccontextmanager
     async def root(
         self, holder: str, stack: Stack, own_network: bool, no_older_than: float
@@ -117,14 +133,7 @@ class Stacker:
         self.cache.hold(holder, held)
         with mounts.starting(composition.mounted):
             if (names := mounts.names(composition)) is None:
-                try:
-                    await self._place(mounts, composition)
-                except StorageFailed:
-                    # A layer that was derived here has no name, so a sweep may have taken it.
-                    if set(composition.mounted) <= set(stack.layers):
-                        raise
-                    await self.composition(stack, own_network, fresh=True)
-                    await self._place(mounts, composition)
+                await self._place(mounts, composition)
                 names = mounts.names(composition)
             assert names
             self.cache.touch(composition.mounted)
@@ -135,11 +144,15 @@ class Stacker:
 
     async def _place(self, mounts: LayerMounts, composition: Composition) -> None:
         placing = [mounts.place_layer(layer, self.way) for layer in composition.mounted]
-        placing.append(mounts.place_platform(composition))
-        for result in await asyncio.gather(*placing, return_exceptions=True):
-            if result:
-                raise result
+        await _all([*placing, mounts.place_platform(composition)])
         await mounts.trim()
+
+
+async def _all(steps: Iterable[Awaitable[object]]) -> None:
+    """Side by side. The first error is raised once all have ended."""
+    for result in await asyncio.gather(*steps, return_exceptions=True):
+        if isinstance(result, BaseException):
+            raise result
 
 
 @lru_cache(maxsize=64)

@@ -133,6 +133,10 @@ class ContainerBackend:
         else:
             await self.stacker.probe(self._idmapped)
 
+    async def fetch(self, name: str, surroundings: Surroundings) -> None:
+        assert surroundings.stack
+        await self.stacker.fetch(name, surroundings.stack, surroundings.network == "none")
+
     async def start(self, spec: SandboxSpec) -> Container:
         launcher, seen = await self._live_launcher(), spec.surroundings
         folder = f"{self._folder}/{spec.name}"

@@ -38,7 +38,8 @@ def clear_node(home: Home, name: str) -> bool:
     """Remove what a stopped node has left. Return whether that took a wipe."""
     node = home.node(name)
     node.socket.unlink(missing_ok=True)
-    needed = sandbox_count(home, name) > 0 or node.cgroups.exists()
+    has_unpacked = any(path.is_dir() for path in node.layers.glob("*"))
+    needed = sandbox_count(home, name) > 0 or node.cgroups.exists() or has_unpacked
     if needed:
         programs.wipe_node(home, name)
     return needed

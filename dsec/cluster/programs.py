@@ -69,7 +69,7 @@ def start_node(home: Home, name: str, flags: list[str]) -> Daemon:
 
 
 def wipe_node(home: Home, name: str) -> None:
-    """Kill a stopped node's sandboxes, and remove their files and the node's cgroups."""
+    """Kill a stopped node's sandboxes, and remove their files, its unpacked layers and cgroups."""
     command = _command("dsecslurmd", "--home", str(home.path), "--name", name, "--wipe")
     _run_once(command, f"removing the sandboxes of {name}")
 

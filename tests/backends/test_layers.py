@@ -45,6 +45,12 @@ def data_image(cluster, name, size_bytes=1 << 20):
     return import_image(cluster, name, tar(member("data", name.encode() + os.urandom(size_bytes))))
 
 
+def chunk_of_new_image(cluster, name):
+    before = set(cluster.home.store.glob("chunks/*/*"))
+    data_image(cluster, name)
+    return max(set(cluster.home.store.glob("chunks/*/*")) - before, key=os.path.getsize)
+
+
 async def holds_its_data(client, image):
     async with await start(client, image) as sandbox:
         return (await sandbox.read_file("/data")).startswith(image.encode())
@@ -220,7 +226,7 @@ async def test_the_cache_is_bounded_and_keeps_what_is_in_use_across_a_restart(ne
             await start(client, data_image(cluster, "huge", 3 << 20))
 
 
-async def test_a_damaged_copy_is_fetched_again_and_a_damaged_store_is_named(new_cluster):
+async def test_a_damaged_copy_is_fetched_again_and_a_damaged_store_is_named_and_mended(new_cluster):
     cluster = new_cluster(config="controller.max_requeues = 0")
     async with DSecClient(cluster.url) as client:
         assert await holds_its_data(client, data_image(cluster, "first"))
@@ -230,12 +236,43 @@ async def test_a_damaged_copy_is_fetched_again_and_a_damaged_store_is_named(new_
         cluster.up()
         assert await holds_its_data(client, "first")
 
-    before = set(cluster.home.store.glob("chunks/*/*"))
-    data_image(cluster, "second")
-    largest = max(set(cluster.home.store.glob("chunks/*/*")) - before, key=os.path.getsize)
+    largest = chunk_of_new_image(cluster, "second")
     largest.write_bytes(largest.read_bytes()[:-9] + b"different")
     task = cluster.finish("--image second --wrap true")
     assert task["state"] == "NODE_FAIL"
     assert "layer sha256:" in task["reason"]
     assert "damaged" in task["reason"]
     assert len(cached(cluster)) == 1
+
+    cluster.run("dimage import second.tar second")
+    async with DSecClient(cluster.url) as client:
+        assert await holds_its_data(client, "second")
+
+
+def test_a_task_that_is_cancelled_does_not_wait_for_its_layers(new_cluster):
+    cluster = new_cluster()
+    chunk = chunk_of_new_image(cluster, "slow")
+    chunk.unlink()
+    os.mkfifo(chunk)
+    job = cluster.submit("--image slow --wrap true")
+    # This opens once the node reads the chunk, and the node then waits for it to close.
+    with chunk.open("wb"):
+        cluster.run(f"dcancel {job}")
+        assert cluster.wait(job)[0]["state"] == "CANCELLED"
+
+
+def test_an_ordinary_user_can_remove_the_home_of_a_cluster_that_is_down(new_cluster, ordinary_user):
+    cluster = new_cluster(user=ordinary_user)
+    locked = tar(member("locked/", mode=0o500, uid=1000), "locked/file")
+    import_image(cluster, "locked", system_layer(), locked)
+    assert cluster.finish("--image locked --wrap true")["state"] == "COMPLETED"
+    cluster.down()
+    cluster.run(["rm", "-rf", cluster.home.path / "nodes"])
+
+
+async def test_an_images_user_can_write_to_a_workspace_that_is_open_to_all(node, on_node, name):
+    require(node, "subordinate ids")
+    import_image(node, name, system_layer(), User="app")
+    node.run("mkdir -p repo/src; echo old >repo/src/file; chmod -R a+rwX repo")
+    script = "echo new >>src/file; echo made >made; cat src/file made"
+    assert await sh_in(on_node, name, script, workspace=node.folder / "repo") == "old\nnew\nmade\n"
