@@ -114,6 +114,10 @@ class LayerCache:
             if name := self._ready.get(layer):
                 self._entries[name] = self._entries.pop(name)
 
+    def doubt(self, layer: str) -> None:
+        """Its image is checked again before its next use."""
+        self._ready.pop(layer, None)
+
     async def path(self, layer: str) -> str:
         """Of the image or the folder, fetched if need be. The caller holds the layer."""
         if layer not in self._ready:

@@ -13,6 +13,7 @@ from itertools import count, islice
 from pathlib import Path
 from typing import Literal
 
+from dsec.errors import StorageFailed
 from dsec.fsmount.cache import LayerCache
 from dsec.fsmount.composition import Composition
 from dsec.fsmount.erofs.writer import lay_out
@@ -107,9 +108,11 @@ class LayerMounts:
         path, name = await self._cache.path(layer), self._new_name()
         try:
             await self._run(self._mounting(path, name, way))
-        except OSError:
+        except OSError as error:
+            # Every layer is DSec's own writing, so the fault is the node's.
+            self._cache.doubt(layer)
             await self._take_away([name])
-            raise
+            raise StorageFailed(f"can't mount layer {layer}: {error.strerror}") from None
         self._layers[layer] = name
 
     def _mounting(self, path: str, name: str, way: Way) -> Plan:

@@ -249,6 +249,21 @@ async def test_a_damaged_copy_is_fetched_again_and_a_damaged_store_is_named_and_
         assert await holds_its_data(client, "second")
 
 
+def test_a_layer_that_cant_be_mounted_is_the_nodes_failure_and_is_fetched_again(new_cluster):
+    cluster = new_cluster(config="node.mounted_layers = 1")
+    if "layers-unpacked" in cluster.call(api.NODES, api.Nothing())[0].features:
+        pytest.skip("this node can't mount EROFS")
+    cluster.write("first/opt/file", "first")
+    cluster.write("second/opt/file", "second")
+    for toolkit in ("first", "second"):
+        cluster.run(f"drun --toolkit {toolkit} true")
+        wait_until(lambda: not os.listdir(cluster.home.node("node1").sandboxes))
+    for path in cached(cluster):
+        path.unlink()
+    task = cluster.finish("--toolkit first --wrap 'cat /opt/file'")
+    assert (task["state"], task["stdout"]) == ("COMPLETED", "first")
+
+
 def test_a_task_that_is_cancelled_does_not_wait_for_its_layers(new_cluster):
     cluster = new_cluster()
     chunk = chunk_of_new_image(cluster, "slow")
