@@ -25,6 +25,7 @@ from libdsec.submission import paths
 from libdsec.transport.blocking import Connection
 
 _REGISTRY_PREFIX = "docker://"
+_SKOPEO_TRANSPORTS = ("oci", "oci-archive", "docker-archive")
 
 
 @group("dimage")
@@ -158,7 +159,7 @@ def _upload_archive(connection: Connection, source: str, bar: ByteBar) -> str:
             raise InvalidRequest(f"{source} is not an OCI layout; `dimage pack` takes any folder")
         return upload_folder(connection, paths.host_folder(source), bar.report, _warn)
     if source != "-" and not os.path.exists(source):
-        raise InvalidRequest(f"there is no file {source}; for a registry, write docker://{source}")
+        raise InvalidRequest(f"there is no file {source}{_hint_for_missing(source)}")
     with ExitStack() as stack:
         file: IO[bytes] = (
             sys.stdin.buffer if source == "-" else stack.enter_context(open(source, "rb"))
@@ -171,6 +172,17 @@ def _upload_archive(connection: Connection, source: str, bar: ByteBar) -> str:
             piped, file = file, stack.enter_context(tempfile.TemporaryFile(dir=room))
             shutil.copyfileobj(piped, file)
         return upload_file(connection, source, file, bar.report)
+
+
+def _hint_for_missing(source: str) -> str:
+    before, _, after = source.partition(":")
+    if before in _SKOPEO_TRANSPORTS:
+        return f"; leave out {before}:, and choose an image with --tag"
+    if after and os.path.exists(before):
+        return f"; write {before} --tag {after}"
+    if source.startswith(("/", ".", "~")) or ".tar" in source or source.endswith(".tgz"):
+        return ""
+    return f"; for a registry, write {_REGISTRY_PREFIX}{source.rpartition('://')[2]}"
 
 
 def _build(connection: Connection, request: api.Import, verb: str, bar: ByteBar) -> list[str]:
@@ -192,7 +204,8 @@ def _print_result(
         print_json(names.with_all_dropped(image))
     else:
         size = f"{names.counted(image.layer_count, 'layer')}, {format_size(image.size_bytes)}"
-        click.echo(inert(f"{verb} {image.name}: {size}"))
+        place = {"toolkit": ", at /", "workspace": f", at {image.workdir}"}.get(image.kind, "")
+        click.echo(inert(f"{verb} {image.name}: {size}{place}"))
 
 
 def _warn(message: str) -> None:

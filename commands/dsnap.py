@@ -72,6 +72,8 @@ def pack(
         return
     size = format_size(snapshot.size_bytes)
     click.echo(inert(f"Packed {snapshot.name}: {size} of changes; use it with --{snapshot.kind}"))
+    if snapshot.kind == "workspace":
+        click.echo("It lacks the task's own workspace. To have both, give it as a --toolkit.")
     if snapshot.dropped.count:
         names.print_dropped(snapshot.dropped)
 

@@ -97,6 +97,8 @@ class RegistryConfig(Section, frozen=True):
     mirrors: dict[str, tuple[str, ...]] = {}
     # HOST or HOST:PORT of registries that may speak plain HTTP. Those on loopback always may.
     insecure: tuple[str, ...] = ()
+    # The only registries that are asked, or None for any.
+    allowed: tuple[str, ...] | None = None
 
 
 class Config(Section, frozen=True):

@@ -1,4 +1,5 @@
 // Starts a command: forks, runs its plan (join the cgroups, drop privileges), and executes it.
+#include <fcntl.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -34,6 +35,18 @@ static char **split(struct text list, size_t spare) {
     return strings;
 }
 
+// A file that is there but is "not found" needs an interpreter that is missing.
+static bool report_missing_interpreter(const char *path) {
+    char start[256] = "";
+    int file = strchr(path, '/') ? open(path, O_RDONLY | O_NONBLOCK) : -1;
+    if (file < 0 || read(file, start, sizeof start - 1) < 0)
+        return false;
+    char *name = strncmp(start, "#!", 2) ? NULL : strtok(start + 2, " \t\n");
+    dprintf(STDERR_FILENO, "%s: its interpreter %s%sis not in the sandbox\n", path,
+            name ? name : "", name ? " " : "");
+    return true;
+}
+
 static _Noreturn void execute(const struct command *command) {
     char **arguments = split(command->arguments, 1);
     environ = split(command->environment, 0);
@@ -41,10 +54,8 @@ static _Noreturn void execute(const struct command *command) {
     for (char **program = split(command->programs, 0); *program && errno == ENOENT; program++)
         execvp(arguments[0] = *program, arguments);
     int error = errno;
-    // As a shell reports it. A file that is there but is "not found" names a missing interpreter.
-    bool exists = error == ENOENT && strchr(arguments[0], '/') && access(arguments[0], F_OK) == 0;
-    dprintf(STDERR_FILENO, "%s: %s\n", arguments[0],
-            exists ? "its interpreter was not found" : strerror(error));
+    if (error != ENOENT || !report_missing_interpreter(arguments[0]))
+        dprintf(STDERR_FILENO, "%s: %s\n", arguments[0], strerror(error));
     _exit(error == ENOENT ? 127 : 126);
 }
 

@@ -33,6 +33,8 @@ async def resolve_all(
     async def one(text: str) -> FromRegistry:
         reference = parse_reference(text)
         registry = reference.registry
+        if (allowed := ctl.config.registry.allowed) is not None and registry not in allowed:
+            raise NotFound(f"this cluster imports none from {registry} (registry.allowed)")
         if failures[registry] >= _FAILURES_IN_A_ROW:
             raise NotFound(
                 f"{registry} fails for one image after another: {last_failure[registry]}"

@@ -129,7 +129,8 @@ async def _find_running(ctl: Controller, caller: Caller, request: SnapshotReques
         return _Target(job, attempt)
     if job and (attempt or job.tasks.waits(request.index)):
         raise Conflict(f"task {task} has not started yet, so there is nothing to pack")
-    raise SandboxEnded(f"task {task} has ended; to keep a batch task's files, use --snapshot NAME")
+    hint = "" if header.terms.interactive else "; to keep its files, submit it with --snapshot NAME"
+    raise SandboxEnded(f"task {task} has ended{hint}")
 
 
 async def _pack(ctl: Controller, attempt: Attempt, packing: Packing) -> Packed:

@@ -38,6 +38,8 @@ from dsec.units import format_size
 NAME_ANNOTATION = "io.containerd.image.name"
 TAG_ANNOTATION = "org.opencontainers.image.ref.name"
 
+_USUAL_TOP_FOLDERS = {b"bin", b"etc", b"opt", b"usr", b"workspace"}
+
 _Image = TypeVar("_Image")
 
 
@@ -79,6 +81,12 @@ def import_archive(shop: Workshop, source: FromArchive) -> Stack:
             raise InvalidRequest(f"the archive is a root folder, with no image {source.tag!r}")
         if not tree.children:
             raise InvalidRequest("the archive is empty")
+        if inner and len(tree.children) == 1 and not tree.children.keys() & _USUAL_TOP_FOLDERS:
+            name = os.fsdecode(next(iter(tree.children)))
+            shop.warnings.append(
+                f"all its files lie in /{name}; if that folder is meant as the root,"
+                " pack it with `tar -C FOLDER .`"
+            )
         return Stack(image="", layers=(put_counted(shop, tree, size_bytes / 2),))
 
 

@@ -87,12 +87,17 @@ class _Guarded:
         return data
 
 
-def read_tar(file: IO[bytes], shop: Workshop) -> Iterator[tuple[TreePath, Entry | HardLink]]:
-    """In the archive's order. Their contents can be read for as long as `file` is open."""
+def read_tar(
+    file: IO[bytes], shop: Workshop, *, needs_end: bool
+) -> Iterator[tuple[TreePath, Entry | HardLink]]:
+    """In the archive's order. Their contents can be read for as long as `file` is open.
+
+    Some tools write layers with no end mark. Elsewhere it is all that tells a tar is whole.
+    """
     size_bytes = held_bytes = 0
     strangers = []
     try:
-        for tar, member in _members(_Guarded(file.fileno())):
+        for tar, member in _members(_Guarded(file.fileno()), needs_end):
             size_bytes += member.size + -member.size % BLOCK_BYTES
             shop.check_size(size_bytes)
             held_bytes += len(member.name) + len(member.linkname)
@@ -112,7 +117,7 @@ def read_tar(file: IO[bytes], shop: Workshop) -> Iterator[tuple[TreePath, Entry 
         )
 
 
-def _members(source: _Guarded) -> Iterator[tuple[TarFile, TarInfo]]:
+def _members(source: _Guarded, needs_end: bool) -> Iterator[tuple[TarFile, TarInfo]]:
     if not source.size_bytes:
         return
     with source.reading_headers():
@@ -133,8 +138,11 @@ def _members(source: _Guarded) -> Iterator[tuple[TarFile, TarInfo]]:
             yield tar, member
     # tarfile takes a damaged header for the end.
     source.seek(tar.offset)
-    if source.read(BLOCKSIZE).strip(b"\0"):
+    end = source.read(BLOCKSIZE)
+    if end.strip(b"\0"):
         raise ValueError(f"there is no header at byte {tar.offset}")
+    if needs_end and not end:
+        raise ValueError(f"it is cut off at byte {tar.offset}, with no end mark")
 
 
 def _bytes(text: str) -> bytes:

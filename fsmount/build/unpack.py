@@ -36,7 +36,7 @@ class Unpacked:
         self._max_count = shop.limits.layer_files
         self._count = 0
         self._lower_names: dict[Entry, list[TreePath]] | None = None
-        for path, entry in read_tar(tar, shop):
+        for path, entry in read_tar(tar, shop, needs_end=below is None):
             self._count_one()
             if not path:
                 self._set_root(entry)

@@ -36,7 +36,7 @@ def test_a_failed_task_keeps_its_result(cluster):
 def test_a_missing_interpreter_is_named(cluster):
     task = cluster.finish("--image host", stdin="#!/no/such/python\n")
     assert (task["state"], task["exit_code"]) == ("FAILED", 127)
-    assert "its interpreter was not found" in task["stderr"]
+    assert "its interpreter /no/such/python is not in the sandbox" in task["stderr"]
 
 
 def test_one_file_gets_both_streams_in_the_order_written(cluster):

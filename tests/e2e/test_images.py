@@ -102,6 +102,7 @@ def test_a_name_is_listed_shown_and_removed(cluster, name):
     ("line", "message"),
     [
         ("dimage import gone.tar x", "there is no file gone.tar"),
+        ("dimage import oci:layout x", "leave out oci:"),
         ("dimage import . x", "not an OCI layout; `dimage pack`"),
         ("echo words >text; dimage import text x", "tar"),
         ("dimage import 'docker://' x", "is not an image reference"),
@@ -220,6 +221,12 @@ def test_a_short_name_comes_from_the_mirror(new_cluster, registry):
     task = new_cluster(config=config).finish(f"--image python:3.12 {PRINT_VERSION}")
     assert task["stdout"] == "mirrored\n"
     assert "/v2/library/python/manifests/3.12" in [r.path.split("?")[0] for r in registry.requests]
+
+
+def test_a_registry_that_is_not_allowed_is_never_asked(new_cluster, registry):
+    cluster = new_cluster(config="[registry]\nallowed = []")
+    assert "registry.allowed" in cluster.refused(f"dsub --image {registry.address}/a --wrap true")
+    assert not registry.requests
 
 
 async def test_dockers_login_is_used_and_never_stored(

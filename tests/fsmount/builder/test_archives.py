@@ -1,5 +1,6 @@
 import bz2
 import gzip
+import io
 import json
 import lzma
 import os
@@ -37,6 +38,22 @@ def test_a_root_imports_however_it_is_compressed(builder, pack):
     assert contents(builder.tree(builder.archive(halves))) == MOTD
     with pytest.raises(InvalidRequest, match="damaged"):
         builder.archive(pack(ROOT)[:-20] if pack is not bytes else ROOT[:2000])
+
+
+def test_a_root_that_is_cut_between_two_files_is_refused(builder):
+    whole = tar(member("a", b"a" * 512), member("b", b"b"))
+    with tarfile.open(fileobj=io.BytesIO(whole)) as archive:
+        cut = archive.getmember("b").offset
+    with pytest.raises(InvalidRequest, match="cut off"):
+        builder.archive(whole[:cut])
+
+
+def test_a_root_with_its_own_folder_around_it_gets_a_warning(builder):
+    def warnings(*members):
+        return builder.run(FromArchive(upload=builder.upload(tar(*members)))).warnings
+
+    assert "all its files lie in /rootfs" in warnings("rootfs/", "rootfs/bin/")[0]
+    assert not warnings("usr/", "usr/bin/")
 
 
 def test_what_gnu_tar_packs_keeps_all_its_metadata(builder, tmp_path):
