@@ -1,7 +1,9 @@
 """The node's own part of the cgroup tree, on v2 or v1. It makes cgroups only below its own."""
 
+import errno
 import logging
 import os
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,6 +17,7 @@ V1_CONTROLLERS = ("cpu", "cpuacct", "memory", "pids")
 SHARED = "shared"
 # Beside it, the launcher and the agents: outside each sandbox's limit, and within the node's.
 AGENTS = "agents"
+_DYING_S = 5
 
 log = logging.getLogger(__name__)
 
@@ -98,14 +101,26 @@ def noted_tops(ledger: Path) -> list[Path]:
 
 def release_trees(ledger: Path) -> None:
     """Remove the node's cgroups. Call it once no sandbox and no launcher is left."""
+    deadline = time.monotonic() + _DYING_S
     for top in noted_tops(ledger):
         if own_cgroups().get("") == top / "daemon":
             _leave_v2(top)
         for folder, _, _ in os.walk(top, topdown=False):
-            with suppress(OSError):  # Busy with a dying process: the ledger stays, for next time.
-                os.rmdir(folder)
+            with suppress(OSError):  # The ledger stays, for next time.
+                _remove(folder, deadline if Path(folder).is_relative_to(top / "sandboxes") else 0)
     if not any(top.exists() for top in noted_tops(ledger)):
         ledger.unlink(missing_ok=True)
+
+
+def _remove(folder: str, deadline: float) -> None:
+    """An agent closes its socket before its mounts go, which takes a while on a busy disk."""
+    while True:
+        try:
+            return os.rmdir(folder)
+        except OSError as error:
+            if error.errno != errno.EBUSY or time.monotonic() > deadline:
+                raise
+        time.sleep(0.01)
 
 
 def _leave_v2(top: Path) -> None:

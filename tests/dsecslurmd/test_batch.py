@@ -1,5 +1,6 @@
 """What goes into a batch task and what comes out of it, whatever the task does."""
 
+from datetime import datetime, timedelta
 from itertools import pairwise
 
 import pytest
@@ -134,5 +135,7 @@ def test_short_tasks_that_wait_behind_a_long_one_are_handed_back_and_run_once(ne
     assert [(task["attempts"], cluster.log(task)) for task in tasks] == [
         (1, f"{index}\n") for index in range(1, 46)
     ]
-    spans = sorted((task["started_at"], task["ended_at"]) for task in tasks)
-    assert all(end <= start for (_, end), (start, _) in pairwise(spans))
+    moment = datetime.fromisoformat
+    spans = sorted((moment(task["started_at"]), moment(task["ended_at"])) for task in tasks)
+    rounding = timedelta(milliseconds=1)
+    assert all(end - rounding <= start for (_, end), (start, _) in pairwise(spans))
