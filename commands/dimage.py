@@ -25,6 +25,7 @@ from libdsec.submission import paths
 from libdsec.transport.blocking import Connection
 
 _REGISTRY_PREFIX = "docker://"
+_SKOPEO_TRANSPORTS = ("oci", "oci-archive", "docker-archive")
 
 
 @group("dimage")
@@ -71,8 +72,8 @@ def import_(source: str, name: str, tag: str, as_json: bool) -> None:
             else:
                 upload = _upload_archive(connection, source, bar)
                 request = api.Import(name=name, source=FromArchive(upload=upload, tag=tag))
-            _build(connection, request, "Importing", bar)
-        _print_result(connection, "Imported", name, as_json)
+            warnings = _build(connection, request, "Importing", bar)
+        _print_result(connection, "Imported", name, warnings, as_json)
 
 
 @main.command()
@@ -94,8 +95,8 @@ def pack(folder: str, name: str, at: str, as_json: bool) -> None:
             source = FromFolder(
                 upload=upload_folder(connection, None, folder, bar.report, _warn), at=at
             )
-            _build(connection, api.Import(name=name, source=source), "Packing", bar)
-        _print_result(connection, "Packed", name, as_json)
+            warnings = _build(connection, api.Import(name=name, source=source), "Packing", bar)
+        _print_result(connection, "Packed", name, warnings, as_json)
 
 
 @main.command("list")
@@ -160,7 +161,7 @@ def _upload_archive(connection: Connection, source: str, bar: ByteBar) -> str:
             raise InvalidRequest(f"{source} is not an OCI layout; `dimage pack` takes any folder")
         return upload_folder(connection, None, paths.host_folder(source), bar.report, _warn)
     if source != "-" and not os.path.exists(source):
-        raise InvalidRequest(f"there is no file {source}; for a registry, write docker://{source}")
+        raise InvalidRequest(f"there is no file {source}{_hint_for_missing(source)}")
     with ExitStack() as stack:
         file: IO[bytes] = (
             sys.stdin.buffer if source == "-" else stack.enter_context(open(source, "rb"))
@@ -175,22 +176,38 @@ def _upload_archive(connection: Connection, source: str, bar: ByteBar) -> str:
         return upload_file(connection, None, source, file, bar.report)
 
 
-def _build(connection: Connection, request: api.Import, verb: str, bar: ByteBar) -> None:
+def _hint_for_missing(source: str) -> str:
+    before, _, after = source.partition(":")
+    if before in _SKOPEO_TRANSPORTS:
+        return f"; leave out {before}:, and choose an image with --tag"
+    if after and os.path.exists(before):
+        return f"; write {before} --tag {after}"
+    if source.startswith(("/", ".", "~")) or ".tar" in source or source.endswith(".tgz"):
+        return ""
+    return f"; for a registry, write {_REGISTRY_PREFIX}{source.rpartition('://')[2]}"
+
+
+def _build(connection: Connection, request: api.Import, verb: str, bar: ByteBar) -> list[str]:
     build = connection.call(api.IMPORT, request)
     try:
-        wait_for_build(connection, build, verb, bar)
+        return wait_for_build(connection, build, verb, bar)
     except KeyboardInterrupt:
         complain("dimage", f"the cluster goes on, and will name it {request.name}")
         raise
 
 
-def _print_result(connection: Connection, verb: str, name: str, as_json: bool) -> None:
+def _print_result(
+    connection: Connection, verb: str, name: str, warnings: list[str], as_json: bool
+) -> None:
+    for warning in warnings:
+        _warn(warning)
     image = connection.call(api.IMAGE, api.ImageRef(name=name))
     if as_json:
         print_json(names.with_all_dropped(image))
     else:
         size = f"{names.counted(image.layer_count, 'layer')}, {format_size(image.size_bytes)}"
-        click.echo(inert(f"{verb} {image.name}: {size}"))
+        place = {"toolkit": ", at /", "workspace": f", at {image.workdir}"}.get(image.kind, "")
+        click.echo(inert(f"{verb} {image.name}: {size}{place}"))
 
 
 def _warn(message: str) -> None:

@@ -55,7 +55,7 @@ class BatchAttempt(Attempt):
     _stop_grace_s: float | None = None
     _has_exited = False
 
-    def stop(self, grace_s: float, verdict: Verdict | None = None) -> None:
+    def _stop(self, grace_s: float, verdict: Verdict | None) -> None:
         """The script's end decides the verdict."""
         self._stop_grace_s = grace_s
         if self.sandbox and self.started_at and self._deadline:

@@ -87,6 +87,11 @@ class LayerCache:
                 case _:
                     await self._remove(found.path)
 
+    async def remove_unpacked(self) -> None:
+        """For a node that is down. Their owners and modes would defeat its user's `rm -rf`."""
+        if folders := [found.path for found in os.scandir(self.folder) if found.is_dir()]:
+            await self._remove(*folders)
+
     def close(self) -> None:
         self._closed = True
         self._fetching.cancel()
@@ -108,6 +113,10 @@ class LayerCache:
         for layer in layers:
             if name := self._ready.get(layer):
                 self._entries[name] = self._entries.pop(name)
+
+    def doubt(self, layer: str) -> None:
+        """Its image is checked again before its next use."""
+        self._ready.pop(layer, None)
 
     async def path(self, layer: str) -> str:
         """Of the image or the folder, fetched if need be. The caller holds the layer."""

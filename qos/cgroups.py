@@ -8,8 +8,10 @@ sandboxes/              the node's limit on memory; against the host it has an o
         ending/         best-effort processes that are being killed
 """
 
+import errno
 import logging
 import os
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,6 +28,7 @@ SHARED = "shared"
 SHARED_GROUPS = (f"{BEST_EFFORT}/{SHARED}", f"{SENSITIVE}/{SHARED}")
 # Every parent of sandboxes' own cgroups, each after its own parent.
 GROUPS = (BEST_EFFORT, SENSITIVE, *SHARED_GROUPS)
+_DYING_S = 5
 
 log = logging.getLogger(__name__)
 
@@ -155,14 +158,26 @@ def parents_in_use(ledger: Path) -> list[str]:
 
 def release_trees(ledger: Path) -> None:
     """Remove the node's cgroups. Call it once no sandbox and no launcher is left."""
+    deadline = time.monotonic() + _DYING_S
     for top in noted_tops(ledger):
         if own_cgroups().get("") == top / "daemon":
             _leave_v2(top)
         for folder, _, _ in os.walk(top, topdown=False):
-            with suppress(OSError):  # Busy with a dying process: the ledger stays, for next time.
-                os.rmdir(folder)
+            with suppress(OSError):  # The ledger stays, for next time.
+                _remove(folder, deadline if Path(folder).is_relative_to(top / "sandboxes") else 0)
     if not any(top.exists() for top in noted_tops(ledger)):
         ledger.unlink(missing_ok=True)
+
+
+def _remove(folder: str, deadline: float) -> None:
+    """An agent closes its socket before its mounts go, which takes a while on a busy disk."""
+    while True:
+        try:
+            return os.rmdir(folder)
+        except OSError as error:
+            if error.errno != errno.EBUSY or time.monotonic() > deadline:
+                raise
+        time.sleep(0.01)
 
 
 def _leave_v2(top: Path) -> None:

@@ -38,7 +38,8 @@ from dsec.spec import InteractiveSpec, JobSpec
 from dsec.stacks import SNAPSHOT_PREFIX, Packed, Packing
 from dsec.states import State
 
-_MAX_EXCLUDES = 1000
+# Each is matched against every changed file, while the sandbox rests.
+_MAX_EXCLUDES = 256
 # Of one sandbox's own requests.
 _ASKS_AT_ONCE = 8
 
@@ -128,7 +129,8 @@ async def _find_running(ctl: Controller, caller: Caller, request: SnapshotReques
         return _Target(job, attempt)
     if job and (attempt or job.tasks.waits(request.index)):
         raise Conflict(f"task {task} has not started yet, so there is nothing to pack")
-    raise SandboxEnded(f"task {task} has ended; to keep a batch task's files, use --snapshot NAME")
+    hint = "" if header.terms.interactive else "; to keep its files, submit it with --snapshot NAME"
+    raise SandboxEnded(f"task {task} has ended{hint}")
 
 
 async def _pack(ctl: Controller, attempt: Attempt, packing: Packing) -> Packed:

@@ -102,6 +102,7 @@ def test_a_name_is_listed_shown_and_removed(cluster, name):
     ("line", "message"),
     [
         ("dimage import gone.tar x", "there is no file gone.tar"),
+        ("dimage import oci:layout x", "leave out oci:"),
         ("dimage import . x", "not an OCI layout; `dimage pack`"),
         ("echo words >text; dimage import text x", "tar"),
         ("dimage import 'docker://' x", "is not an image reference"),
@@ -222,6 +223,12 @@ def test_a_short_name_comes_from_the_mirror(new_cluster, registry):
     assert "/v2/library/python/manifests/3.12" in [r.path.split("?")[0] for r in registry.requests]
 
 
+def test_a_registry_that_is_not_allowed_is_never_asked(new_cluster, registry):
+    cluster = new_cluster(config="[registry]\nallowed = []")
+    assert "registry.allowed" in cluster.refused(f"dsub --image {registry.address}/a --wrap true")
+    assert not registry.requests
+
+
 async def test_dockers_login_is_used_and_never_stored(
     cluster,
     client,  # noqa: F811
@@ -277,3 +284,18 @@ async def test_one_callers_bad_stack_fails_no_other(cluster, client):  # noqa: F
     for error, words in zip(bad, ["./gone", "no-such-name", "must be a list"], strict=True):
         assert isinstance(error, DSecError)
         assert words in str(error)
+
+
+def test_an_imports_warnings_are_shown_each_time(cluster, name):
+    cluster.write("root.tar", tar(member(name, uid=10**6)))
+    for _ in range(2):
+        warned = cluster.run(f"dimage import root.tar {name}").stderr
+        assert warned.startswith("dimage: warning: ids above 65535 became 65534")
+
+
+def test_a_mistyped_name_gets_the_nearest_one(cluster):
+    cluster.write("tools/opt/tool", "")
+    cluster.run("dimage pack tools _with-pytest")
+    for line in ("dsub --wrap : --image", "dsub --wrap : --toolkit", "dsnap show"):
+        assert "did you mean '_with-pytest'?" in cluster.refused(f"{line} _with-pytset")
+        assert "did you mean" not in cluster.refused(f"{line} _other")
