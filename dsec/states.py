@@ -23,6 +23,8 @@ class State(StrEnum):
 
 
 UNFINISHED = frozenset({State.PENDING, State.CONFIGURING, State.RUNNING, State.PAUSED})
+# The task has a sandbox that can be reached.
+STARTED = frozenset({State.RUNNING, State.PAUSED})
 # Only these say that the code failed, so only these may become a reward of zero.
 OWN_FAILURES = frozenset({State.FAILED, State.TIMEOUT, State.OUT_OF_MEMORY})
 PLATFORM_FAILURES = frozenset({State.BOOT_FAIL, State.NODE_FAIL, State.PREEMPTED})

@@ -8,12 +8,15 @@ from typing import NamedTuple, assert_never
 from msgspec import msgpack
 
 from dsec import link
+from dsec.config import Config
 from dsec.dsecctld.db.changes import Changes, TaskSnapshot, WaitingEnd, attempt_key
+from dsec.dsecctld.images.spaces import Space
 from dsec.dsecctld.jobs import LiveJob
 from dsec.dsecctld.peers import Outbox, Peer
 from dsec.indices import IndexSet
 from dsec.scheduler import decisions as decided
-from dsec.scheduler.model import Attempt
+from dsec.scheduler.model import Attempt, Purpose
+from dsec.scheduler.policy import Policy
 from dsec.states import State
 
 
@@ -29,7 +32,8 @@ class Ending(NamedTuple):
 class Batch:
     jobs: dict[int, LiveJob]
     peers: dict[str, Peer]
-    kill_wait_s: float
+    config: Config
+    policy: Policy
 
     changes: Changes = field(default_factory=Changes)
     orders: list[tuple[Outbox, link.Order, int]] = field(default_factory=list)
@@ -65,8 +69,12 @@ class Batch:
                 self.touched.add(attempt_id.job_id)
             case decided.Stop(attempt):
                 self._write_attempt(attempt)
-                stop = link.Stop(attempt=attempt.id, grace_s=self.kill_wait_s)
+                stop = link.Stop(attempt=attempt.id, grace_s=self._grace_s(attempt))
                 self.send(attempt.node.name, stop)
+            case decided.Pause(attempt):
+                self.send(attempt.node.name, link.Pause(attempt=attempt.id, cause="preempted"))
+            case decided.Resume(attempt):
+                self.send(attempt.node.name, link.Resume(attempt=attempt.id))
             case decided.Recall(node):
                 self.send(node, link.Recall())
             case decided.CancelWaiting(job_id, indices):
@@ -83,6 +91,11 @@ class Batch:
             case _:
                 assert_never(decision)
 
+    def _grace_s(self, attempt: Attempt) -> float:
+        if attempt.stopping is Purpose.PREEMPT:
+            return self.policy.qos_named(attempt.job.qos).grace_s
+        return self.config.controller.kill_wait_s
+
     def _place(self, attempt: Attempt) -> None:
         job = self.jobs[attempt.id.job_id]
         self._write_attempt(attempt)
@@ -90,7 +103,7 @@ class Batch:
             attempt=attempt.id,
             cpu_millis=attempt.needs.cpu_millis,
             memory_bytes=attempt.needs.memory_bytes,
-            time_limit_s=job.time_limit_s(attempt.id.task_index),
+            time_limit_s=attempt.time_limit_s,
             snapshot=job.header.terms.snapshot,
             allow_snapshot=job.header.terms.allows_snapshot(attempt.id.task_index),
         )
@@ -104,6 +117,8 @@ class Batch:
             "number": number,
             "node": attempt.node.name,
             "incarnation": attempt.incarnation,
+            "partition_name": self.jobs[job_id].partition_of(attempt, self.config),
+            "time_limit_s": attempt.time_limit_s,
             "stopping": attempt.stopping.value if attempt.stopping else None,
             "started_at": attempt.started_at if attempt.job.runs_once else None,
         }
@@ -115,8 +130,8 @@ class Batch:
         if final:
             self._count_ends(job, conclusion.state, outcome.exit_code, 1)
         if conclusion.state is State.COMPLETED and job.header.terms.snapshot and outcome.snapshot:
-            user, task = job.header.user, job.header.id_of(index)
-            snapshot = TaskSnapshot(conclusion.attempt, user, task, outcome.snapshot)
+            space, task = Space(job.header.project, job.header.user), job.header.id_of(index)
+            snapshot = TaskSnapshot(conclusion.attempt, space, task, outcome.snapshot)
             self.changes.snapshots.append(snapshot)
         self.changes.outcomes.append(
             {

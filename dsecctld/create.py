@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from dsec.api import MAX_CREATION_SANDBOXES, Created, Creation, ErrorReply
 from dsec.config import Config
 from dsec.dsecctld.controller import Controller
@@ -16,7 +18,12 @@ from dsec.dsecctld.images.pins import Pin
 from dsec.dsecctld.interactive import Common, VettedTask, add_job, terms_of, vet_task
 from dsec.dsecctld.jobs import LiveJob
 from dsec.dsecctld.keys import Key, find_taken, keys_of
-from dsec.dsecctld.room import check_queue_has_room, check_some_node_could, queue_refusal
+from dsec.dsecctld.room import (
+    check_could_run,
+    check_groups_could_run,
+    check_queue_has_room,
+    queue_refusal,
+)
 from dsec.errors import Conflict, DSecError, InvalidRequest, LimitExceeded, StorageFailed
 from dsec.scheduler.jobs import on_cancel
 from dsec.spec import InteractiveSpec
@@ -48,7 +55,10 @@ async def create(
     _check_shape(ctl, request)
     vet = partial(_vet, request.specs, _choose(ctl, caller.principal, request.specs), ctl.config)
     specs = _that_could_run(ctl, vet() if caller.is_brief else await asyncio.to_thread(vet))
-    stacks = dict.fromkeys(spec.names for spec in specs if isinstance(spec, VettedTask))
+    stacks: dict[str, dict[StackNames, None]] = {}
+    for spec in specs:
+        if isinstance(spec, VettedTask):
+            stacks.setdefault(spec.common.project, {})[spec.names] = None
     async with pinning(ctl, caller.principal.user, stacks, request.credentials) as pins:
         specs = [_pinned(spec, pins) for spec in specs]
         keys = keys_of(ctl.projects, caller.principal, request)
@@ -118,17 +128,11 @@ def _that_could_run(ctl: Controller, specs: list[_Verdict]) -> list[_Verdict]:
 
     def checked(task: VettedTask) -> _Verdict:
         size = task.variant
-        kind = task.common, size.cpu_millis, size.memory_bytes, size.time_limit_s
+        kind = task.common, size.cpu_millis, size.memory_bytes
         if kind not in refusals:
             refusals[kind] = None
             try:
-                check_some_node_could(ctl.cluster.nodes, terms_of(task.common, size).needs)
-                ctl.projects.check_fits(
-                    task.common.project,
-                    sandboxes=1,
-                    cpu_millis=size.cpu_millis,
-                    memory_bytes=size.memory_bytes,
-                )
+                check_could_run(ctl, task.common.project, terms_of(task.common, size), None)
             except DSecError as error:
                 refusals[kind] = error
         return refusals[kind] or task
@@ -136,10 +140,10 @@ def _that_could_run(ctl: Controller, specs: list[_Verdict]) -> list[_Verdict]:
     return [spec if isinstance(spec, DSecError) else checked(spec) for spec in specs]
 
 
-def _pinned(spec: _Verdict, pins: dict[StackNames, Pin | DSecError]) -> _Verdict:
+def _pinned(spec: _Verdict, pins: dict[str, dict[StackNames, Pin | DSecError]]) -> _Verdict:
     if isinstance(spec, DSecError):
         return spec
-    pin = pins[spec.names]
+    pin = pins[spec.common.project][spec.names]
     return spec._replace(pin=pin) if isinstance(pin, Pin) else pin
 
 
@@ -158,8 +162,7 @@ def _enqueue(
     for common in new:
         ctl.projects.choose(caller.principal, common.project)
     if request.together and new:
-        _check_together(request, answers, list(new))
-        check_queue_has_room(ctl, jobs=1, tasks=sum(len(job.tasks) for job in new.values()))
+        _check_together(ctl, request, answers, new)
     jobs = {
         common: add_job(
             ctl,
@@ -215,8 +218,12 @@ def _sort_out(
 
 
 def _check_together(
-    request: Creation, answers: list[Created | _NewTask], jobs: list[Common]
+    ctl: Controller,
+    request: Creation,
+    answers: list[Created | _NewTask],
+    new: dict[Common, _NewJob],
 ) -> None:
+    jobs = list(new)
     if len(jobs) > 1:
         name, *values = next(
             (name, one, other)
@@ -227,14 +234,19 @@ def _check_together(
             f"sandboxes that are created together are one job, with one {name}, but these have"
             f" {values[0]!r} and {values[1]!r}; create them apart"
         )
-    if (size := request.group_size) > 1:
-        new = Counter(place // size for place, answer in enumerate(answers) if not answer.existed)
-        for group, count in new.items():
-            if count < size:
-                raise Conflict(
-                    f"the keys of {size - count} of the {size} sandboxes in group {group} are"
-                    " taken, so it can't start whole; give that group new keys"
-                )
+    tasks, size = new[jobs[0]].tasks, request.group_size
+    check_queue_has_room(ctl, jobs=1, tasks=len(tasks))
+    if size == 1:
+        return
+    counts = Counter(place // size for place, answer in enumerate(answers) if not answer.existed)
+    for group, count in counts.items():
+        if count < size:
+            raise Conflict(
+                f"the keys of {size - count} of the {size} sandboxes in group {group} are taken,"
+                " so it can't start whole; give that group new keys"
+            )
+    terms = replace(terms_of(jobs[0], tasks[0].variant), group_size=size)
+    check_groups_could_run(ctl, jobs[0].project, terms, [task.variant for task in tasks])
 
 
 def _refused(error: DSecError) -> Created:

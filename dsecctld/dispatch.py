@@ -12,12 +12,13 @@ from msgspec.structs import replace
 from sqlalchemy import Connection, bindparam, select
 
 from dsec import link
-from dsec.config import Limits
+from dsec.config import Config, Limits
 from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.db.tables import definitions, interactive_specs, job_stacks, jobs, manifest_rows
 from dsec.dsecctld.images.pins import HOST_STACK, decode_pin
 from dsec.dsecctld.peers import Outbox
 from dsec.dsecctld.recent import Recent
+from dsec.dsecctld.standing import partition_on
 from dsec.spec import Account, InteractiveSpec, JobSpec, Stack
 from dsec.units import MIB
 
@@ -157,7 +158,9 @@ class _Frame:
         return orders
 
 
-async def dispatch(ctl: Controller, outbox: Outbox, socket: web.WebSocketResponse) -> None:
+async def dispatch(
+    ctl: Controller, node: str, outbox: Outbox, socket: web.WebSocketResponse
+) -> None:
     while True:
         await outbox.has_orders.wait()
         frame = _Frame(ctl, outbox)
@@ -167,7 +170,16 @@ async def dispatch(ctl: Controller, outbox: Outbox, socket: web.WebSocketRespons
         if orders is None:
             orders = await ctl.database.read_for_node(partial(frame.from_disk, ctl.config.limits))
         if orders:
-            await send(ctl, socket, orders)
+            await send(ctl, socket, [_for_node(order, node, ctl.config) for order in orders])
+
+
+def _for_node(order: link.Order, node: str, config: Config) -> link.Order:
+    """A task is told the one partition that it runs in."""
+    if not (isinstance(order, link.DefineJob) and len(order.spec.partitions) > 1):
+        return order
+    spec = order.spec
+    partition = partition_on(node, spec.partitions, spec.time_limit_s or 0, config)
+    return replace(order, spec=replace(spec, partitions=(partition,)))
 
 
 async def send(ctl: Controller, socket: web.WebSocketResponse, orders: list[link.Order]) -> None:

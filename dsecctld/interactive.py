@@ -56,6 +56,10 @@ def vet_task(given: InteractiveSpec, project: str, qos: str, config: Config) -> 
     check_labels(given.labels)
     constraints.check(given.constraint)
     partitions = standing.vet_partitions(given.partitions, config)
+    time_limit_s = standing.time_limit_or_default(given.time_limit_s, partitions, config)
+    standing.check_time_limit(time_limit_s, partitions, config)
+    # Or a longer task of the same job could take from this one the only partition that it fits.
+    partitions = standing.allowing(time_limit_s, partitions, config)
     common = Common(
         project,
         qos,
@@ -69,10 +73,9 @@ def vet_task(given: InteractiveSpec, project: str, qos: str, config: Config) -> 
         labels=label_texts(given.labels),
         cpu_millis=given.cpu_millis or round(defaults.cpus * 1000),
         memory_bytes=given.memory_bytes or defaults.memory_bytes,
-        time_limit_s=standing.time_limit_or_default(given.time_limit_s, partitions, config),
+        time_limit_s=time_limit_s,
         allow_snapshot=given.allow_snapshot,
     )
-    standing.check_time_limit(variant.time_limit_s, partitions, config)
     spec = replace(
         given,
         name=variant.name,
@@ -172,7 +175,7 @@ def add_job(
         )
         recent = Recent(definition, [t.spec for t in distinct], [pin.stack() for pin in pins])
         remember(ctl.recent, recent, sum(map(len, places)) + len(_encode(recent.stacks)))
-    job = ctl.jobs[header.id] = LiveJob.without_tasks(header, None)
+    job = ctl.jobs[header.id] = LiveJob.without_tasks(header, None, ctl.config)
     job.tasks.ready = IndexSet(range(len(new)))
     on_submitted(ctl.cluster, job.tasks)
     admit(ctl, job, dict(enumerate(pins)), indices)

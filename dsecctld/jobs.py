@@ -8,12 +8,14 @@ from typing import Self
 
 from msgspec import msgpack
 
+from dsec.config import Config
+from dsec.dsecctld import standing
 from dsec.dsecctld.db.changes import Changes
 from dsec.dsecctld.db.database import AnyRow
 from dsec.dsecctld.images.pins import Pin
 from dsec.ids import task_id
 from dsec.indices import IndexSet
-from dsec.scheduler.model import Job, Needs, PerTask
+from dsec.scheduler.model import Attempt, Job, Needs, PerTask
 from dsec.spec import Account, Dependencies, JobSpec, LatencyClass, Record
 from dsec.states import State
 
@@ -90,12 +92,27 @@ class Terms(Record, frozen=True, kw_only=True):
     def allows_snapshot(self, index: int) -> bool:
         return (self.variants[self.variant_of(index)] if self.variants else self).allow_snapshot
 
-    @property
-    def needs(self) -> Needs:
-        where = frozenset(self.nodelist), frozenset(self.exclude)
-        shared = self.interactive or self.oversubscribe
+    def longest_time_s(self, limits: "RowLimits | None") -> int:
+        """Of its tasks' time limits. Zero is none."""
+        own = limits.time_limit_s if limits else []
+        return standing.longest(own or [v.time_limit_s for v in self.variants or [self]])
+
+    def needs(self, limits: "RowLimits | None", config: Config) -> Needs:
+        partitions = standing.allowing(self.longest_time_s(limits), self.partitions, config)
         return _interned(
-            Needs(self.cpu_millis, self.memory_bytes, self.backend, *where, self.host_uid, shared)
+            Needs(
+                self.cpu_millis,
+                self.memory_bytes,
+                self.backend,
+                frozenset(self.nodelist),
+                frozenset(self.exclude),
+                self.host_uid,
+                shared=self.interactive or self.oversubscribe,
+                latency_sensitive=self.latency_class == "ls",
+                partition_nodes=standing.nodes_in(partitions, config),
+                constraint=self.constraint,
+                gres=tuple(sorted(self.gres.items())),
+            )
         )
 
 
@@ -118,7 +135,7 @@ def _interned(needs: Needs) -> Needs:
 
 @dataclass(slots=True, frozen=True)
 class Header:
-    """What never changes about a job."""
+    """What a job's row says. An update replaces it."""
 
     id: int
     user: str
@@ -182,7 +199,6 @@ class LiveJob:
 
     header: Header
     tasks: Job
-    task_time_limit_s: PerTask | None
     task_stack_number: PerTask | None
     # Counts only what has been committed.
     ended: Tally = field(default_factory=Counter)
@@ -191,7 +207,7 @@ class LiveJob:
     committed_sequence: int = 0
 
     @classmethod
-    def without_tasks(cls, header: Header, limits: RowLimits | None) -> Self:
+    def without_tasks(cls, header: Header, limits: RowLimits | None, config: Config) -> Self:
         def per_task(values: list[int]) -> PerTask | None:
             return PerTask(header.indices, values) if values else None
 
@@ -199,7 +215,20 @@ class LiveJob:
         variants = [terms.variants[place] for place in terms.task_variants]
         tasks = Job(
             id=header.id,
-            needs=terms.needs,
+            indices=header.indices,
+            is_array=terms.is_array,
+            user=header.user,
+            project=header.project,
+            name=header.name or "",
+            qos=terms.qos,
+            submitted_at=header.submitted_at,
+            begin_at=terms.begin_at or 0,
+            dependencies=terms.dependencies,
+            group_size=terms.group_size,
+            obstacle=standing.why_barred(terms.longest_time_s(limits), terms.partitions, config),
+            needs=terms.needs(limits, config),
+            time_limit_s=terms.time_limit_s,
+            task_time_limit_s=per_task(limits.time_limit_s or [v.time_limit_s for v in variants]),
             task_cpu_millis=per_task([variant.cpu_millis for variant in variants]),
             task_memory_bytes=per_task(limits.memory_bytes or [v.memory_bytes for v in variants]),
             nice=terms.nice,
@@ -209,14 +238,12 @@ class LiveJob:
             runs_once=terms.runs_once,
             interactive=terms.interactive,
         )
-        time_limits_s = limits.time_limit_s or [variant.time_limit_s for variant in variants]
         stack_numbers = limits.stack_numbers or [variant.stack_number for variant in variants]
-        return cls(header, tasks, per_task(time_limits_s), per_task(stack_numbers))
+        return cls(header, tasks, per_task(stack_numbers))
 
     def stack_number(self, index: int) -> int:
         return self.task_stack_number[index] if self.task_stack_number else 0
 
-    def time_limit_s(self, index: int) -> int:
-        if self.task_time_limit_s is None:
-            return self.header.terms.time_limit_s
-        return self.task_time_limit_s[index]
+    def partition_of(self, attempt: Attempt, config: Config) -> str:
+        partitions = self.header.terms.partitions
+        return standing.partition_on(attempt.node.name, partitions, attempt.time_limit_s, config)

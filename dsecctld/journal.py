@@ -6,6 +6,7 @@ tried again until it works. Meanwhile nothing is placed, and results stay on the
 
 import asyncio
 import logging
+import time
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
@@ -14,11 +15,11 @@ from msgspec import msgpack
 from sqlalchemy import Connection
 
 from dsec import link
-from dsec.config import ControllerConfig
+from dsec.config import Config
 from dsec.dsecctld.batch import Batch
 from dsec.dsecctld.db.changes import Changes, Values
 from dsec.dsecctld.db.database import Database
-from dsec.dsecctld.jobs import LiveJob
+from dsec.dsecctld.jobs import Header, LiveJob, RowLimits
 from dsec.dsecctld.peers import Peer
 from dsec.dsecctld.watchers import Watchers
 from dsec.errors import StorageFailed
@@ -26,11 +27,13 @@ from dsec.indices import IndexSet
 from dsec.scheduler.attempts import on_start_recorded
 from dsec.scheduler.cluster import Cluster
 from dsec.scheduler.decisions import Decision
-from dsec.scheduler.placement import place
+from dsec.scheduler.placement import next_due, place
 
 # How long a commit that nobody waits for gathers more. Well below what a half backlog lasts.
 _GATHER_S = 0.02
 _RETRY_S = 0.5
+# Passes are due by the wall clock, which may be set, or jump after the host has slept.
+_MAX_SLEEP_S = 60
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +42,7 @@ class Journal:
     def __init__(
         self,
         database: Database,
-        config: ControllerConfig,
+        config: Config,
         cluster: Cluster,
         jobs: dict[int, LiveJob],
         peers: dict[str, Peer],
@@ -50,11 +53,12 @@ class Journal:
         self._jobs = jobs
         self._peers = peers
         self._watchers = watchers
-        self._new_batch = partial(Batch, jobs, peers, config.kill_wait_s)
+        self._new_batch = partial(Batch, jobs, peers, config, cluster.policy)
         self._open = self._new_batch()
         self._closed: list[Batch] = []
         self._due = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
+        self._alarm: asyncio.TimerHandle | None = None
         # Why the last commit failed, until one works.
         self.failure = ""
 
@@ -75,6 +79,14 @@ class Journal:
         changes.specs += rows.specs
         changes.pins += rows.pins
         changes.keys += rows.keys
+        self.record()
+
+    def record_update(self, job: Header, spec: bytes, limits: RowLimits | None) -> None:
+        changes, terms = self._open.changes, msgpack.encode(job.terms)
+        changes.updated_jobs.append({"job": job.id, "name": job.name, "terms": terms})
+        changes.updated_definitions.append(
+            {"job": job.id, "spec": spec, "row_limits": limits and msgpack.encode(limits)}
+        )
         self.record()
 
     def record_node(self, name: str) -> None:
@@ -138,7 +150,7 @@ class Journal:
                 self._timer.cancel()
                 self._timer = None
             if not self.failure:
-                self.record(place(self._cluster))
+                self._pass()
             self._due.clear()
             if self._open:
                 self._closed.append(self._open)
@@ -146,6 +158,17 @@ class Journal:
             if not await self._commit_closed():
                 await asyncio.sleep(_RETRY_S)
                 self._due.set()
+
+    def _pass(self) -> None:
+        """Schedule, and arrange for the next pass that no event would bring."""
+        now = time.time()
+        self.record(place(self._cluster, now))
+        if self._alarm:
+            self._alarm.cancel()
+            self._alarm = None
+        if (due_at := next_due(self._cluster)) is not None:
+            delay_s = min(max(due_at - now, _GATHER_S), _MAX_SLEEP_S)
+            self._alarm = asyncio.get_running_loop().call_later(delay_s, self._due.set)
 
     async def _commit_closed(self) -> bool:
         try:

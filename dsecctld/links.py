@@ -17,7 +17,7 @@ from dsec.dsecctld.images import building, snapshots
 from dsec.dsecctld.peers import Outbox, Peer, ticket_key
 from dsec.dsecctld.tickets import tell_nodes
 from dsec.errors import StorageFailed
-from dsec.scheduler import attempts, nodes
+from dsec.scheduler import attempts, nodes, pauses
 from dsec.scheduler.decisions import Decision, Forget
 from dsec.states import State
 
@@ -106,7 +106,7 @@ async def _converse(ctl: Controller, socket: web.WebSocketResponse, hello: link.
     try:
         async with asyncio.TaskGroup() as group:
             sides = [
-                group.create_task(dispatch(ctl, outbox, socket)),
+                group.create_task(dispatch(ctl, name, outbox, socket)),
                 group.create_task(_listen(ctl, name, outbox, socket)),
             ]
             await outbox.closed.wait()
@@ -124,8 +124,9 @@ async def _converse(ctl: Controller, socket: web.WebSocketResponse, hello: link.
 
 def hang_up(peer: Peer) -> None:
     if peer.outbox:
-        peer.outbox.closed.set()
+        peer.outbox.close()
         peer.outbox = None
+        peer.connected.clear()
 
 
 def _join(ctl: Controller, hello: link.Hello, outbox: Outbox) -> None:
@@ -134,6 +135,7 @@ def _join(ctl: Controller, hello: link.Hello, outbox: Outbox) -> None:
     peer = ctl.peers.setdefault(name, Peer())
     hang_up(peer)
     peer.hello, peer.outbox, peer.silent_rounds = replace(hello, attempts=()), outbox, 0
+    peer.connected.set()
     peer.unix_url, peer.tcp_url = hello.unix_url, hello.tcp_url
     outbox.put(
         link.Welcome(
@@ -182,9 +184,15 @@ def _on_report(ctl: Controller, name: str, outbox: Outbox, report: link.Report) 
             attempt = ctl.cluster.current(name, report.attempt)
             if attempt and (attempt.needs.shared or attempt.start_unrecorded):
                 ctl.journal.record()  # The next may be placed, or a client waits for the commit.
+            elif ctl.cluster.targets:
+                ctl.journal.record(hurry=False)  # Another job may have waited for this start.
             if not decisions:
                 ctl.watchers.changed(report.attempt.job_id)
             return decisions
+        case link.Rest():
+            outbox.on_rest(report)
+            ctl.journal.record(hurry=False)
+            return pauses.on_rest(ctl.cluster, name, report)
         case link.Refused():
             return attempts.on_refused(ctl.cluster, name, report.attempt)
         case link.Heartbeat():

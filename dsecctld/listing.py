@@ -1,21 +1,28 @@
 """Lists the unfinished tasks from memory, for `dq`. Waiting tasks are folded into ranges."""
 
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from functools import partial
+from itertools import starmap
 
 from dsec.api import QueueEntry, TaskFilter
+from dsec.dependencies import format_dependencies
 from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.identity import Caller
 from dsec.dsecctld.jobs import LiveJob
 from dsec.dsecctld.selection import Selection
 from dsec.indices import IndexSet
+from dsec.scheduler.dependencies import remaining
 from dsec.scheduler.model import NO_TRIES, Attempt
-from dsec.scheduler.reasons import HELD, IMPORTING, RESOURCES, Reasons
+from dsec.scheduler.priority import Priorities
+from dsec.scheduler.reasons import RESOURCES, Reasons
 from dsec.states import State
 
 # The reason of a task that has ended, while the database can't take its result.
 NOT_COMMITTED = "DatabaseUnwritable"
+_PAUSES = {"idle": "Idle", "user": "PausedByUser", "preempted": "Preempted"}
 
 
 async def list_queue(ctl: Controller, caller: Caller, wanted: TaskFilter) -> list[QueueEntry]:
@@ -30,33 +37,36 @@ async def list_queue(ctl: Controller, caller: Caller, wanted: TaskFilter) -> lis
 def _entries(
     ctl: Controller, selection: Selection, uncommitted: dict[int, IndexSet]
 ) -> list[QueueEntry]:
-    reasons = Reasons(ctl.cluster)
+    now = time.time()
+    reasons, priorities = Reasons(ctl.cluster, now), Priorities(ctl.cluster, now)
     entries: list[QueueEntry] = []
-    for job, indices in sorted(selection.live_jobs(ctl), key=lambda found: found[0].tasks.rank):
-        entries += _of_job(job, indices, reasons)
+    found = sorted(selection.live_jobs(ctl), key=lambda each: priorities.order(each[0].tasks))
+    for job, indices in found:
+        entry = partial(_entry, ctl, job, priorities.parts(job.tasks).total, now)
+        entries += starmap(entry, _parts(job, indices, reasons))
         if job.header.id in uncommitted and (ended := uncommitted[job.header.id] & indices):
             entries += (
-                _entry(job, part, State.RUNNING, NOT_COMMITTED) for part in _alike(job, ended)
+                entry(part, State.RUNNING, NOT_COMMITTED, None) for part in _alike(job, ended)
             )
     return [entry for entry in entries if selection.allows(entry.state)]
 
 
-def _of_job(job: LiveJob, indices: IndexSet, reasons: Reasons) -> Iterator[QueueEntry]:
+def _parts(
+    job: LiveJob, indices: IndexSet, reasons: Reasons
+) -> Iterator[tuple[IndexSet, State, str, Attempt | None]]:
     tasks = job.tasks
     placed = [tasks.placed[index] for index in sorted(tasks.placed) if index in indices]
-    waiting = {HELD: tasks.held, IMPORTING: tasks.importing}
-    if tasks.ready:
-        waiting[reasons.of_ready(tasks)] = tasks.ready
+    waiting = reasons.of_job(tasks)
     if ahead := [attempt.id.task_index for attempt in placed if attempt.state is State.PENDING]:
         waiting[RESOURCES] = waiting.get(RESOURCES, IndexSet()) | IndexSet(ahead)
     for reason, found in waiting.items():
         if found and indices is not job.header.indices:
             found = found & indices
         if found:
-            yield from (_entry(job, part, State.PENDING, reason) for part in _alike(job, found))
+            yield from ((part, State.PENDING, reason, None) for part in _alike(job, found))
     for attempt in placed:
         if attempt.state is not State.PENDING:
-            yield _entry(job, IndexSet([attempt.id.task_index]), attempt.state, "", attempt)
+            yield IndexSet([attempt.id.task_index]), attempt.state, reason_of(attempt), attempt
 
 
 def _alike(job: LiveJob, indices: IndexSet) -> list[IndexSet]:
@@ -72,11 +82,18 @@ def _alike(job: LiveJob, indices: IndexSet) -> list[IndexSet]:
 
 
 def _entry(
-    job: LiveJob, indices: IndexSet, state: State, reason: str, attempt: Attempt | None = None
+    ctl: Controller,
+    job: LiveJob,
+    priority: int,
+    now: float,
+    indices: IndexSet,
+    state: State,
+    reason: str,
+    attempt: Attempt | None,
 ) -> QueueEntry:
     """Where the tasks differ, the entry shows the first."""
     header, terms, first = job.header, job.header.terms, indices.first
-    needs = job.tasks.needs_of(first)
+    needs, awaits = job.tasks.needs_of(first), state is State.PENDING and terms.dependencies.on
     return QueueEntry(
         job_id=header.id,
         indices=str(indices) if terms.is_array else None,
@@ -90,22 +107,34 @@ def _entry(
         attempts=attempt.id.number if attempt else job.tasks.tries.get(first, NO_TRIES).attempts,
         cpu_millis=needs.cpu_millis,
         memory_bytes=needs.memory_bytes,
-        time_limit_s=job.time_limit_s(first),
+        time_limit_s=attempt.time_limit_s if attempt else job.tasks.time_limit_of(first),
         nice=terms.nice,
         project=header.project,
         qos=terms.qos,
-        partition=",".join(terms.partitions),
+        partition=job.partition_of(attempt, ctl.config) if attempt else ",".join(terms.partitions),
         latency_class=terms.latency_class,
         constraint=terms.constraint,
         gres=terms.gres,
         begin_at=moment(terms.begin_at),
-        paused_s=0,
-        priority=0,
-        dependency="",
+        paused_s=_paused_s(attempt, now) if attempt else 0,
+        priority=priority,
+        dependency=format_dependencies(remaining(ctl.cluster, job.tasks)) if awaits else "",
         comment=terms.comment,
         submitted_at=datetime.fromtimestamp(header.submitted_at, UTC),
         started_at=moment(attempt.started_at) if attempt else None,
     )
+
+
+def reason_of(attempt: Attempt) -> str:
+    """Why a placed task does not run."""
+    if attempt.state is State.PAUSED:
+        return "Waking" if attempt.rest == "waking" else _PAUSES[attempt.pause_cause or "user"]
+    return RESOURCES if attempt.state is State.PENDING else ""
+
+
+def _paused_s(attempt: Attempt, now: float) -> float:
+    in_pause = attempt.state is State.PAUSED and 0 < attempt.paused_since < now
+    return attempt.paused_s + (now - attempt.paused_since if in_pause else 0)
 
 
 def moment(seconds: float | None) -> datetime | None:

@@ -22,7 +22,7 @@ from dsec.errors import NotFound
 from dsec.ids import AttemptId
 from dsec.link import KeptOutput
 from dsec.scheduler.model import NO_TRIES, Attempt
-from dsec.states import State
+from dsec.states import STARTED, State
 from dsec.store.folder import FolderStore
 from dsec.store.keys import collected_key, output_key
 from dsec.units import MIB
@@ -105,7 +105,7 @@ def _task_row(connection: Connection, task: TaskRef) -> AnyRow | None:
 def _running(ctl: Controller, query: OutputQuery) -> Attempt | None:
     job = ctl.cluster.jobs.get(query.job_id)
     attempt = job.placed.get(query.index) if job else None
-    if attempt and attempt.state is State.RUNNING and query.attempt in (0, attempt.id.number):
+    if attempt and attempt.state in STARTED and query.attempt in (0, attempt.id.number):
         return attempt
     return None
 

@@ -6,6 +6,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from dsec import link
+from dsec.ids import AttemptId
 
 
 class Outbox:
@@ -18,10 +19,28 @@ class Outbox:
         self.closed = asyncio.Event()
         # The jobs for which a `DefineJob` holds.
         self.defined: set[int] = set()
+        # The answers that requests wait for, by attempt and by whether it is to be paused.
+        self._rests: dict[tuple[AttemptId, bool], asyncio.Future[link.Rest | None]] = {}
 
     def put(self, order: link.Order, row_bytes: int = 0) -> None:
         self.orders.append((order, row_bytes))
         self.has_orders.set()
+
+    def expect_rest(self, attempt: AttemptId, *, paused: bool) -> asyncio.Future[link.Rest | None]:
+        """The answer to a user's `Pause` or `Resume`, or None if the connection ends first."""
+        return self._rests.setdefault((attempt, paused), asyncio.Future())
+
+    def on_rest(self, rest: link.Rest) -> None:
+        """One that the node sent by itself may cross the order, and does not always answer it."""
+        for paused in (True, False):
+            done = (rest.state == "paused") == paused and not (paused and rest.cause == "idle")
+            if (done or rest.error) and (answer := self._rests.pop((rest.attempt, paused), None)):
+                answer.set_result(rest)
+
+    def close(self) -> None:
+        self.closed.set()
+        while self._rests:
+            self._rests.popitem()[1].set_result(None)
 
 
 @dataclass(slots=True, kw_only=True)
@@ -33,6 +52,7 @@ class Peer:
     unix_url: str = ""
     tcp_url: str = ""
     outbox: Outbox | None = None
+    connected: asyncio.Event = field(default_factory=asyncio.Event)
     load: float = 0.0
     # Rounds of the watchdog since the node was last heard.
     silent_rounds: int = 0

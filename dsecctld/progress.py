@@ -1,5 +1,6 @@
 """How far a job has come: its description, its counts, and its results as they arrive."""
 
+import time
 from collections import Counter
 from datetime import UTC, datetime
 
@@ -24,6 +25,7 @@ from dsec.dsecctld.task_info import (
     variable_bytes,
 )
 from dsec.errors import StorageFailed
+from dsec.scheduler.priority import Priorities
 from dsec.spec import JobSpec
 from dsec.states import State
 
@@ -55,6 +57,8 @@ async def show_job(ctl: Controller, caller: Caller, request: JobRef) -> JobInfo:
     spec = replace(msgpack.decode(row.spec, type=JobSpec), env={})
     if not View.of(ctl.projects, caller.principal).enters(job):
         spec = replace(spec, script=b"", args=())
+    live = ctl.cluster.jobs.get(job.id)
+    priority = Priorities(ctl.cluster, time.time()).parts(live) if live else None
     return JobInfo(
         job_id=job.id,
         user=job.user,
@@ -65,6 +69,7 @@ async def show_job(ctl: Controller, caller: Caller, request: JobRef) -> JobInfo:
         states=(await _progress(ctl, job)).states,
         submitted_at=datetime.fromtimestamp(job.submitted_at, UTC),
         ended_at=moment(row.ended_at),
+        priority=priority,
     )
 
 

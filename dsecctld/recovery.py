@@ -3,20 +3,21 @@
 import secrets
 from collections import defaultdict
 from functools import cache
-from itertools import groupby
-from operator import itemgetter
 
 from msgspec import msgpack
-from sqlalchemy import ColumnElement, Connection, func, select
+from msgspec.structs import asdict
+from sqlalchemy import Connection, select
 
 from dsec.config import Config
 from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.db import tables
 from dsec.dsecctld.db.database import AnyRow, Database, highest_id_ever
-from dsec.dsecctld.db.tables import attempts, definitions, jobs, tasks
-from dsec.dsecctld.jobs import Header, LiveJob, RowLimits
+from dsec.dsecctld.db.tables import attempts, jobs, tasks
+from dsec.dsecctld.jobs import LiveJob
 from dsec.dsecctld.journal import Journal
 from dsec.dsecctld.peers import Peer
+from dsec.dsecctld.stored import indices_where, load_jobs, load_jobs_by_id, target_ids
+from dsec.dsecctld.usage import restore_usage
 from dsec.dsecctld.watchers import Watchers
 from dsec.home import Home
 from dsec.ids import AttemptId
@@ -25,13 +26,16 @@ from dsec.link import Offer
 from dsec.scheduler.cluster import Cluster
 from dsec.scheduler.jobs import on_submitted
 from dsec.scheduler.model import Attempt, Node, Purpose, Tries
+from dsec.scheduler.policy import Policy
 from dsec.states import State
 
 _UNFINISHED = jobs.c.ended_at.is_(None)
 
 
 def recover(connection: Connection, database: Database, home: Home, config: Config) -> Controller:
-    cluster = Cluster(config.controller.max_requeues)
+    policy = Policy(qos=config.qos, seed=secrets.randbits(32), **asdict(config.priority))
+    cluster = Cluster(config.controller.max_requeues, policy)
+    restore_usage(connection, cluster)
     peers = {}
     for row in connection.execute(tables.nodes.select()):
         offer = msgpack.decode(row.offer, type=Offer)
@@ -40,8 +44,10 @@ def recover(connection: Connection, database: Database, home: Home, config: Conf
         peers[row.name] = Peer(
             drain_reason=row.drain_reason or "", unix_url=row.unix_url, tcp_url=row.tcp_url
         )
-    live = load_jobs(connection, _UNFINISHED)
-    _restore_tasks(connection, cluster, live)
+    live = load_jobs(connection, _UNFINISHED, config)
+    targets = target_ids(job.tasks.dependencies for job in live.values())
+    ended = load_jobs_by_id(connection, targets - live.keys(), config)
+    _restore_tasks(connection, cluster, live, ended)
     identity = _next_epoch(connection)
     watchers = Watchers()
     return Controller(
@@ -55,29 +61,9 @@ def recover(connection: Connection, database: Database, home: Home, config: Conf
         jobs=live,
         last_job_id=highest_id_ever(connection, jobs),
         peers=peers,
-        journal=Journal(database, config.controller, cluster, live, peers, watchers),
+        journal=Journal(database, config, cluster, live, peers, watchers),
         watchers=watchers,
     )
-
-
-def load_jobs(connection: Connection, which: ColumnElement[bool]) -> dict[int, LiveJob]:
-    """Jobs with the tally of their ended tasks, and as yet no unfinished one."""
-    loaded = {}
-    query = select(jobs, definitions.c.row_limits).join(definitions).where(which)
-    for row in connection.execute(query.order_by(jobs.c.id)):
-        limits = msgpack.decode(row.row_limits, type=RowLimits) if row.row_limits else None
-        loaded[row.id] = LiveJob.without_tasks(Header.from_row(row), limits)
-    group = tasks.c.job_id, tasks.c.state, tasks.c.exit_code
-    for job_id, state, exit_code, task_count, sequence in connection.execute(
-        select(*group, func.count(), func.max(tasks.c.sequence))
-        .where(tasks.c.job_id.in_(select(jobs.c.id).where(which)))
-        .group_by(*group)
-    ):
-        job = loaded[job_id]
-        job.sequence = job.committed_sequence = max(job.sequence, sequence)
-        if state != State.PENDING:
-            job.ended[State(state), exit_code] = task_count
-    return loaded
 
 
 def _next_epoch(connection: Connection) -> AnyRow:
@@ -88,7 +74,9 @@ def _next_epoch(connection: Connection) -> AnyRow:
     return connection.execute(table.select()).one()
 
 
-def _restore_tasks(connection: Connection, cluster: Cluster, live: dict[int, LiveJob]) -> None:
+def _restore_tasks(
+    connection: Connection, cluster: Cluster, live: dict[int, LiveJob], ended: dict[int, LiveJob]
+) -> None:
     """What waits is what has neither ended nor an open attempt."""
     of_live_jobs = tasks.c.job_id.in_(select(jobs.c.id).where(_UNFINISHED))
     shared = cache(Tries)  # A million tasks that are retried have only a few different counts.
@@ -98,14 +86,7 @@ def _restore_tasks(connection: Connection, cluster: Cluster, live: dict[int, Liv
         )
     ):
         live[job_id].tasks.tries[index] = shared(tried, failures, losses)
-    ended = connection.execute(
-        select(tasks.c.job_id, tasks.c.task_index)
-        .where(of_live_jobs, tasks.c.state != State.PENDING)
-        .order_by(tasks.c.job_id)
-    )
-    taken = {
-        job_id: IndexSet(map(itemgetter(1), rows)) for job_id, rows in groupby(ended, itemgetter(0))
-    }
+    taken = indices_where(connection, of_live_jobs & (tasks.c.state != State.PENDING))
     open_rows = defaultdict(list)
     for row in connection.execute(attempts.select().where(attempts.c.ended_at.is_(None))):
         open_rows[row.job_id].append(row)
@@ -120,6 +101,7 @@ def _restore_tasks(connection: Connection, cluster: Cluster, live: dict[int, Liv
                 node=cluster.nodes[row.node],
                 incarnation=row.incarnation,
                 needs=job.needs_of(row.task_index),
+                time_limit_s=row.time_limit_s or 0,
                 held=row.task_index in held,
                 started_at=row.started_at,
                 stopping=Purpose(row.stopping) if row.stopping else None,
@@ -131,4 +113,5 @@ def _restore_tasks(connection: Connection, cluster: Cluster, live: dict[int, Liv
             job.ready -= IndexSet(attempt.id.task_index for attempt in placed)
         if held:
             job.ready, job.held = job.ready - held, job.ready & held
-        on_submitted(cluster, job, placed)
+        targets = [ended[i].tasks for i in target_ids([job.dependencies]) if i in ended]
+        on_submitted(cluster, job, placed, targets)

@@ -10,16 +10,18 @@ from sqlalchemy import Connection, bindparam, select
 
 from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.db.database import chunks
-from dsec.dsecctld.db.tables import jobs, tasks
+from dsec.dsecctld.db.tables import tasks
+from dsec.dsecctld.dependencies import find_targets
 from dsec.dsecctld.images.pins import Pin
 from dsec.dsecctld.images.waiting import admit, pin_again
 from dsec.dsecctld.jobs import Header, LiveJob, Tally
-from dsec.dsecctld.recovery import load_jobs
 from dsec.dsecctld.room import check_queue_has_room
 from dsec.dsecctld.selection import Selection
+from dsec.dsecctld.stored import load_jobs_by_id
 from dsec.errors import Conflict
 from dsec.indices import IndexSet
 from dsec.scheduler.jobs import on_revive
+from dsec.scheduler.model import Job
 from dsec.states import State
 
 _ENDED = select(
@@ -36,6 +38,8 @@ class Revival:
     attempts: dict[int, int] = field(default_factory=dict)
     ends: Tally = field(default_factory=Counter)
     pins: dict[int, Pin] = field(default_factory=dict)
+    # The jobs that it depends on.
+    targets: list[Job] = field(default_factory=list)
 
 
 def may_run_again(job: Header, selection: Selection) -> bool:
@@ -43,6 +47,11 @@ def may_run_again(job: Header, selection: Selection) -> bool:
     if job.terms.runs_once and selection.ids:
         kind = "is interactive" if job.terms.interactive else "is a foreground job"
         raise Conflict(f"job {job.id} {kind}, and such a task never runs again; start a new one")
+    # A manager must not run a member's script in that member's Unix account.
+    if job.terms.host_uid is not None and not selection.view.enters(job):
+        if selection.ids:
+            selection.view.check_enters(job)
+        return False
     return not job.terms.runs_once
 
 
@@ -66,18 +75,14 @@ async def find_ended(
                     revival.ends[State(state), exit_code] += 1
         return found
 
-    def load(connection: Connection) -> dict[int, LiveJob]:
-        loaded: dict[int, LiveJob] = {}
-        for ids in chunks(ended_jobs):
-            loaded |= load_jobs(connection, jobs.c.id.in_(ids))
-        return loaded
-
     found = await ctl.database.read(read)
     ended_jobs = [job_id for job_id in found if job_id not in ctl.jobs]
-    loaded = await ctl.database.read(load)
+    loaded = await ctl.database.read(lambda c: load_jobs_by_id(c, ended_jobs, ctl.config))
     task_count = sum(len(revival.attempts) for revival in found.values())
     check_queue_has_room(ctl, jobs=len(ended_jobs), tasks=task_count)
     revivals = [(loaded.get(job_id) or ctl.jobs[job_id], found[job_id]) for job_id in found]
+    for job, revival in revivals:
+        revival.targets = await find_targets(ctl, [job.tasks.dependencies])
     pins = await pin_again(ctl, [(job, revival.attempts) for job, revival in revivals])
     for job, _ in revivals:
         ctl.projects.check_may_run(job.header.user, job.header.project)
@@ -90,6 +95,6 @@ def revive(ctl: Controller, revivals: list[tuple[LiveJob, Revival]]) -> int:
     for job, revival in revivals:
         ctl.jobs[job.header.id] = job
         job.ended -= revival.ends
-        ctl.journal.record(on_revive(ctl.cluster, job.tasks, revival.attempts))
+        ctl.journal.record(on_revive(ctl.cluster, job.tasks, revival.attempts, revival.targets))
         admit(ctl, job, revival.pins, IndexSet(revival.attempts))
     return sum(len(revival.attempts) for _, revival in revivals)

@@ -16,6 +16,7 @@ from dsec.dsecctld.images.browse import list_images, remove, show_image
 from dsec.dsecctld.images.builds import read_built_file, show_build
 from dsec.dsecctld.images.gc import collect_garbage
 from dsec.dsecctld.images.imports import diff, export, import_image
+from dsec.dsecctld.images.sharing import share
 from dsec.dsecctld.images.snapshots import snapshot
 from dsec.dsecctld.images.uploads import show_upload, upload
 from dsec.dsecctld.links import serve_link
@@ -90,6 +91,7 @@ def build_app(ctl: Controller) -> web.Application:
     serve(api.IMAGES, list_images)
     serve(api.IMAGE, show_image)
     serve(api.REMOVE, once(remove, api.Nothing))
+    serve(api.SHARE, once(share, api.Nothing))
     serve(api.DIFF, once(diff, api.BuildInfo))
     serve(api.EXPORT, once(export, api.BuildInfo))
     serve(api.GC, collect_garbage, Scope.ADMIN)

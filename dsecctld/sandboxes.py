@@ -4,6 +4,7 @@ Both answers cost what they hold. Only tasks that have ended are read from the d
 """
 
 import asyncio
+import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cache, partial
@@ -16,6 +17,7 @@ from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.db.tables import attempts, tasks
 from dsec.dsecctld.identity import Caller
 from dsec.dsecctld.jobs import Header
+from dsec.dsecctld.listing import reason_of
 from dsec.dsecctld.selection import Selection, parse_cursor
 from dsec.dsecctld.task_info import REASON, TASK_ROWS
 from dsec.dsecctld.tickets import ticket_for
@@ -23,8 +25,8 @@ from dsec.errors import InvalidRequest, NotFound, StorageFailed
 from dsec.ids import task_id
 from dsec.indices import MAX_INDEX, IndexSet
 from dsec.scheduler.model import Job
-from dsec.scheduler.reasons import RESOURCES, Reasons
-from dsec.states import State
+from dsec.scheduler.reasons import Reasons
+from dsec.states import STARTED, State
 
 PAGE_SANDBOXES = 1000
 
@@ -74,7 +76,7 @@ async def wait_for_ready(ctl: Controller, caller: Caller, request: Readiness) ->
         )
         page = list(islice((task for job_id in asked for task in ready(job_id)), PAGE_SANDBOXES))
         infos = await _describe(ctl, caller, page)
-        if found := [info for info in infos if info.state is State.RUNNING or info.state.is_final]:
+        if found := [info for info in infos if info.state in STARTED or info.state.is_final]:
             return found
         if clock() >= deadline:
             return []
@@ -86,7 +88,7 @@ def _running_or_over(job: Job | None, indices: IndexSet) -> Iterator[int]:
     return (
         index
         for index in indices - job.waiting
-        if index not in job.placed or job.placed[index].state is State.RUNNING
+        if index not in job.placed or job.placed[index].state in STARTED
     )
 
 
@@ -123,7 +125,7 @@ def _from(found: Iterable[tuple[Header, IndexSet]], start: tuple[int, int]) -> I
 
 
 async def _describe(ctl: Controller, caller: Caller, page: list[Task]) -> list[SandboxInfo]:
-    reasons = cache(partial(Reasons, ctl.cluster))
+    reasons = cache(partial(Reasons, ctl.cluster, time.time()))
     live = [_live_info(ctl, caller, reasons, job, index) for job, index in page]
     over = [task for task, info in zip(page, live, strict=True) if info is None]
 
@@ -158,10 +160,10 @@ def _live_info(
     if job is None:
         return None
     if attempt := job.placed.get(index):
-        if attempt.state is State.RUNNING:
-            ticket = ticket_for(ctl, caller, attempt)
-            return _info(header, index, State.RUNNING, started=True, ticket=ticket)
-        return _info(header, index, attempt.state, RESOURCES if attempt.ahead else "")
+        started = attempt.state in STARTED
+        ticket = ticket_for(ctl, caller, attempt) if started else None
+        reason = reason_of(attempt)
+        return _info(header, index, attempt.state, reason, started=started, ticket=ticket)
     if job.waits(index):
         return _info(header, index, State.PENDING, reasons().of_waiting(job, index))
     return None

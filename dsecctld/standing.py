@@ -48,9 +48,34 @@ def allowing(time_limit_s: int, partitions: tuple[str, ...], config: Config) -> 
 
 def check_time_limit(time_limit_s: int, partitions: tuple[str, ...], config: Config) -> None:
     if not allowing(time_limit_s, partitions, config):
+        vet_partitions(partitions, config)
         name = max(partitions, key=lambda name: config.partitions[name].max_time_s)
         asked = format_duration(time_limit_s) if time_limit_s else "unlimited"
         raise InvalidRequest(
             f"the time limit is {asked}, and partition {name} allows"
             f" {format_duration(config.partitions[name].max_time_s)} at most"
         )
+
+
+def why_barred(time_limit_s: int, partitions: tuple[str, ...], config: Config) -> str:
+    """The reason for which such a task waits, or nothing if one of the partitions takes it."""
+    if allowing(time_limit_s, partitions, config):
+        return ""
+    return "PartitionTimeLimit" if config.partitions.keys() & partitions else "PartitionConfig"
+
+
+def nodes_in(partitions: tuple[str, ...], config: Config) -> frozenset[str] | None:
+    """None for all."""
+    sets = [config.partitions[name].node_names for name in partitions]
+    if len(sets) == 1:
+        return sets[0]
+    return None if None in sets else frozenset().union(*filter(None, sets))
+
+
+def partition_on(node: str, partitions: tuple[str, ...], time_limit_s: int, config: Config) -> str:
+    """The one in which a task on this node runs. After a change, it may be none of the job's."""
+    for name in (*allowing(time_limit_s, partitions, config), *config.partitions):
+        names = config.partitions[name].node_names
+        if names is None or node in names:
+            return name
+    return partitions[0]

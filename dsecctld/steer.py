@@ -1,4 +1,4 @@
-"""Cancels, stops, signals, holds, releases, requeues or retries the tasks that match a filter."""
+"""Cancels, stops, signals, holds, releases, requeues, retries, pauses or resumes tasks."""
 
 import asyncio
 from collections.abc import Collection
@@ -10,6 +10,7 @@ from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.idempotency import Receipt
 from dsec.dsecctld.identity import Caller
 from dsec.dsecctld.jobs import LiveJob
+from dsec.dsecctld.pause import set_paused
 from dsec.dsecctld.projects.view import View
 from dsec.dsecctld.revive import find_ended, may_run_again, revive
 from dsec.dsecctld.selection import Selection
@@ -17,7 +18,7 @@ from dsec.errors import InvalidRequest, PermissionDenied
 from dsec.indices import IndexSet
 from dsec.scheduler import jobs as events
 from dsec.scheduler.model import Attempt, Job
-from dsec.states import UNFINISHED, State
+from dsec.states import STARTED, UNFINISHED, State
 
 # Most scripts end at once on SIGTERM, and then the next `dq` should not show them.
 _STOP_WAIT_S = 2
@@ -25,7 +26,13 @@ _STOP_WAIT_S = 2
 
 async def steer(ctl: Controller, caller: Caller, request: Steering, receipt: Receipt) -> Steered:
     _check(View.of(ctl.projects, caller.principal), request)
-    selection = await Selection.of(ctl, caller.principal, request, own=request.action == "stop")
+    own = request.action in ("stop", "pause", "resume")
+    selection = await Selection.of(ctl, caller.principal, request, own=own)
+    if request.action in ("pause", "resume"):
+        started = _started(ctl, selection)
+        reply = Steered(task_count=await set_paused(ctl, started, paused=request.action == "pause"))
+        await ctl.journal.commit(receipt(reply))
+        return reply
     stopped: list[Attempt] = []
     revives = request.action in ("requeue", "retry")
     async with ctl.catalog.lock if revives else nullcontext(), ctl.ending:
@@ -81,6 +88,15 @@ def _live_targets(
     if request.action == "requeue":
         return [(job, indices) for job, indices in found if may_run_again(job.header, selection)]
     return found
+
+
+def _started(ctl: Controller, selection: Selection) -> list[Attempt]:
+    return [
+        attempt
+        for job, indices in selection.live_jobs(ctl)
+        for attempt in events.placed_among(job.tasks, indices)
+        if attempt.state in STARTED and selection.allows(attempt.state)
+    ]
 
 
 def _ends_to_revive(request: Steering) -> set[State]:

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 
 from msgspec import msgpack
 from msgspec.structs import replace
@@ -13,13 +14,16 @@ from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.db import tables
 from dsec.dsecctld.db.changes import Changes
 from dsec.dsecctld.db.database import chunks
+from dsec.dsecctld.dependencies import check_dependencies, find_targets
 from dsec.dsecctld.idempotency import Receipt
 from dsec.dsecctld.identity import Caller, Principal, check_still_valid
 from dsec.dsecctld.images.pinning import pinning
 from dsec.dsecctld.images.pins import Pin
+from dsec.dsecctld.images.snapshots import check_task_snapshots
+from dsec.dsecctld.images.spaces import Space
 from dsec.dsecctld.images.waiting import admit
 from dsec.dsecctld.jobs import Header, LiveJob
-from dsec.dsecctld.room import check_queue_has_room, check_some_node_could
+from dsec.dsecctld.room import check_could_run, check_queue_has_room
 from dsec.dsecctld.vetting import Vetted, vet
 from dsec.errors import DSecError, StorageFailed
 from dsec.indices import IndexSet
@@ -46,20 +50,21 @@ async def submit(
     submission = replace(submission, spec=replace(submission.spec, project=project, qos=qos))
     vetted = await asyncio.to_thread(vet, submission, caller.principal, ctl.config, ctl.home.path)
     task_count = len(vetted.indices)
-    needs = vetted.terms.needs._replace(memory_bytes=vetted.most_memory_bytes)
-    check_some_node_could(ctl.cluster.nodes, needs)
-    ctl.projects.check_fits(
-        project, sandboxes=1, cpu_millis=needs.cpu_millis, memory_bytes=needs.memory_bytes
-    )
+    check_could_run(ctl, project, vetted.terms, vetted.row_limits)
+    if dependencies := vetted.spec.dependencies.on:
+        await check_dependencies(ctl, caller.principal, vetted.spec.dependencies)
     check_queue_has_room(ctl, jobs=1, tasks=task_count)
     user, test_only = caller.principal.user, submission.test_only
+    if vetted.snapshots:
+        await check_task_snapshots(ctl, Space(project, user), vetted.snapshots)
     async with pinning(
-        ctl, user, vetted.stacks, submission.credentials, test_only=test_only
+        ctl, user, {project: vetted.stacks}, submission.credentials, test_only=test_only
     ) as found:
-        pins = _pins([found[names] for names in vetted.stacks])
+        pins = _pins([found[project][names] for names in vetted.stacks])
         if test_only:
             return Submitted(job_id=None, task_count=task_count)
-        return await _enqueue(ctl, caller, vetted, pins, submission.rows, receipt, also)
+        async with ctl.ending if dependencies else nullcontext():
+            return await _enqueue(ctl, caller, vetted, pins, submission.rows, receipt, also)
 
 
 def _pins(found: list[Pin | DSecError]) -> list[Pin]:
@@ -80,6 +85,7 @@ async def _enqueue(
     also: Also | None,
 ) -> Submitted:
     task_count = len(vetted.indices)
+    targets = await find_targets(ctl, [vetted.spec.dependencies])
     # Pinning may have taken long.
     check_queue_has_room(ctl, jobs=1, tasks=task_count)
     check_still_valid(ctl.tokens, caller)
@@ -102,7 +108,7 @@ async def _enqueue(
         Changes(receipts=receipt(reply)).write(connection)
         if also:
             also(connection, header.id)
-        return LiveJob.without_tasks(header, vetted.row_limits)
+        return LiveJob.without_tasks(header, vetted.row_limits, ctl.config)
 
     ctl.arriving.append(task_count)
     try:
@@ -118,7 +124,7 @@ async def _enqueue(
     else:
         job.tasks.ready = vetted.indices | IndexSet()
     ctl.jobs[job.header.id] = job
-    on_submitted(ctl.cluster, job.tasks)
+    on_submitted(ctl.cluster, job.tasks, ended=targets)
     admit(ctl, job, dict(enumerate(pins)), vetted.indices)
     ctl.journal.record()
     return Submitted(job_id=job.header.id, task_count=task_count)

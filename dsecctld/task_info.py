@@ -1,5 +1,6 @@
 """Describes tasks: how they ended from the database, and what they do now from memory."""
 
+import time
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from typing import Any
@@ -13,11 +14,11 @@ from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.db.database import AnyRow
 from dsec.dsecctld.db.tables import attempts, tasks
 from dsec.dsecctld.jobs import Header
-from dsec.dsecctld.listing import moment
+from dsec.dsecctld.listing import moment, reason_of
 from dsec.dsecctld.vetting import decode_row
 from dsec.ids import task_id
 from dsec.scheduler.model import NO_TRIES
-from dsec.scheduler.reasons import RESOURCES, Reasons
+from dsec.scheduler.reasons import Reasons
 from dsec.states import State
 from dsec.units import MIB
 
@@ -42,13 +43,14 @@ TASK_ROWS = select(
     attempts.c.max_memory_bytes,
     attempts.c.collected_files,
     attempts.c.result,
+    attempts.c.partition_name,
 ).outerjoin(
     attempts,
     (attempts.c.job_id == tasks.c.job_id)
     & (attempts.c.task_index == tasks.c.task_index)
     & (attempts.c.number == tasks.c.final_attempt),
 )
-_NO_ROW = (None, None, None, State.PENDING, 0, *[None] * 9)
+_NO_ROW = (None, None, None, State.PENDING, 0, *[None] * 10)
 
 
 def stored_info(job: Header, index: int, row: AnyRow | None, columns: dict[str, Any]) -> TaskInfo:
@@ -76,6 +78,9 @@ def stored_info(job: Header, index: int, row: AnyRow | None, columns: dict[str, 
         cpu_seconds=cpu_s,
         max_memory_bytes=memory,
         collected_files=files or 0,
+        project=job.project,
+        qos=job.terms.qos,
+        partition=values[14] or ",".join(job.terms.partitions),
         columns=columns,
     )
 
@@ -92,7 +97,7 @@ def variable_bytes(info: TaskInfo) -> int:
 
 
 def with_live_states(ctl: Controller, infos: Iterable[TaskInfo]) -> list[TaskInfo]:
-    reasons = Reasons(ctl.cluster)
+    reasons = Reasons(ctl.cluster, time.time())
     return [info if info.state.is_final else _live(ctl, reasons, info) for info in infos]
 
 
@@ -104,12 +109,14 @@ def _live(ctl: Controller, reasons: Reasons, info: TaskInfo) -> TaskInfo:
             return replace(
                 info,
                 state=attempt.state,
+                reason=reason_of(attempt),
+                partition=ctl.jobs[job.id].partition_of(attempt, ctl.config),
                 node=attempt.node.name,
                 attempts=attempt.id.number,
                 started_at=moment(attempt.started_at),
             )
         if attempt or job.waits(index):
-            reason = RESOURCES if attempt else reasons.of_waiting(job, index)
+            reason = reason_of(attempt) if attempt else reasons.of_waiting(job, index)
             return replace(info, reason=reason, attempts=job.tries.get(index, NO_TRIES).attempts)
     # It has ended, but that was not committed when its row was read.
     return replace(info, state=State.RUNNING)

@@ -44,8 +44,6 @@ class Vetted:
     terms: Terms
     manifest_columns: list[str]
     row_limits: RowLimits | None
-    # Of the task that asks for the most.
-    most_memory_bytes: int
 
 
 def vet(submission: Submission, principal: Principal, config: Config, home: Path) -> Vetted:
@@ -74,8 +72,6 @@ def vet(submission: Submission, principal: Principal, config: Config, home: Path
         time_limit_s=_per_row([row.time_limit_s for row in rows], time_limit_s),
         stack_numbers=stack_numbers if len(stacks) > 1 else [],
     )
-    longest_s = standing.longest(limits.time_limit_s or [time_limit_s])
-    standing.check_time_limit(longest_s, partitions, config)
     terms = Terms(
         is_array=spec.array is not None,
         cpu_millis=cpu_millis,
@@ -120,7 +116,6 @@ def vet(submission: Submission, principal: Principal, config: Config, home: Path
         terms,
         columns,
         limits if limits != RowLimits() else None,
-        max(limits.memory_bytes, default=memory_bytes),
     )
 
 

@@ -161,7 +161,7 @@ class JobInfo(Report, frozen=True, kw_only=True):
 
 
 class JobUpdate(JobRef, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Changes what is not None, for the tasks that have yet to start."""
+    """Changes what is not None. Tasks that have started keep their place and their time limit."""
 
     name: Name | None = None
     comment: Name | None = None

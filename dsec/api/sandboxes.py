@@ -23,7 +23,7 @@ class WantedSandbox(Record, frozen=True, kw_only=True):
 
 
 class Creation(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Interactive tasks, queued as one job. It is an array unless a lone task is new."""
+    """Interactive tasks, in as few jobs as can be. Each is an array unless it has a lone task."""
 
     specs: list[InteractiveSpec]
     sandboxes: list[WantedSandbox]

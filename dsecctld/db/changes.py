@@ -10,6 +10,7 @@ from sqlalchemy import Connection, Executable, Table, TextClause, bindparam, sel
 
 from dsec.dsecctld.db import tables
 from dsec.dsecctld.db.database import chunks
+from dsec.dsecctld.images.spaces import Space
 from dsec.ids import AttemptId
 from dsec.indices import IndexSet
 from dsec.spec import Stack
@@ -37,13 +38,13 @@ class TaskSnapshot(NamedTuple):
     """Of a task that has completed."""
 
     attempt: AttemptId
-    user: str
+    space: Space
     task: str
     packed: Packed
 
     def name_row(self, connection: Connection) -> Values:
         name = connection.execute(_SNAPSHOT_NAME, attempt_key(self.attempt)).scalar_one()
-        return snapshot_row(self.user, name, "image", self.task, self.packed)
+        return snapshot_row(self.space, name, "image", self.task, self.packed)
 
 
 def upsert(table: Table, columns: str, updated: str) -> TextClause:
@@ -70,7 +71,7 @@ _SET_KEY = upsert(
     "user_name project key job_id task_index task_id",
     updated="job_id task_index task_id",
 )
-_OPEN = "node incarnation stopping started_at"
+_OPEN = "node incarnation partition_name time_limit_s stopping started_at"
 _PLACE = upsert(tables.attempts, f"job_id task_index number {_OPEN}", updated=_OPEN)
 _WITHDRAW = tables.attempts.delete().where(_ATTEMPT)
 _CONCLUDE = tables.attempts.update().where(_ATTEMPT)
@@ -92,15 +93,23 @@ _REVIVE = text(
     " WHERE job_id = :job AND task_index >= :start AND task_index < :stop"
 )
 _SET_JOB = tables.jobs.update().where(tables.jobs.c.id == bindparam("job"))
+_SET_DEFINITION = tables.definitions.update().where(tables.definitions.c.job_id == bindparam("job"))
 _NODE = "offer unix_url tcp_url drain_reason"
 _SET_NODE = upsert(tables.nodes, f"name {_NODE}", updated=_NODE)
 SET_PIN = upsert(tables.job_stacks, "job_id number ready pin", updated="ready pin")
 _SNAPSHOT_NAME = select(tables.task_snapshots.c.name).filter_by(
     job_id=bindparam("job"), task_index=bindparam("task")
 )
-_NAME = "shared kind source stack created_at task by_itself dropped expires_at"
-_SET_NAME = upsert(tables.names, f"name user_name {_NAME}", updated=_NAME)
-_DROP_IMPORT = text("DELETE FROM imports WHERE name = :name AND user_name = :user_name")
+_NAME = "user_name shared_from kind source stack created_at task by_itself dropped expires_at"
+_SET_NAME = upsert(tables.names, f"name project owner {_NAME}", updated=_NAME)
+_DROP_IMPORT = text(
+    "DELETE FROM imports WHERE name = :name AND project = :project"
+    " AND (owner = :owner OR user_name = :user_name)"
+)
+_DROP_PRIVATE_NAME = text(
+    "DELETE FROM names WHERE name = :name AND project = :project"
+    " AND owner = :user_name AND owner != :owner"
+)
 _ADD_RECEIPT = tables.receipts.insert()
 _DROP_OLD_RECEIPTS = text("DELETE FROM receipts WHERE id <= (SELECT max(id) FROM receipts) - :kept")
 
@@ -117,6 +126,8 @@ class Changes:
     specs: list[Values] = field(default_factory=list)
     pins: list[Values] = field(default_factory=list)
     keys: list[Values] = field(default_factory=list)
+    updated_jobs: list[Values] = field(default_factory=list)
+    updated_definitions: list[Values] = field(default_factory=list)
     revived: list[tuple[int, IndexSet]] = field(default_factory=list)
     # None for one that was withdrawn.
     attempts: dict[AttemptId, Values | None] = field(default_factory=dict)
@@ -143,6 +154,8 @@ class Changes:
         execute(_ADD_SPEC, self.specs)
         execute(SET_PIN, self.pins)
         execute(_SET_KEY, self.keys)
+        execute(_SET_JOB, self.updated_jobs)
+        execute(_SET_DEFINITION, self.updated_definitions)
         execute(_REVIVE, self._revived_runs())
         execute(_PLACE, filter(None, self.attempts.values()))
         execute(_WITHDRAW, (attempt_key(key) for key, row in self.attempts.items() if not row))
@@ -181,11 +194,12 @@ def attempt_key(attempt: AttemptId) -> Values:
     return {"job": attempt.job_id, "task": attempt.task_index, "attempt": attempt.number}
 
 
-def name_row(user: str, name: str, kind: Kind, source: str, stack: Stack) -> Values:
+def name_row(space: Space, name: str, kind: Kind, source: str, stack: Stack) -> Values:
     return {
         "name": name,
-        "user_name": user,
-        "shared": False,
+        **space.key,
+        "user_name": space.user,
+        "shared_from": None,
         "kind": kind,
         "source": source,
         "stack": msgpack.encode(stack),
@@ -197,13 +211,17 @@ def name_row(user: str, name: str, kind: Kind, source: str, stack: Stack) -> Val
     }
 
 
-def snapshot_row(user: str, name: str, kind: Kind, task: str, packed: Packed) -> Values:
-    row = name_row(user, name, kind, "snapshot", packed.stack)
+def snapshot_row(space: Space, name: str, kind: Kind, task: str, packed: Packed) -> Values:
+    row = name_row(space, name, kind, "snapshot", packed.stack)
     return row | {"task": task, "dropped": msgpack.encode(packed.dropped)}
 
 
 def set_names(connection: Connection, rows: list[Values]) -> None:
-    """An import that was asked for earlier no longer gives these names when it ends."""
+    """An import that was asked for earlier no longer gives these names when it ends.
+
+    A public name replaces its giver's private one, which would hide it from them.
+    """
     for chunk in chunks(rows):
         connection.execute(_SET_NAME, chunk)
         connection.execute(_DROP_IMPORT, chunk)
+        connection.execute(_DROP_PRIVATE_NAME, chunk)

@@ -13,14 +13,16 @@ from sqlalchemy import Connection, func, select
 from dsec import link
 from dsec.api import UNNAMED_KEPT_S, ErrorReply, SnapshotInfo, SnapshotRequest
 from dsec.dsecctld.controller import Controller
-from dsec.dsecctld.db.changes import Changes, set_names, snapshot_row
+from dsec.dsecctld.db.changes import Changes, snapshot_row
 from dsec.dsecctld.db.tables import definitions, interactive_specs, names
 from dsec.dsecctld.idempotency import Receipt, once
 from dsec.dsecctld.identity import Caller, Principal, Scope
-from dsec.dsecctld.images.browse import layer_bytes
 from dsec.dsecctld.images.catalog import Catalog, Hold, OrderedSnapshot
-from dsec.dsecctld.images.names import find_imports, find_names, vet_name
-from dsec.dsecctld.jobs import LiveJob
+from dsec.dsecctld.images.names import check_not_shared, find_imports, find_names, vet_name
+from dsec.dsecctld.images.spaces import Space
+from dsec.dsecctld.images.storage import Storage, check_room, layer_bytes
+from dsec.dsecctld.jobs import Header, LiveJob
+from dsec.dsecctld.projects.view import View
 from dsec.dsecctld.selection import find_task
 from dsec.dsecctld.vetting import NOT_SEALED
 from dsec.errors import (
@@ -84,50 +86,66 @@ async def snapshot(
     *,
     by_itself: bool = False,
 ) -> SnapshotInfo:
-    user, packing = caller.principal.user, request.packing
+    packing = request.packing
     named = bool(request.name) or by_itself
     name = vet_name(request.name) if named else SNAPSHOT_PREFIX + secrets.token_hex(16)
     if len(packing.exclude) > _MAX_EXCLUDES:
         raise LimitExceeded(f"a snapshot takes {_MAX_EXCLUDES} patterns to exclude at most")
-    target = await _find_running(ctl, caller, request)
-    check = partial(_check_own_name, ctl, target, name)
-    if by_itself:
-        await ctl.database.read(check)
+    header = await find_task(ctl, caller.principal, request)
+    if not by_itself:
+        View.of(ctl.projects, caller.principal).check_enters(header)
+    target = _find_running(ctl, header, request.index)
+    space = Space(header.project, caller.principal.user)
+
+    def check(connection: Connection) -> None:
+        if by_itself:
+            _check_own_name(ctl, target, space, name, connection)
+        check_not_shared(connection, space, [name])
+
+    await ctl.database.read(check, brief=not by_itself)
+    await check_room(ctl, space.project, "a snapshot")
     with ctl.catalog.holding(Hold(since=time.time(), job_id=request.job_id)):
         packed = await _pack(ctl, target.attempt, packing)
         sizes = [await asyncio.to_thread(layer_bytes, ctl, top) for top in packed.stack.layers[-1:]]
-        row = snapshot_row(user, name, packing.kind, target.task, packed)
+        row = snapshot_row(space, name, packing.kind, target.task, packed)
         row["by_itself"] = by_itself
         row["expires_at"] = None if named else time.time() + UNNAMED_KEPT_S
         forks = not named and packing.kind == "image"
 
-        def write(connection: Connection) -> SnapshotInfo:
-            if by_itself:
-                check(connection)
+        def write(storage: Storage, connection: Connection) -> SnapshotInfo:
+            check(connection)
             reply = SnapshotInfo(
                 name=name,
+                project=space.project,
                 kind=packing.kind,
                 size_bytes=sum(sizes),
                 dropped=packed.dropped,
                 spec=_spec_on(connection, target, name) if forks else None,
             )
-            set_names(connection, [row])
+            if refusal := storage.give(connection, row):
+                raise refusal
             Changes(receipts=receipt(reply)).write(connection)
             return reply
 
         async with ctl.catalog.lock:
-            return await ctl.database.write(write)
+            ctl.projects.check_may_run(space.user, space.project)
+            return await ctl.database.write(partial(write, Storage(ctl)))
 
 
-async def _find_running(ctl: Controller, caller: Caller, request: SnapshotRequest) -> _Target:
-    header = await find_task(ctl, caller.principal, request)
-    task, job = header.id_of(request.index), ctl.jobs.get(header.id)
+async def check_task_snapshots(ctl: Controller, space: Space, wanted: list[str]) -> None:
+    """At submission. When a task completes its snapshot is named whatever has come since."""
+    await check_room(ctl, space.project, "a snapshot")
+    await ctl.database.read(lambda connection: check_not_shared(connection, space, wanted))
+
+
+def _find_running(ctl: Controller, header: Header, index: int) -> _Target:
+    task, job = header.id_of(index), ctl.jobs.get(header.id)
     if not header.terms.sealed:
         raise InvalidRequest(f"task {task} can't be packed: {NOT_SEALED}")
-    attempt = job.tasks.placed.get(request.index) if job else None
+    attempt = job.tasks.placed.get(index) if job else None
     if job and attempt and attempt.state is State.RUNNING:
         return _Target(job, attempt)
-    if job and (attempt or job.tasks.waits(request.index)):
+    if job and (attempt or job.tasks.waits(index)):
         raise Conflict(f"task {task} has not started yet, so there is nothing to pack")
     hint = "" if header.terms.interactive else "; to keep its files, submit it with --snapshot NAME"
     raise SandboxEnded(f"task {task} has ended{hint}")
@@ -169,17 +187,19 @@ def _spec_on(connection: Connection, target: _Target, image: str) -> Interactive
         workdir=spec.workdir,
         cpu_millis=target.attempt.needs.cpu_millis,
         memory_bytes=target.attempt.needs.memory_bytes,
-        time_limit_s=target.job.time_limit_s(index),
+        time_limit_s=target.attempt.time_limit_s,
     )
 
 
-def _check_own_name(ctl: Controller, target: _Target, name: str, connection: Connection) -> None:
-    """A sandbox must not change what its owner's other jobs get by a name."""
-    user, limit = target.job.header.user, ctl.config.limits.own_snapshots
-    taken = find_names(connection, user, [name]).get(name)
+def _check_own_name(
+    ctl: Controller, target: _Target, space: Space, name: str, connection: Connection
+) -> None:
+    """A sandbox must not change what other jobs get by a name."""
+    limit = ctl.config.limits.own_snapshots
+    taken = find_names(connection, space, [name]).get(name)
     if taken and taken.by_itself and taken.task == target.task:
         return
-    if taken or find_imports(connection, user, [name]):
+    if taken or find_imports(connection, space, [name]):
         raise PermissionDenied(f"the name {name!r} is taken, and a sandbox may not move it")
     if "/" in name and set(name.partition("/")[0]) & set(".:"):
         raise PermissionDenied(f"a sandbox may not use the name {name!r}: it reads as a registry's")

@@ -114,14 +114,16 @@ class Rig:
     async def submit(self, token="", key=None, **fields):
         return (await self.call(api.SUBMIT, submission(**fields), token=token, key=key)).job_id
 
-    async def create(self, *specs, keys=None, together=False, **options):
+    async def create(self, *specs, keys=None, together=False, group_size=1, **options):
         """One sandbox for each spec, given as a dict; or with `keys`, for each of those."""
         specs = [InteractiveSpec(**spec) for spec in specs or [{}]]
         wanted = [
             api.WantedSandbox(spec=place % len(specs), key=key)
             for place, key in enumerate(keys or [""] * len(specs))
         ]
-        request = api.Creation(specs=specs, sandboxes=wanted, together=together)
+        request = api.Creation(
+            specs=specs, sandboxes=wanted, together=together, group_size=group_size
+        )
         return await self.call(api.CREATE, request, **options)
 
     async def ready(self, *ids, wait_s=30, **options):
@@ -139,6 +141,9 @@ class Rig:
         reply = await self.call(api.STEER, action=action, ids=tuple(map(str, ids)), **fields)
         return reply.task_count
 
+    async def update(self, job_id, **fields):
+        await self.call(api.UPDATE, job_id=job_id, **fields)
+
     async def queue(self, **fields):
         entries = await self.call(api.QUEUE, **fields)
         return [(entry.job_id, entry.indices, entry.state, entry.reason) for entry in entries]
@@ -154,7 +159,7 @@ class Rig:
     async def states(self, **fields):
         return [task.state for task in await self.tasks(**fields)]
 
-    async def dial(self, name="a", cpus=2, *, like=None, has=(), token="", **fields):
+    async def dial(self, name="a", cpus=2, *, like=None, has=(), token="", traits=None, **fields):
         """A node that has said hello. `like` is its earlier connection."""
         headers = {"Authorization": f"Bearer {token}"} if token else {}
         socket = await self.session.ws_connect(
@@ -168,6 +173,7 @@ class Rig:
             backends=("container",),
             cpu_overcommit=64,
             memory_overcommit=8,
+            **traits or {},
         )
         usual = {
             "version": link.VERSION,
@@ -247,6 +253,14 @@ class ScriptedNode:
         attempt = (await self.expect(link.Start)).attempt
         await self.send(link.Started(attempt=attempt, at=time.time()))
         return attempt
+
+    async def obey_pause(self):
+        order = await self.expect(link.Pause)
+        await self.rest(order.attempt, "paused", order.cause)
+        return order
+
+    async def rest(self, attempt, state, cause=None, **fields):
+        await self.send(link.Rest(attempt=attempt, state=state, cause=cause, **fields))
 
     async def report_end(self, attempt, state=State.COMPLETED, **fields):
         usual = {"started_at": time.time() - 10, "ended_at": time.time()}

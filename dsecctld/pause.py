@@ -1,0 +1,79 @@
+"""Pauses and resumes tasks for a user. Their nodes do it, and the answer waits for their word.
+
+Twice is the same as once, so a request that fails for some tasks can simply be sent again.
+"""
+
+import asyncio
+from collections.abc import Iterable
+from contextlib import suppress
+
+from dsec import link
+from dsec.api import MAX_WAIT_S
+from dsec.dsecctld.controller import Controller
+from dsec.errors import Conflict, DSecError, Unavailable
+from dsec.scheduler.model import Attempt
+
+# Long enough for a node to dial again after either daemon has restarted.
+_RETURN_S = 3
+
+
+async def set_paused(ctl: Controller, attempts: list[Attempt], *, paused: bool) -> int:
+    """Returns how many of them are now so. Those that end meanwhile are passed over."""
+    await _wait_for_nodes(ctl, {attempt.node.name for attempt in attempts})
+    ctl.journal.check_writable()
+    answers: dict[Attempt, asyncio.Future[link.Rest | None]] = {}
+    failures: dict[Attempt, DSecError] = {}
+    for attempt in filter(_goes_on, attempts):
+        node = attempt.node.name
+        if not (outbox := ctl.peers[node].outbox):
+            failures[attempt] = Conflict(f"its node {node} is not responding")
+        elif attempt.preempted and not paused:
+            failures[attempt] = Conflict("it is preempted, and wakes by itself once there is room")
+        else:
+            answers[attempt] = outbox.expect_rest(attempt.id, paused=paused)
+            order = (
+                link.Pause(attempt=attempt.id, cause="user")
+                if paused
+                else link.Resume(attempt=attempt.id)
+            )
+            # By way of the journal, so that it keeps its place among the scheduler's orders.
+            ctl.journal.send(node, order)
+    if answers:
+        await asyncio.wait(answers.values(), timeout=MAX_WAIT_S)
+    count = 0
+    for attempt, answer in answers.items():
+        rest = answer.result() if answer.done() else None
+        if rest and not rest.error:
+            count += 1
+        elif _goes_on(attempt):
+            failures[attempt] = (
+                Conflict(rest.error)
+                if rest
+                else Unavailable(f"its node {attempt.node.name} has not confirmed it yet")
+            )
+    if failures := {attempt: why for attempt, why in failures.items() if _goes_on(attempt)}:
+        raise _summary(ctl, failures, count, "pause" if paused else "resume")
+    return count
+
+
+def _goes_on(attempt: Attempt) -> bool:
+    return attempt.node.attempts.get(attempt.id) is attempt and not attempt.stopping
+
+
+async def _wait_for_nodes(ctl: Controller, names: Iterable[str]) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_RETURN_S):
+            for name in names:
+                await ctl.peers[name].connected.wait()
+
+
+def _summary(
+    ctl: Controller, failures: dict[Attempt, DSecError], count: int, verb: str
+) -> DSecError:
+    # Where trying again would do more, the error is one that clients retry.
+    attempt = max(failures, key=lambda attempt: isinstance(failures[attempt], Unavailable))
+    task = ctl.jobs[attempt.id.job_id].header.id_of(attempt.id.task_index)
+    message = f"can't {verb} task {task}: {failures[attempt]}"
+    if total := count + len(failures) - 1:
+        message += f"; {count:,} of the {total + 1:,} tasks are {verb}d"
+    return type(failures[attempt])(message)
