@@ -44,8 +44,9 @@ def main() -> None:
 @click.argument("source")
 @click.argument("name")
 @click.option("--tag", default="", metavar="TAG", help="Which image, if the archive has several.")
+@names.project_option
 @json_option
-def import_(source: str, name: str, tag: str, as_json: bool) -> None:
+def import_(source: str, name: str, tag: str, project: str | None, as_json: bool) -> None:
     """Import an image, and name it. A name that exists is moved.
 
     SOURCE is docker://REF, an OCI layout, a `docker save` archive or a tarball of a root
@@ -65,23 +66,27 @@ def import_(source: str, name: str, tag: str, as_json: bool) -> None:
                 registry = parse_reference(source).registry
                 login = find_credentials(registry)
                 request = api.Import(
+                    project=project,
                     name=name,
                     source=source.removeprefix(_REGISTRY_PREFIX),
                     credentials={registry: login} if login else {},
                 )
             else:
-                upload = _upload_archive(connection, source, bar)
-                request = api.Import(name=name, source=FromArchive(upload=upload, tag=tag))
+                upload = _upload_archive(connection, project, source, bar)
+                request = api.Import(
+                    project=project, name=name, source=FromArchive(upload=upload, tag=tag)
+                )
             warnings = _build(connection, request, "Importing", bar)
-        _print_result(connection, "Imported", name, warnings, as_json)
+        _print_result(connection, "Imported", request, warnings, as_json)
 
 
 @main.command()
 @click.argument("folder", metavar="DIR")
 @click.argument("name")
 @click.option("--at", default="/", metavar="PATH", help="Where its files appear. By default, /.")
+@names.project_option
 @json_option
-def pack(folder: str, name: str, at: str, as_json: bool) -> None:
+def pack(folder: str, name: str, at: str, project: str | None, as_json: bool) -> None:
     """Pack a local folder as one layer, to use as a workspace or a toolkit.
 
     \b
@@ -92,49 +97,73 @@ def pack(folder: str, name: str, at: str, as_json: bool) -> None:
     folder, at = paths.host_folder(folder), paths.sandbox_path(at)
     with Connection() as connection:
         with ByteBar(delay_s=0) as bar:
-            source = FromFolder(
-                upload=upload_folder(connection, None, folder, bar.report, _warn), at=at
-            )
-            warnings = _build(connection, api.Import(name=name, source=source), "Packing", bar)
-        _print_result(connection, "Packed", name, warnings, as_json)
+            upload = upload_folder(connection, project, folder, bar.report, _warn)
+            source = FromFolder(upload=upload, at=at)
+            request = api.Import(project=project, name=name, source=source)
+            warnings = _build(connection, request, "Packing", bar)
+        _print_result(connection, "Packed", request, warnings, as_json)
 
 
 @main.command("list")
 @click.option("-h", "--noheader", is_flag=True, help="Print only the names' lines.")
+@names.project_option
 @json_option
-def list_(noheader: bool, as_json: bool) -> None:
-    """List your names, and those that an admin shares.
+def list_(project: str | None, noheader: bool, as_json: bool) -> None:
+    """List the project's names, and those that an admin shares with everyone.
 
     \b
     Example:
       dimage list --json
     """
-    names.list_names(only_snapshots=False, as_json=as_json, show_headers=not noheader)
+    names.list_names(project, only_snapshots=False, as_json=as_json, show_headers=not noheader)
 
 
 @main.command()
 @click.argument("name")
+@names.project_option
 @json_option
-def show(name: str, as_json: bool) -> None:
+def show(name: str, project: str | None, as_json: bool) -> None:
     """Show what a name stands for: its layers, and its defaults.
 
     \b
     Example:
       dimage show python:3.12
     """
-    names.show_name(name, as_json)
+    names.show_name(project, name, as_json)
 
 
 @main.command()
 @click.argument("removed", nargs=-1, required=True, metavar="NAME...")
-def rm(removed: tuple[str, ...]) -> None:
+@names.project_option
+def rm(removed: tuple[str, ...], project: str | None) -> None:
     """Remove names. Jobs keep what they were submitted with, and `gc` frees the room.
 
     \b
     Example:
       dimage rm tools:v1 tools:v2
     """
-    names.remove_names(removed, only_snapshots=False)
+    names.remove_names(project, removed, only_snapshots=False)
+
+
+@main.command()
+@click.argument("name")
+@click.argument("to", metavar="PROJECT", callback=names.nonempty_project)
+@click.option("--as", "new_name", default="", metavar="NAME", help="Its name there, if another.")
+@names.project_option
+def share(name: str, to: str, new_name: str, project: str | None) -> None:
+    """Give PROJECT a name for what NAME stands for now. You must be in both projects.
+
+    A name that exists there is moved. It does not follow later changes to NAME; share it again.
+
+    \b
+    Examples:
+      dimage share -A lab/build task:v2 lab/solve
+      dimage rm -A lab/solve task:v2
+    """
+    with Connection() as connection:
+        connection.call(
+            api.SHARE, api.Sharing(project=project, name=name, to=to, new_name=new_name)
+        )
 
 
 @main.command()
@@ -155,11 +184,11 @@ def gc(as_json: bool) -> None:
     click.echo(f"Freed {format_size(freed.freed_bytes)}: {layers} and {uploads}")
 
 
-def _upload_archive(connection: Connection, source: str, bar: ByteBar) -> str:
+def _upload_archive(connection: Connection, project: str | None, source: str, bar: ByteBar) -> str:
     if os.path.isdir(source):
         if not any(os.path.exists(f"{source}/{mark}") for mark in ("oci-layout", "manifest.json")):
             raise InvalidRequest(f"{source} is not an OCI layout; `dimage pack` takes any folder")
-        return upload_folder(connection, None, paths.host_folder(source), bar.report, _warn)
+        return upload_folder(connection, project, paths.host_folder(source), bar.report, _warn)
     if source != "-" and not os.path.exists(source):
         raise InvalidRequest(f"there is no file {source}{_hint_for_missing(source)}")
     with ExitStack() as stack:
@@ -173,7 +202,7 @@ def _upload_archive(connection: Connection, source: str, bar: ByteBar) -> str:
             room = os.environ.get("TMPDIR") or "/var/tmp"
             piped, file = file, stack.enter_context(tempfile.TemporaryFile(dir=room))
             shutil.copyfileobj(piped, file)
-        return upload_file(connection, None, source, file, bar.report)
+        return upload_file(connection, project, source, file, bar.report)
 
 
 def _hint_for_missing(source: str) -> str:
@@ -197,11 +226,11 @@ def _build(connection: Connection, request: api.Import, verb: str, bar: ByteBar)
 
 
 def _print_result(
-    connection: Connection, verb: str, name: str, warnings: list[str], as_json: bool
+    connection: Connection, verb: str, request: api.Import, warnings: list[str], as_json: bool
 ) -> None:
     for warning in warnings:
         _warn(warning)
-    image = connection.call(api.IMAGE, api.ImageRef(name=name))
+    image = connection.call(api.IMAGE, api.ImageRef(project=request.project, name=request.name))
     if as_json:
         print_json(names.with_all_dropped(image))
     else:

@@ -10,6 +10,7 @@ from dsec import api
 from dsec.commands.details import print_fields
 from dsec.commands.display import inert, print_json, print_json_list, print_table
 from dsec.commands.entry import group
+from dsec.commands.names import nonempty_project
 from dsec.commands.selection import json_option, parse_words
 from dsec.commands.tokens import token
 from dsec.errors import InvalidRequest
@@ -52,14 +53,8 @@ _LIMITS = (
 )
 
 
-def _nonempty(context: click.Context, parameter: click.Parameter, value: str | None) -> str | None:
-    if value == "":
-        raise click.UsageError("PROJECT is empty")
-    return value
-
-
-_project_argument = click.argument("project", callback=_nonempty)
-_optional_project = click.argument("project", required=False, callback=_nonempty)
+_project_argument = click.argument("project", callback=nonempty_project)
+_optional_project = click.argument("project", required=False, callback=nonempty_project)
 _users_argument = click.argument("users", nargs=-1, required=True, metavar="USER...")
 _noheader_option = click.option("-h", "--noheader", is_flag=True, help="Print no titles.")
 

@@ -18,6 +18,7 @@ from dsec.commands.progress import ByteBar, wait_for_build
 from dsec.commands.selection import json_option
 from dsec.errors import InvalidRequest
 from dsec.ids import parse_selectors
+from dsec.spec import DEFAULT_PROJECT
 from dsec.stacks import Change, Kind, Packing
 from dsec.units import format_size
 from libdsec.transport.blocking import Connection
@@ -51,7 +52,7 @@ def main() -> None:
 def pack(
     task_id: str, name: str, kind: Kind, exclude: tuple[str, ...], keep_all: bool, as_json: bool
 ) -> None:
-    """Pack the files of a sealed task, which runs on. A name that exists is moved.
+    """Pack the files of a sealed task, which runs on, into its project. A taken name is moved.
 
     Shell histories, credentials and temporary files are dropped, and listed.
 
@@ -71,7 +72,8 @@ def pack(
         print_json({k: v for k, v in names.with_all_dropped(snapshot).items() if k != "spec"})
         return
     size = format_size(snapshot.size_bytes)
-    click.echo(inert(f"Packed {snapshot.name}: {size} of changes; use it with --{snapshot.kind}"))
+    flags = f"-A {snapshot.project} " * (snapshot.project != DEFAULT_PROJECT) + f"--{snapshot.kind}"
+    click.echo(inert(f"Packed {snapshot.name}: {size} of changes; use it with {flags}"))
     if snapshot.kind == "workspace":
         click.echo("It lacks the task's own workspace. To have both, give it as a --toolkit.")
     if snapshot.dropped.count:
@@ -80,34 +82,37 @@ def pack(
 
 @main.command("list")
 @click.option("-h", "--noheader", is_flag=True, help="Print only the snapshots' lines.")
+@names.project_option
 @json_option
-def list_(noheader: bool, as_json: bool) -> None:
-    """List your snapshots.
+def list_(project: str | None, noheader: bool, as_json: bool) -> None:
+    """List the project's snapshots.
 
     \b
     Example:
       dsnap list --json
     """
-    names.list_names(only_snapshots=True, as_json=as_json, show_headers=not noheader)
+    names.list_names(project, only_snapshots=True, as_json=as_json, show_headers=not noheader)
 
 
 @main.command()
 @click.argument("name")
+@names.project_option
 @json_option
-def show(name: str, as_json: bool) -> None:
+def show(name: str, project: str | None, as_json: bool) -> None:
     """Show a snapshot: its task, its layers, and what was dropped.
 
     \b
     Example:
       dsnap show solved
     """
-    names.show_name(name, as_json)
+    names.show_name(project, name, as_json)
 
 
 @main.command()
 @click.argument("compared", nargs=-1, required=True, metavar="[BASE] NAME")
+@names.project_option
 @json_option
-def diff(compared: tuple[str, ...], as_json: bool) -> None:
+def diff(compared: tuple[str, ...], project: str | None, as_json: bool) -> None:
     """List the paths that a snapshot added (A), changed (C) or deleted (D).
 
     They are its sandbox's own changes, or all that differs from BASE.
@@ -119,7 +124,8 @@ def diff(compared: tuple[str, ...], as_json: bool) -> None:
     """
     if len(compared) > 2:
         raise click.UsageError("give one name, or two")
-    request = api.Comparison(name=compared[-1], base=compared[0] if len(compared) == 2 else "")
+    base = compared[0] if len(compared) == 2 else ""
+    request = api.Comparison(project=project, name=compared[-1], base=base)
     with Connection() as connection, ByteBar() as bar:
         build = connection.call(api.DIFF, request)
         wait_for_build(connection, build, "Comparing", bar)
@@ -135,7 +141,8 @@ def diff(compared: tuple[str, ...], as_json: bool) -> None:
 @main.command()
 @click.argument("name")
 @click.argument("file")
-def export(name: str, file: str) -> None:
+@names.project_option
+def export(name: str, file: str, project: str | None) -> None:
     """Write a snapshot or an image to FILE, as an OCI archive. With -, to standard output.
 
     \b
@@ -146,7 +153,7 @@ def export(name: str, file: str) -> None:
     if file == "-" and sys.stdout.isatty():
         raise click.UsageError("an archive is not for a terminal; name a file, or pipe it")
     with _written_whole(file) as target, Connection() as connection, ByteBar() as bar:
-        build = connection.call(api.EXPORT, api.ImageRef(name=name))
+        build = connection.call(api.EXPORT, api.ImageRef(project=project, name=name))
         wait_for_build(connection, build, "Exporting", bar)
 
         def write(piece: bytes, done_bytes: int, total_bytes: int) -> None:
@@ -158,14 +165,15 @@ def export(name: str, file: str) -> None:
 
 @main.command()
 @click.argument("removed", nargs=-1, required=True, metavar="NAME...")
-def rm(removed: tuple[str, ...]) -> None:
+@names.project_option
+def rm(removed: tuple[str, ...], project: str | None) -> None:
     """Remove snapshots. Jobs and later snapshots that lie on them keep working.
 
     \b
     Example:
       dsnap rm step3 step4
     """
-    names.remove_names(removed, only_snapshots=True)
+    names.remove_names(project, removed, only_snapshots=True)
 
 
 def _one_task(connection: Connection, task_id: str) -> tuple[int, int]:

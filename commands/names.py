@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import click
 import msgspec
 
 from dsec import api
@@ -12,9 +13,30 @@ from dsec.units import format_size
 from libdsec.transport.blocking import Connection
 
 
-def list_names(*, only_snapshots: bool, as_json: bool, show_headers: bool) -> None:
+def nonempty_project(
+    context: click.Context, parameter: click.Parameter, value: str | None
+) -> str | None:
+    """An unset shell variable must not stand for the default project."""
+    if value == "":
+        raise click.UsageError("PROJECT is empty")
+    return value
+
+
+project_option = click.option(
+    "-A",
+    "--account",
+    "project",
+    metavar="PROJECT",
+    callback=nonempty_project,
+    help="The project whose names these are. By default, yours.",
+)
+
+
+def list_names(
+    project: str | None, *, only_snapshots: bool, as_json: bool, show_headers: bool
+) -> None:
     with Connection() as connection:
-        names = _find_names(connection, only_snapshots or None)
+        names = _find_names(connection, project, only_snapshots or None)
         if as_json:
             print_json_list(names)
             return
@@ -30,18 +52,21 @@ def list_names(*, only_snapshots: bool, as_json: bool, show_headers: bool) -> No
         print_table(titles, rows, show_headers=show_headers)
 
 
-def _find_names(connection: Connection, snapshots: bool | None) -> Iterator[api.ImageInfo]:
+def _find_names(
+    connection: Connection, project: str | None, snapshots: bool | None
+) -> Iterator[api.ImageInfo]:
     cursor = ""
     while True:
-        page = connection.call(api.IMAGES, api.ImageQuery(snapshots=snapshots, cursor=cursor))
+        query = api.ImageQuery(project=project, snapshots=snapshots, cursor=cursor)
+        page = connection.call(api.IMAGES, query)
         yield from page.images
         if not (cursor := page.cursor):
             return
 
 
-def show_name(name: str, as_json: bool) -> None:
+def show_name(project: str | None, name: str, as_json: bool) -> None:
     with Connection() as connection:
-        image = connection.call(api.IMAGE, api.ImageRef(name=name))
+        image = connection.call(api.IMAGE, api.ImageRef(project=project, name=name))
     if as_json:
         print_json(with_all_dropped(image))
         return
@@ -50,7 +75,9 @@ def show_name(name: str, as_json: bool) -> None:
         {
             "Name": image.name,
             "Kind": image.kind,
-            "Owner": f"{image.user}, shared with everyone" if image.shared else image.user,
+            "Project": f"{image.project}, shared with everyone" if image.public else image.project,
+            "Shared from": image.shared_from,
+            "Named by": image.user,
             "Source": f"snapshot of task {image.task}" if image.task else image.source,
             "Created": image.created_at,
             "Digest": image.digest,
@@ -85,9 +112,10 @@ def print_dropped(dropped: Dropped) -> None:
         print("  and the rest, which are not listed")
 
 
-def remove_names(names: tuple[str, ...], *, only_snapshots: bool) -> None:
+def remove_names(project: str | None, names: tuple[str, ...], *, only_snapshots: bool) -> None:
+    request = api.Removal(project=project, names=names, only_snapshots=only_snapshots)
     with Connection() as connection:
-        connection.call(api.REMOVE, api.Removal(names=names, only_snapshots=only_snapshots))
+        connection.call(api.REMOVE, request)
 
 
 def counted(count: int, noun: str) -> str:

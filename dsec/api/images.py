@@ -71,7 +71,7 @@ class BuildInfo(Report, frozen=True, kw_only=True):
 
 
 class ImageQuery(InProject, frozen=True, kw_only=True):
-    """The caller's names and those that an admin shares, in order of name."""
+    """The project's names and the public ones, in order of name."""
 
     # Only snapshots, or none of them. None is both.
     snapshots: bool | None = None
@@ -85,9 +85,13 @@ class ImageInfo(Report, frozen=True, kw_only=True):
     name: str
     # A packed folder is a toolkit if it lies at /, else a workspace. It works as either.
     kind: Kind
+    project: str
+    # Who gave the name.
     user: str
-    # An admin named it, so everyone can use it. Never so for a snapshot.
-    shared: bool
+    # An admin imported it in `default`, so every project can use it.
+    public: bool
+    # The project from which it was shared, or None.
+    shared_from: str | None
     # The id of the task that this is a snapshot of, or None.
     task: str | None
     # A registry's reference, "archive", "folder" or "snapshot".
@@ -124,17 +128,25 @@ class ImageDetail(ImageInfo, frozen=True, kw_only=True):
     on_host: bool
     env: dict[str, str]
     workdir: str
-    # The image's USER. `user` is the name's owner.
+    # The image's USER. `user` is who gave the name.
     run_as: str
     dropped: Dropped
 
 
 class Removal(InProject, frozen=True, kw_only=True):
-    """Removes the caller's names: all of them or, if one is unknown, none. Jobs keep theirs."""
+    """Removes the project's names: all of them or, if one is unknown, none. Jobs keep theirs."""
 
     names: tuple[Name, ...]
     # Refuse a name that is not a snapshot's.
     only_snapshots: bool = False
+
+
+class Sharing(ImageRef, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Gives the project `to` a name for what this one stands for now. One that exists is moved."""
+
+    to: Name
+    # By default the same.
+    new_name: Name = ""
 
 
 class Freed(Report, frozen=True, kw_only=True):
@@ -144,7 +156,7 @@ class Freed(Report, frozen=True, kw_only=True):
 
 
 class SnapshotRequest(TaskRef, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Packs a running, sealed task. The reply takes as long as that does, so set no deadline."""
+    """Packs a running, sealed task, into its project. The reply takes as long as that does."""
 
     # NAME or NAME:TAG. One that exists is moved. With none, it is kept for `UNNAMED_KEPT_S`.
     name: Name = ""
@@ -154,6 +166,7 @@ class SnapshotRequest(TaskRef, frozen=True, kw_only=True, forbid_unknown_fields=
 class SnapshotInfo(Report, frozen=True, kw_only=True):
     # Works as an image, or as its `kind`. Where no name was given, it is a reference.
     name: str
+    project: str
     kind: Kind
     # Of the layer with the changes.
     size_bytes: int
@@ -176,6 +189,7 @@ IMPORT = Route("POST", "/v1/images", Import, BuildInfo)
 IMAGES = Route("GET", "/v1/images", ImageQuery, ImagePage)
 IMAGE = Route("GET", "/v1/images/show", ImageRef, ImageDetail)
 REMOVE = Route("POST", "/v1/images/remove", Removal, Nothing)
+SHARE = Route("POST", "/v1/images/share", Sharing, Nothing)
 DIFF = Route("POST", "/v1/images/diff", Comparison, BuildInfo)
 # Its file is a tar of an OCI layout. A stack on the host image is refused.
 EXPORT = Route("POST", "/v1/images/export", ImageRef, BuildInfo)

@@ -2,12 +2,10 @@
 
 import asyncio
 from datetime import UTC, datetime
-from functools import lru_cache
-from pathlib import Path
 
 from msgspec import msgpack
 from msgspec.structs import asdict, replace
-from sqlalchemy import Connection
+from sqlalchemy import Connection, tuple_
 
 from dsec.api import (
     ImageDetail,
@@ -25,8 +23,10 @@ from dsec.dsecctld.db.database import AnyRow
 from dsec.dsecctld.db.tables import imports, names
 from dsec.dsecctld.idempotency import Receipt
 from dsec.dsecctld.identity import Caller
-from dsec.dsecctld.images.names import find_name, plain
-from dsec.errors import InvalidRequest, LimitExceeded, NotFound, PermissionDenied, StorageFailed
+from dsec.dsecctld.images.names import find_name, plain, space_of
+from dsec.dsecctld.images.spaces import Space, usable
+from dsec.dsecctld.images.storage import layer_bytes
+from dsec.errors import InvalidRequest, LimitExceeded, NotFound, PermissionDenied
 from dsec.spec import Stack
 from dsec.stacks import Dropped
 from dsec.store.folder import FolderStore
@@ -40,28 +40,14 @@ _MAX_REMOVED = 10_000
 _encode = msgpack.Encoder(order="deterministic").encode
 
 
-@lru_cache(maxsize=100_000)
-def _size_bytes(store: Path, layer: str) -> int:
-    return LayerStore(FolderStore(store)).describe(layer).size_bytes
-
-
-def layer_bytes(ctl: Controller, layer: str) -> int:
-    """It blocks. A layer that can't be read counts as empty, so that its name is still listed."""
-    try:
-        return _size_bytes(ctl.home.store, layer)
-    except (NotFound, StorageFailed):
-        return 0
-
-
 async def list_images(ctl: Controller, caller: Caller, query: ImageQuery) -> ImagePage:
-    # A user's name has no line break, and neither has an image's.
-    name, _, user = query.cursor.partition("\n")
+    space = space_of(ctl, caller, query.project)
+    # None of the three has a line break.
+    key, start = names.c["name", "project", "owner"], [*query.cursor.split("\n"), "", ""][:3]
     statement = (
         names.select()
-        .where((names.c.user_name == caller.principal.user) | names.c.shared)
-        .where(names.c.expires_at.is_(None), names.c.name >= name)
-        .where((names.c.name > name) | (names.c.user_name >= user))
-        .order_by(names.c.name, names.c.user_name)
+        .where(usable(names), names.c.expires_at.is_(None), tuple_(*key) >= tuple(start))
+        .order_by(*key)
         .limit(PAGE_NAMES + 1)
     )
     if query.snapshots is not None:
@@ -69,15 +55,18 @@ async def list_images(ctl: Controller, caller: Caller, query: ImageQuery) -> Ima
             names.c.task.is_not(None) if query.snapshots else names.c.task.is_(None)
         )
     await ctl.journal.settle()
-    rows = await ctl.database.read(lambda connection: connection.execute(statement).all())
+    rows = await ctl.database.read(
+        lambda connection: connection.execute(statement, space.key).all()
+    )
     return ImagePage(
         images=await asyncio.to_thread(lambda: [_info(ctl, row) for row in rows[:PAGE_NAMES]]),
-        cursor=f"{rows[-1].name}\n{rows[-1].user_name}" if len(rows) > PAGE_NAMES else "",
+        cursor="\n".join(rows[-1]._mapping[c] for c in key) if len(rows) > PAGE_NAMES else "",
     )
 
 
 async def show_image(ctl: Controller, caller: Caller, request: ImageRef) -> ImageDetail:
-    row = await ctl.database.read(lambda c: find_name(c, caller.principal.user, request.name))
+    space = space_of(ctl, caller, request.project)
+    row = await ctl.database.read(lambda c: find_name(c, space, request.name))
     stack = msgpack.decode(row.stack, type=Stack)
 
     def describe() -> ImageDetail:
@@ -100,8 +89,10 @@ def _info(ctl: Controller, row: AnyRow) -> ImageInfo:
     return ImageInfo(
         name=row.name,
         kind=row.kind,
+        project=row.project,
         user=row.user_name,
-        shared=row.shared,
+        public=Space.of_row(row).public,
+        shared_from=row.shared_from,
         task=row.task,
         source=row.source,
         digest=digest_of(_encode(replace(stack, image=""))),
@@ -114,25 +105,29 @@ def _info(ctl: Controller, row: AnyRow) -> ImageInfo:
 async def remove(ctl: Controller, caller: Caller, request: Removal, receipt: Receipt) -> Nothing:
     if len(request.names) > _MAX_REMOVED:
         raise LimitExceeded(f"one request removes {_MAX_REMOVED:,} names at most")
-    principal = caller.principal
+    space = space_of(ctl, caller, request.project)
 
     def remove_one(connection: Connection, name: str) -> None:
         # An import under way would bring the name back.
-        coming = imports.delete().filter_by(user_name=principal.user, name=name)
+        own = (imports.c.owner == space.key["owner"]) | (imports.c.user_name == space.user)
+        coming = imports.delete().filter_by(name=name, project=space.project).where(own)
         was_coming = not request.only_snapshots and connection.execute(coming).rowcount
         try:
-            row = find_name(connection, principal.user, name)
+            row = find_name(connection, space, name)
         except NotFound:
             if was_coming:
                 return
             raise
-        if row.user_name != principal.user and was_coming:
-            return
-        if not principal.may_touch(row.user_name):
-            raise PermissionDenied(f"{name!r} is shared by {row.user_name}; ask an admin")
+        found = Space.of_row(row)
+        if found.public and not (caller.principal.is_admin and space.project == found.project):
+            if was_coming:
+                return
+            raise PermissionDenied(
+                f"{name!r} is shared with everyone; an admin can remove it, with -A {found.project}"
+            )
         if request.only_snapshots and row.task is None:
             raise InvalidRequest(f"{name!r} is not a snapshot; remove it with dimage rm")
-        connection.execute(names.delete().filter_by(user_name=row.user_name, name=name))
+        connection.execute(names.delete().filter_by(name=name, **found.key))
 
     def write(connection: Connection) -> None:
         for name in dict.fromkeys(map(plain, request.names)):

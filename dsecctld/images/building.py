@@ -12,11 +12,13 @@ from sqlalchemy import Connection, bindparam
 
 from dsec import link
 from dsec.dsecctld.controller import Controller
-from dsec.dsecctld.db.changes import SET_PIN, name_row, set_names
+from dsec.dsecctld.db.changes import SET_PIN, name_row
 from dsec.dsecctld.db.database import chunks
-from dsec.dsecctld.db.tables import builds, imports
+from dsec.dsecctld.db.tables import build_users, builds, imports
 from dsec.dsecctld.images.catalog import Build, Catalog, StackId
 from dsec.dsecctld.images.pins import Pin, key_of
+from dsec.dsecctld.images.spaces import Space
+from dsec.dsecctld.images.storage import Storage
 from dsec.errors import StorageFailed
 from dsec.scheduler.jobs import on_built, on_unbuildable
 from dsec.stacks import Diff, Export, FromFolder
@@ -181,10 +183,11 @@ async def _record_ends(ctl: Controller) -> None:
     built = {key: result.stack for key, result in results.items() if result.stack}
     waiting = {stack for build in ended for stack in build.waiters if stack in catalog.waiters}
     pins = {s: catalog.waiters[s].pin.with_built(built, ctl.config.limits) for s in waiting}
+    storage = Storage(ctl)
 
     def write(connection: Connection) -> None:
         for result in results.values():
-            _write_end(connection, result)
+            _write_end(connection, storage, result)
         for chunk in chunks(pin.row(*stack) for stack, pin in pins.items()):
             connection.execute(SET_PIN, chunk)
 
@@ -213,19 +216,25 @@ def _with_failures(pin: Pin, results: dict[str, link.Built]) -> Pin:
     return pin
 
 
-def _write_end(connection: Connection, result: link.Built) -> None:
+def _write_end(connection: Connection, storage: Storage, result: link.Built) -> None:
     which = {"build": result.build_id}
     stack = msgpack.encode(result.stack) if result.stack else None
     end = {"ended_at": time.time(), "stack": stack, "file": result.file}
     said = {"error": result.error or None, "warning": result.warning or None}
     connection.execute(_SET_BUILD, which | end | said)
     if result.stack:
-        rows = [
-            name_row(row.user_name, row.name, row.kind, row.source, result.stack)
-            | {"shared": row.shared}
-            for row in connection.execute(imports.select().where(_NAMED_BY), which)
-        ]
-        set_names(connection, rows)
+        for row in connection.execute(imports.select().where(_NAMED_BY), which).all():
+            space = Space.of_row(row)
+            named = name_row(space, row.name, row.kind, row.source, result.stack)
+            if refusal := storage.give(connection, named):
+                asker = {
+                    "build_id": row.build_id,
+                    "user_name": space.user,
+                    "project": space.project,
+                }
+                connection.execute(
+                    build_users.update().filter_by(**asker).values(refusal=str(refusal))
+                )
     connection.execute(imports.delete().where(_NAMED_BY), which)
 
 

@@ -18,6 +18,7 @@ from dsec.dsecctld.identity import Caller
 from dsec.dsecctld.images.catalog import Build
 from dsec.dsecctld.images.names import kind_of
 from dsec.dsecctld.images.pins import key_of
+from dsec.dsecctld.images.spaces import Space
 from dsec.dsecctld.output import stream_file
 from dsec.errors import Conflict, NotFound
 from dsec.spec import Stack
@@ -29,12 +30,12 @@ _BUILT = select(builds.c.id, builds.c.work_key, builds.c.stack, builds.c.warning
     builds.c.work_key.in_(bindparam("keys", expanding=True)), builds.c.stack.is_not(None)
 )
 _ADD_BUILD = builds.insert()
-_ADD_USER = upsert(build_users, "build_id user_name", updated="user_name")
-_IMPORT = "build_id shared kind source created_at"
-_SET_IMPORT = upsert(imports, f"user_name name {_IMPORT}", updated=_IMPORT)
+_ADD_USER = upsert(build_users, "build_id user_name project refusal", updated="refusal")
+_IMPORT = "user_name build_id kind source created_at"
+_SET_IMPORT = upsert(imports, f"name project owner {_IMPORT}", updated=_IMPORT)
 _USE_UPLOAD = (
     uploads.update()
-    .where(uploads.c.user_name == bindparam("user"), uploads.c.digest == bindparam("upload"))
+    .filter_by(user_name=bindparam("user"), project=bindparam("place"), digest=bindparam("upload"))
     .values(fresh_until=None)
 )
 
@@ -56,13 +57,12 @@ class Ordering:
     """One request's builds. Hold the catalog's lock from the first `build` until `commit`."""
 
     ctl: Controller
-    user: str
     credentials: Mapping[str, Credentials] = field(default_factory=dict)
-    # Fresh uploads of the user's that need not be kept for their own sake any more.
-    used_uploads: set[str] = field(default_factory=set)
+    # Fresh uploads that need not be kept for their own sake any more.
+    used_uploads: set[tuple[Space, str]] = field(default_factory=set)
     _wanted: dict[str, Build] = field(default_factory=dict)
     _imports: list[Values] = field(default_factory=list)
-    _followed: set[int] = field(default_factory=set)
+    _followed: dict[int, Space] = field(default_factory=dict)
 
     def build(self, work: Work) -> Build:
         catalog, key = self.ctl.catalog, key_of(work)
@@ -78,30 +78,41 @@ class Ordering:
     def has(self, work: Work) -> bool:
         return key_of(work) in self._wanted
 
-    def name_when_built(self, work: Work, name: str, source: str, *, shared: bool) -> None:
+    def name_when_built(self, work: Work, space: Space, name: str, source: str) -> None:
         self._imports.append(
             {
-                "user_name": self.user,
+                **space.key,
+                "user_name": space.user,
                 "name": name,
                 "build_id": self.build(work).id,
-                "shared": shared,
                 "kind": kind_of(work),
                 "source": source,
                 "created_at": time.time(),
             }
         )
 
-    def follow(self, build_id: int) -> None:
+    def follow(self, build_id: int, space: Space) -> None:
         """The user may ask about this build, and it runs even if no task waits for it."""
-        self._followed.add(build_id)
+        self._followed[build_id] = space
 
     async def commit(self, also: Callable[[Connection], object] | None = None) -> None:
         catalog = self.ctl.catalog
         new = [build for key, build in self._wanted.items() if key not in catalog.builds]
 
         def write(connection: Connection) -> None:
-            followed = [{"build_id": id_, "user_name": self.user} for id_ in self._followed]
-            used = [{"user": self.user, "upload": digest} for digest in self.used_uploads]
+            followed = [
+                {
+                    "build_id": id_,
+                    "user_name": space.user,
+                    "project": space.project,
+                    "refusal": None,
+                }
+                for id_, space in self._followed.items()
+            ]
+            used = [
+                {"user": space.user, "place": space.project, "upload": digest}
+                for space, digest in self.used_uploads
+            ]
             for statement, rows in (
                 (_ADD_BUILD, list(map(_row, new))),
                 (_ADD_USER, followed),
@@ -137,10 +148,11 @@ async def show_build(ctl: Controller, caller: Caller, query: BuildQuery) -> Buil
     if build := live():
         return live_info(build)
     row = await _find(ctl, caller, query.build_id)
+    error = row.error or row.refusal or ""
     return BuildInfo(
         build_id=row.id,
-        state="failed" if row.error else "done",
-        error=row.error or "",
+        state="failed" if error else "done",
+        error=error,
         warning=row.warning or "",
     )
 
@@ -167,10 +179,11 @@ async def read_built_file(ctl: Controller, caller: Caller, request: BuildRef) ->
 async def _find(ctl: Controller, caller: Caller, build_id: int) -> AnyRow:
     query = (
         select(*builds.c["id", "work_key", "ended_at", "error", "warning", "file"])
+        .add_columns(build_users.c.project, build_users.c.refusal)
         .join(build_users, build_users.c.build_id == builds.c.id)
         .where(builds.c.id == build_id, build_users.c.user_name == caller.principal.user)
     )
-    row = await ctl.database.read(lambda connection: connection.execute(query).first())
-    if row is None:
+    rows = await ctl.database.read(lambda connection: connection.execute(query).all())
+    if not (rows := [row for row in rows if ctl.projects.role(caller.principal, row.project)]):
         raise NotFound(f"you have no build {build_id}")
-    return row
+    return max(rows, key=lambda row: bool(row.refusal))

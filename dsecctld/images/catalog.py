@@ -72,6 +72,9 @@ class Hold:
     # Its stacks.
     job_id: int | None = None
     upload: str | None = None
+    # The upload's, which count against that project's quota.
+    project: str = ""
+    size_bytes: int = 0
 
 
 @dataclass(slots=True)

@@ -9,16 +9,18 @@ from sqlalchemy import Connection
 
 from dsec.api import BuildInfo, Comparison, ImageRef, Import
 from dsec.dsecctld.controller import Controller
-from dsec.dsecctld.db.changes import Changes, name_row, set_names
+from dsec.dsecctld.db.changes import Changes, name_row
 from dsec.dsecctld.idempotency import Receipt
 from dsec.dsecctld.identity import Caller
 from dsec.dsecctld.images.builds import Ordering, find_built, live_info, stacks_of
-from dsec.dsecctld.images.names import find_name, kind_of, plain, upload_of, vet_name
+from dsec.dsecctld.images.names import find_name, kind_of, plain, space_of, upload_of, vet_name
 from dsec.dsecctld.images.pins import key_of
 from dsec.dsecctld.images.references import resolve_all
+from dsec.dsecctld.images.spaces import Space
+from dsec.dsecctld.images.storage import Storage, check_room
 from dsec.dsecctld.images.uploads import find_uploads, no_such_upload
 from dsec.errors import DSecError, InvalidRequest
-from dsec.spec import HOST_IMAGE, Stack
+from dsec.spec import DEFAULT_PROJECT, HOST_IMAGE, Stack
 from dsec.stacks import SNAPSHOT_PREFIX, AnySource, Diff, Export, FromFolder, Work
 from dsec.store.folder import FolderStore
 from dsec.store.layers import LayerStore
@@ -27,28 +29,37 @@ from dsec.store.layers import LayerStore
 async def import_image(
     ctl: Controller, caller: Caller, request: Import, receipt: Receipt
 ) -> BuildInfo:
-    user, shared, name = caller.principal.user, caller.principal.is_admin, vet_name(request.name)
+    project, name = space_of(ctl, caller, request.project).project, vet_name(request.name)
     source, origin = await _source(ctl, request)
     async with ctl.catalog.lock:
-        ordering = Ordering(ctl, user, request.credentials)
+        space = space_of(ctl, caller, project)
+        space = space._replace(public=project == DEFAULT_PROJECT and caller.principal.is_admin)
+        ordering = Ordering(ctl, request.credentials)
         if digest := upload_of(source):
-            if not await ctl.database.read(lambda c: find_uploads(c, user, [digest]), brief=True):
+            if not await ctl.database.read(lambda c: find_uploads(c, space, [digest]), brief=True):
                 raise no_such_upload(digest)
-            ordering.used_uploads.add(digest)
+            ordering.used_uploads.add((space, digest))
         key = key_of(source)
         built = await ctl.database.read(partial(find_built, keys=[key]), brief=True)
         if not (built and await _seems_whole(ctl, stacks_of(built)[key])):
-            ordering.name_when_built(source, name, origin, shared=shared)
-            return await _follow(ordering, source, receipt)
+            if not digest:  # An upload has been let in already.
+                await check_room(ctl, project, repr(name))
+            ordering.name_when_built(source, space, name, origin)
+            return await _follow(ordering, space, source, receipt)
         reply = BuildInfo(build_id=built[key].id, state="done", warning=built[key].warning or "")
-        row = name_row(user, name, kind_of(source), origin, stacks_of(built)[key])
+        row = name_row(space, name, kind_of(source), origin, stacks_of(built)[key])
+        storage, refusal = Storage(ctl), None
 
+        # It commits even so, or the upload would take up room for another hour.
         def write(connection: Connection) -> None:
-            set_names(connection, [row | {"shared": shared}])
-            Changes(receipts=receipt(reply)).write(connection)
+            nonlocal refusal
+            if not (refusal := storage.give(connection, row)):
+                Changes(receipts=receipt(reply)).write(connection)
 
-        ordering.follow(reply.build_id)
+        ordering.follow(reply.build_id, space)
         await ordering.commit(write)
+        if refusal:
+            raise refusal
         return reply
 
 
@@ -76,36 +87,36 @@ async def _source(ctl: Controller, request: Import) -> tuple[AnySource, str]:
 
 async def diff(ctl: Controller, caller: Caller, request: Comparison, receipt: Receipt) -> BuildInfo:
     async with ctl.catalog.lock:
-        stack = await _stack(ctl, caller, request.name)
+        space = space_of(ctl, caller, request.project)
+        stack = await _stack(ctl, space, request.name)
         before = stack.layers[:-1]
         if request.base:
             on_host = plain(request.base) == HOST_IMAGE
-            before = () if on_host else (await _stack(ctl, caller, request.base)).layers
-        ordering = Ordering(ctl, caller.principal.user)
+            before = () if on_host else (await _stack(ctl, space, request.base)).layers
         work = Diff(before=before, after=stack.layers, on_host=stack.on_host)
-        return await _follow(ordering, work, receipt)
+        return await _follow(Ordering(ctl), space, work, receipt)
 
 
 async def export(ctl: Controller, caller: Caller, request: ImageRef, receipt: Receipt) -> BuildInfo:
     async with ctl.catalog.lock:
-        stack = await _stack(ctl, caller, request.name)
+        space = space_of(ctl, caller, request.project)
+        stack = await _stack(ctl, space, request.name)
         if stack.on_host:
             raise InvalidRequest(
                 f"{request.name!r} lies on the host image, which is each node's own and can't be"
                 " exported; start from an imported image, or pack it with --as toolkit"
             )
         tag = "latest" if request.name.startswith(SNAPSHOT_PREFIX) else plain(request.name)
-        ordering = Ordering(ctl, caller.principal.user)
-        return await _follow(ordering, Export(stack=stack, tag=tag), receipt)
+        return await _follow(Ordering(ctl), space, Export(stack=stack, tag=tag), receipt)
 
 
-async def _stack(ctl: Controller, caller: Caller, name: str) -> Stack:
-    row = await ctl.database.read(lambda c: find_name(c, caller.principal.user, name), brief=True)
+async def _stack(ctl: Controller, space: Space, name: str) -> Stack:
+    row = await ctl.database.read(lambda c: find_name(c, space, name), brief=True)
     return msgpack.decode(row.stack, type=Stack)
 
 
-async def _follow(ordering: Ordering, work: Work, receipt: Receipt) -> BuildInfo:
+async def _follow(ordering: Ordering, space: Space, work: Work, receipt: Receipt) -> BuildInfo:
     reply = live_info(ordering.build(work))
-    ordering.follow(reply.build_id)
+    ordering.follow(reply.build_id, space)
     await ordering.commit(Changes(receipts=receipt(reply)).write)
     return reply

@@ -13,13 +13,15 @@ from sqlalchemy import Connection, select
 
 from dsec.config import Limits
 from dsec.dsecctld.controller import Controller
-from dsec.dsecctld.db.changes import name_row, set_names
+from dsec.dsecctld.db.changes import name_row
 from dsec.dsecctld.db.database import AnyRow, chunks
 from dsec.dsecctld.db.tables import builds
 from dsec.dsecctld.images.builds import Ordering, find_built, stacks_of
-from dsec.dsecctld.images.names import find_imports, find_names, plain, suggestion
+from dsec.dsecctld.images.names import find_imports, find_names, place, plain, suggestion
 from dsec.dsecctld.images.pins import HOST_NAMES, HOST_STACK, Part, Pin, key_of
 from dsec.dsecctld.images.references import resolve_all
+from dsec.dsecctld.images.spaces import Space
+from dsec.dsecctld.images.storage import Storage
 from dsec.dsecctld.images.uploads import find_uploads, no_such_upload
 from dsec.errors import DSecError, InvalidRequest, LimitExceeded, NotFound, from_code
 from dsec.spec import HOST_IMAGE, Stack
@@ -65,40 +67,54 @@ class _Pinned:
 async def pinning(
     ctl: Controller,
     user: str,
-    wanted: Collection[StackNames],
+    wanted: Mapping[str, Collection[StackNames]],
     credentials: Mapping[str, Credentials],
     *,
     test_only: bool = False,
-) -> AsyncIterator[dict[StackNames, Pin | DSecError]]:
-    """The builds are ordered. Queue the job, and call `admit`, before the block ends."""
-    if all(names == HOST_NAMES for names in wanted):
-        yield dict.fromkeys(wanted, Pin())
+) -> AsyncIterator[dict[str, dict[StackNames, Pin | DSecError]]]:
+    """By project. Builds are ordered. Queue the job, and call `admit`, before the block ends."""
+    if all(names == HOST_NAMES for stacks in wanted.values() for names in stacks):
+        yield {project: {HOST_NAMES: Pin()} for project in wanted}
         return
     resolved: _Resolved = {}
     while True:
         async with ctl.catalog.lock:
-            read = partial(_pin, user, wanted, resolved, ctl.config.limits)
-            pinned = await ctl.database.read(read, brief=len(wanted) <= _BRIEF_STACKS)
-            if not pinned.unresolved:
+            found, storage = {}, Storage(ctl)
+            for project, stacks in wanted.items():
+                space = Space(project, user)
+                read = partial(_pin, space, stacks, resolved, ctl.config.limits, storage)
+                brief = len(stacks) <= _BRIEF_STACKS and not (resolved and storage.quotas(project))
+                found[space] = await ctl.database.read(read, brief=brief)
+            unresolved = {name for pinned in found.values() for name in pinned.unresolved}
+            if not unresolved:
                 if not test_only:
-                    await _order(Ordering(ctl, user, credentials, pinned.fresh_uploads), pinned)
-                yield pinned.pins
+                    await _order(Ordering(ctl, credentials), found)
+                yield {space.project: pinned.pins for space, pinned in found.items()}
                 return
-        resolved |= await resolve_all(ctl, pinned.unresolved, credentials)
+        resolved |= await resolve_all(ctl, unresolved, credentials)
 
 
-async def _order(ordering: Ordering, pinned: _Pinned) -> None:
-    for pin in pinned.pins.values():
-        for source in pin.unbuilt.values() if isinstance(pin, Pin) else ():
-            ordering.build(source)
-    named = []
-    # These names are not shared: an admin's login may have opened the image.
-    for name, (source, stack) in pinned.first_uses.items():
-        if stack:
-            named.append(name_row(ordering.user, name, "image", name, stack))
-        elif ordering.has(source):
-            ordering.name_when_built(source, name, name, shared=False)
-    await ordering.commit(partial(set_names, rows=named) if named else None)
+async def _order(ordering: Ordering, found: dict[Space, _Pinned]) -> None:
+    named, storage = [], Storage(ordering.ctl)
+    for space, pinned in found.items():
+        if space.project not in ordering.ctl.projects.by_name:
+            continue  # It was removed meanwhile, so its job will be refused.
+        ordering.used_uploads.update((space, digest) for digest in pinned.fresh_uploads)
+        for pin in pinned.pins.values():
+            for source in pin.unbuilt.values() if isinstance(pin, Pin) else ():
+                ordering.build(source)
+        # These names are not public: an admin's login may have opened the image.
+        for name, (source, stack) in pinned.first_uses.items():
+            if stack:
+                named.append(name_row(space, name, "image", name, stack))
+            elif ordering.has(source):
+                ordering.name_when_built(source, space, name, name)
+
+    def give(connection: Connection) -> None:
+        for row in named:
+            storage.give(connection, row)  # The job needs no name, so it runs even if refused.
+
+    await ordering.commit(give if named else None)
 
 
 def _uses(names: StackNames) -> list[_Use]:
@@ -109,16 +125,20 @@ def _uses(names: StackNames) -> list[_Use]:
 
 
 def _pin(
-    user: str,
+    space: Space,
     wanted: Collection[StackNames],
     resolved: _Resolved,
     limits: Limits,
+    storage: Storage,
     connection: Connection,
 ) -> _Pinned:
     pinned = _Pinned()
-    parts = _find_parts(connection, user, {u for n in wanted for u in _uses(n)}, resolved, pinned)
+    parts = _find_parts(connection, space, {u for n in wanted for u in _uses(n)}, resolved, pinned)
     if pinned.unresolved:
         return pinned
+    if pinned.first_uses and (full := storage.refusal(connection, space.project, "an image", None)):
+        parts |= {use: full for use in parts if use.name in pinned.first_uses}
+        pinned.first_uses.clear()
     keys = {
         key_of(part.source) for part in parts.values() if isinstance(part, Part) and part.source
     }
@@ -137,19 +157,19 @@ def _pin(
 
 
 def _find_parts(
-    connection: Connection, user: str, uses: set[_Use], resolved: _Resolved, pinned: _Pinned
+    connection: Connection, space: Space, uses: set[_Use], resolved: _Resolved, pinned: _Pinned
 ) -> dict[_Use, Part | DSecError]:
     texts = {use.name for use in uses} - {HOST_IMAGE}
     folders = {text for text in texts if text.startswith(FOLDER_PREFIX)}
-    sent = find_uploads(connection, user, [text.removeprefix(FOLDER_PREFIX) for text in folders])
+    sent = find_uploads(connection, space, [text.removeprefix(FOLDER_PREFIX) for text in folders])
     pinned.fresh_uploads = {digest for digest, is_fresh in sent.items() if is_fresh}
-    named = find_names(connection, user, texts - folders)
-    coming = _being_imported(connection, user, texts - folders - named.keys())
+    named = find_names(connection, space, texts - folders)
+    coming = _being_imported(connection, space, texts - folders - named.keys())
 
     searches = count()
 
     def hint(name: str) -> str:
-        return suggestion(connection, user, name) if next(searches) < _MAX_SUGGESTIONS else ""
+        return suggestion(connection, space, name) if next(searches) < _MAX_SUGGESTIONS else ""
 
     def find(role: Kind, name: str) -> Part | DSecError:
         if name in named:
@@ -165,7 +185,8 @@ def _find_parts(
             return NotFound(f"you have no snapshot {name}; one without a name lasts only an hour")
         if role != "image":
             return NotFound(
-                f"there is no {role} {name!r}{hint(name) or '; dimage list shows the names'}"
+                f"there is no {role} {name!r}{place(space)}"
+                f"{hint(name) or '; dimage list shows the names'}"
             )
         if name == HOST_IMAGE:
             return Part(name=name, stack=HOST_STACK)
@@ -176,7 +197,10 @@ def _find_parts(
         if answer is None:
             pinned.unresolved.add(name)
             return NotFound(name)
-        return from_code(answer.code, f"there is no image {name!r} here, and {answer}{hint(name)}")
+        where = place(space) or " here"
+        return from_code(
+            answer.code, f"there is no image {name!r}{where}, and {answer}{hint(name)}"
+        )
 
     return {use: find(*use) for use in uses}
 
@@ -195,8 +219,8 @@ def _named_part(role: Kind, row: AnyRow) -> Part | DSecError:
     return Part(name=row.name, stack=replace(stack, image=row.name))
 
 
-def _being_imported(connection: Connection, user: str, texts: set[str]) -> dict[str, AnySource]:
-    rows = find_imports(connection, user, texts)
+def _being_imported(connection: Connection, space: Space, texts: set[str]) -> dict[str, AnySource]:
+    rows = find_imports(connection, space, texts)
     query = select(builds.c.id, builds.c.work)
     works = {
         build_id: _decode_source(work)

@@ -175,7 +175,7 @@ def _spec_on(connection: Connection, target: _Target, image: str) -> Interactive
         which = {"job_id": header.id, "variant": header.terms.variant_of(index)}
         stored = connection.execute(select(interactive_specs.c.spec).filter_by(**which))
         own = msgpack.decode(stored.scalar_one(), type=InteractiveSpec)
-        return replace(own, image=image, workspace=None, toolkits=())
+        return replace(own, project=header.project, image=image, workspace=None, toolkits=())
     stored = connection.execute(select(definitions.c.spec).filter_by(job_id=header.id))
     spec = msgpack.decode(stored.scalar_one(), type=JobSpec)
     return InteractiveSpec(
@@ -188,6 +188,12 @@ def _spec_on(connection: Connection, target: _Target, image: str) -> Interactive
         cpu_millis=target.attempt.needs.cpu_millis,
         memory_bytes=target.attempt.needs.memory_bytes,
         time_limit_s=target.attempt.time_limit_s,
+        project=spec.project,
+        qos=spec.qos,
+        latency_class=spec.latency_class,
+        partitions=spec.partitions,
+        constraint=spec.constraint,
+        gres=spec.gres,
     )
 
 

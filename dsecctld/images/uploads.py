@@ -1,4 +1,4 @@
-"""Takes the archives that clients send. Only a user who has sent one may build from it."""
+"""Takes the archives that clients send. Only who sent one may build from it, in that project."""
 
 import asyncio
 import time
@@ -6,13 +6,16 @@ from collections.abc import Collection
 
 from sqlalchemy import Connection, select
 
-from dsec.api import UNNAMED_KEPT_S, Nothing, UploadInfo, UploadRef
+from dsec.api import UNNAMED_KEPT_S, Nothing, UploadInfo, UploadQuery, UploadRef
 from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.db.changes import upsert
 from dsec.dsecctld.db.database import chunks
 from dsec.dsecctld.db.tables import uploads
 from dsec.dsecctld.identity import Caller
 from dsec.dsecctld.images.catalog import Hold
+from dsec.dsecctld.images.names import space_of
+from dsec.dsecctld.images.spaces import Space
+from dsec.dsecctld.images.storage import Storage, check_room
 from dsec.errors import LimitExceeded, NotFound
 from dsec.serving import Body
 from dsec.store.folder import FolderStore
@@ -22,12 +25,15 @@ from dsec.units import MIB, format_size
 # So much is gathered for each trip to a thread.
 _WRITE_BYTES = MIB
 
-_SET_UPLOAD = upsert(uploads, "user_name digest fresh_until", updated="fresh_until")
+_SET_UPLOAD = upsert(
+    uploads, "user_name project digest size_bytes fresh_until", updated="fresh_until"
+)
 
 
-def find_uploads(connection: Connection, user: str, digests: Collection[str]) -> dict[str, bool]:
-    """Those that the user has sent, and whether each is kept for its own sake."""
-    query = select(uploads.c.digest, uploads.c.fresh_until).where(uploads.c.user_name == user)
+def find_uploads(connection: Connection, space: Space, digests: Collection[str]) -> dict[str, bool]:
+    """Those that the user has sent there, and whether each is kept for its own sake."""
+    query = select(uploads.c.digest, uploads.c.fresh_until)
+    query = query.filter_by(user_name=space.user, project=space.project)
     return {
         digest: fresh_until is not None
         for chunk in chunks(digests)
@@ -39,14 +45,17 @@ def no_such_upload(digest: str) -> NotFound:
     return NotFound(f"you have no upload {digest[:80]}, or dimage gc has deleted it; send it again")
 
 
-async def show_upload(ctl: Controller, caller: Caller, request: UploadRef) -> UploadInfo:
-    user, digest = caller.principal.user, request.digest
+async def show_upload(ctl: Controller, caller: Caller, request: UploadQuery) -> UploadInfo:
+    digest = request.digest
     async with ctl.catalog.lock:
-        sent = await ctl.database.read(lambda c: find_uploads(c, user, [digest]), brief=True)
+        space = space_of(ctl, caller, request.project)
+        sent = await ctl.database.read(lambda c: find_uploads(c, space, [digest]), brief=True)
         store = FolderStore(ctl.home.store)
         present = bool(sent) and await asyncio.to_thread(touch_upload, store, digest)
         if present:
-            await _keep_fresh(ctl, user, digest)
+            await _keep_fresh(ctl, space, digest, request.size_bytes)
+    if not present:
+        await check_room(ctl, space.project, "an upload", request.size_bytes)
     return UploadInfo(present=present, limit_bytes=ctl.config.limits.upload_bytes)
 
 
@@ -56,24 +65,41 @@ async def upload(ctl: Controller, caller: Caller, request: UploadRef, body: Body
             f"the archive has {body.size_bytes:,} bytes, and the limit is"
             f" {format_size(ctl.config.limits.upload_bytes)} (limits.upload_bytes)"
         )
-    with ctl.catalog.holding(Hold(upload=request.digest)):
-        draft = await asyncio.to_thread(Upload, FolderStore(ctl.home.store), request.digest)
-        try:
-            pending = bytearray()
-            async for piece in body.pieces:
-                pending += piece
-                if len(pending) >= _WRITE_BYTES:
-                    await asyncio.to_thread(draft.write, bytes(pending))
-                    pending.clear()
-            await asyncio.to_thread(draft.write, bytes(pending))
-            await asyncio.to_thread(draft.commit)
-        finally:
-            await asyncio.to_thread(draft.close)
+    project = space_of(ctl, caller, request.project).project
+    hold = Hold(upload=request.digest, project=project)
+    with ctl.catalog.holding(hold):
+        if Storage(ctl).quotas(project):
+            async with ctl.catalog.lock:  # Or two at once could both take the last room.
+                await check_room(ctl, project, "an upload", body.size_bytes)
+                hold.size_bytes = body.size_bytes
+        await _receive(ctl, request.digest, body)
         async with ctl.catalog.lock:
-            await _keep_fresh(ctl, caller.principal.user, request.digest)
+            await _keep_fresh(ctl, space_of(ctl, caller, project), request.digest, body.size_bytes)
     return Nothing()
 
 
-async def _keep_fresh(ctl: Controller, user: str, digest: str) -> None:
-    row = {"user_name": user, "digest": digest, "fresh_until": time.time() + UNNAMED_KEPT_S}
+async def _receive(ctl: Controller, digest: str, body: Body) -> None:
+    draft = await asyncio.to_thread(Upload, FolderStore(ctl.home.store), digest)
+    try:
+        pending = bytearray()
+        async for piece in body.pieces:
+            pending += piece
+            if len(pending) >= _WRITE_BYTES:
+                await asyncio.to_thread(draft.write, bytes(pending))
+                pending.clear()
+        await asyncio.to_thread(draft.write, bytes(pending))
+        await asyncio.to_thread(draft.commit)
+    finally:
+        await asyncio.to_thread(draft.close)
+
+
+async def _keep_fresh(ctl: Controller, space: Space, digest: str, size_bytes: int) -> None:
+    """A row that is there keeps the size that was measured."""
+    row = {
+        "user_name": space.user,
+        "project": space.project,
+        "digest": digest,
+        "size_bytes": size_bytes,
+        "fresh_until": time.time() + UNNAMED_KEPT_S,
+    }
     await ctl.database.write(lambda connection: connection.execute(_SET_UPLOAD, row))

@@ -130,7 +130,7 @@ async def _order_builds(ctl: Controller, stored: dict[StackId, Pin]) -> Pins:
     """What failed to build before may have been built since."""
     keys = {key for pin in stored.values() for key in pin.unbuilt}
     built = stacks_of(await ctl.database.read(partial(find_built, keys=keys)))
-    ordering, changed = Ordering(ctl, user=""), []
+    ordering, changed = Ordering(ctl), []
     pins: Pins = defaultdict(dict)
     for (job_id, number), before in stored.items():
         pin = pins[job_id][number] = before.with_built(built, ctl.config.limits)

@@ -19,7 +19,14 @@ from dsec.errors import Conflict, InvalidRequest
 from dsec.spec import DEFAULT_PROJECT
 
 # Those with rows that belong to a project.
-_TABLES = (tables.names, tables.imports, tables.uploads, tables.members, tables.default_projects)
+_TABLES = (
+    tables.names,
+    tables.imports,
+    tables.uploads,
+    tables.build_users,
+    tables.members,
+    tables.default_projects,
+)
 
 log = logging.getLogger(__name__)
 

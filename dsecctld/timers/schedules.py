@@ -16,6 +16,7 @@ from dsec.dsecctld.db.database import AnyRow, chunks
 from dsec.dsecctld.db.tables import schedule_uploads, scheduled_submissions, schedules
 from dsec.dsecctld.idempotency import Receipt
 from dsec.dsecctld.identity import Caller
+from dsec.dsecctld.images.spaces import Space
 from dsec.dsecctld.images.uploads import find_uploads, no_such_upload
 from dsec.dsecctld.listing import moment
 from dsec.dsecctld.submit import submit
@@ -55,7 +56,10 @@ async def add_schedule(
 
     def write(connection: Connection) -> int:
         _check_room(connection, principal.user, ctl.config.limits.schedules)
-        if missing := folders - find_uploads(connection, principal.user, folders).keys():
+        if (
+            missing := folders
+            - find_uploads(connection, Space(project, principal.user), folders).keys()
+        ):
             raise no_such_upload(min(missing))
         schedule_id = _insert(connection, caller, info, encoded, folders)
         Changes(receipts=receipt(replace(info, schedule_id=schedule_id))).write(connection)

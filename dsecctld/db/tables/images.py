@@ -10,11 +10,15 @@ class NameRow(SQLModel, table=True):
     """An image, a workspace or a toolkit, whose layers are all in the store."""
 
     __tablename__ = "names"
-    __table_args__ = (Index("names_by_task", "task"),)
+    __table_args__ = (Index("names_by_task", "task"), Index("names_by_project", "project"))
 
     name: str = Field(primary_key=True)
-    user_name: str = Field(primary_key=True)
-    shared: bool
+    # See `images.spaces`.
+    project: str = Field(primary_key=True)
+    owner: str = Field(primary_key=True)
+    # Who gave it.
+    user_name: str
+    shared_from: str | None
     kind: str
     source: str
     stack: bytes
@@ -58,6 +62,9 @@ class BuildUserRow(SQLModel, table=True):
 
     build_id: int = Field(primary_key=True, foreign_key="builds.id", sa_type=BigInteger)
     user_name: str = Field(primary_key=True)
+    project: str = Field(primary_key=True)
+    # Why they got no name for it, though it was built.
+    refusal: str | None
 
 
 class ImportRow(SQLModel, table=True):
@@ -67,21 +74,24 @@ class ImportRow(SQLModel, table=True):
     __table_args__ = (Index("imports_by_build", "build_id"),)
 
     name: str = Field(primary_key=True)
-    user_name: str = Field(primary_key=True)
+    project: str = Field(primary_key=True)
+    owner: str = Field(primary_key=True)
+    user_name: str
     build_id: int = Field(foreign_key="builds.id", sa_type=BigInteger)
-    shared: bool
     kind: str
     source: str
     created_at: float = Field(sa_type=Double)
 
 
 class UploadRow(SQLModel, table=True):
-    """The user has sent this archive, so knowing its digest is not all that they have."""
+    """The user has sent this archive to the project, so knowing its digest is not all they have."""
 
     __tablename__ = "uploads"
 
     digest: str = Field(primary_key=True)
     user_name: str = Field(primary_key=True)
+    project: str = Field(primary_key=True)
+    size_bytes: int = Field(sa_type=BigInteger)
     # Until then it is kept for its own sake. None once it has been used.
     fresh_until: float | None = Field(sa_type=Double)
 

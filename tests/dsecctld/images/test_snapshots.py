@@ -28,7 +28,9 @@ async def test_a_snapshot_is_taken_once_and_its_name_works_as_an_image(rig):
     await running(rig, node)
     twice = [snapshot(rig, name="step:1", key="k") for _ in range(2)]
     layer = await pack(rig, node, dropped=dropped)
-    reply = api.SnapshotInfo(name="step:1", kind="image", size_bytes=12288, dropped=dropped)
+    reply = api.SnapshotInfo(
+        name="step:1", project="default", kind="image", size_bytes=12288, dropped=dropped
+    )
     assert await asyncio.gather(*twice) == [reply, reply]
     await rig.submit(image="step:1")
     start = await node.expect(link.Start)
