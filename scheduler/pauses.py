@@ -17,6 +17,7 @@ def on_rest(cluster: Cluster, node: str, rest: Rest) -> list[Decision]:
     is_preempted = rest.state == "paused" and rest.cause == "preempted"
     with cluster.changing(attempt):
         attempt.rest, attempt.pause_cause, attempt.paused_s = rest.state, rest.cause, rest.paused_s
+        attempt.paused_since = rest.since
         # Any other report was sent before the node had the order.
         if attempt.ordered == "pause" and (is_preempted or rest.error):
             attempt.ordered, attempt.unpausable = None, not is_preempted
