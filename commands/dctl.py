@@ -196,7 +196,7 @@ def pause(ids: tuple[str, ...], **filters: tuple[str, ...]) -> None:
 
     Example: dctl pause -n run-7
     """
-    _steer("pause", ids, done="paused", eligible="running", **filters)
+    _steer("pause", ids, done="paused", eligible="started", **filters)
 
 
 @main.command()
@@ -206,7 +206,7 @@ def resume(ids: tuple[str, ...], **filters: tuple[str, ...]) -> None:
 
     Example: dctl resume --label step=12
     """
-    _steer("resume", ids, done="resumed", eligible="paused", **filters)
+    _steer("resume", ids, done="resumed", eligible="resumable", **filters)
     query = api.TaskFilter(ids=selection.parse_ids(ids), states=(State.PAUSED,))
     if count := _count(replace(query, **filters)):
         complain("dctl", f"paused tasks wait for room ({count} now); dq -t paused says why")

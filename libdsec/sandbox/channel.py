@@ -37,8 +37,6 @@ _VERDICT_WAIT_S = 5.0
 # A controller that has just restarted has no tickets until the node is back.
 _TICKET_WAIT_S = 10.0
 _KILL_WAIT_S = 2.0
-# A paused batch task's clock is read no more often than this.
-_CLOCK_STEP_S = 0.05
 _MIN_PAUSE_S = 0.005
 _MAX_PAUSE_S = 0.5
 
@@ -95,14 +93,12 @@ class Channel:
 
     async def let_run(self, duration_s: float) -> None:
         """Return once the sandbox has run for this long, by the node's count of its pauses."""
-        paused_s = await self.call(calls.Touch(), float)
-        deadline = time.monotonic() - paused_s + duration_s
-        await asyncio.sleep(duration_s)
-        while True:
-            paused_s = await self.call(calls.Touch(), float)
-            if (left_s := deadline + paused_s - time.monotonic()) <= 0:
-                return
-            await asyncio.sleep(max(left_s, _CLOCK_STEP_S))
+        before_s = await self.call(calls.Touch(), float)
+        deadline, left_s, paused_s = time.monotonic() + duration_s, duration_s, 0.0
+        while left_s > 0:
+            await asyncio.sleep(max(left_s, _pause_s(paused_s)))
+            paused_s = await self.call(calls.Touch(), float) - before_s
+            left_s = deadline + paused_s - time.monotonic()
 
     async def kill_orphan(self, key: str) -> None:
         """For a cancelled call whose command nobody could find again."""

@@ -266,9 +266,15 @@ class Sandbox:
             await self.stop()
 
     async def _steer(self, action: Action) -> api.SandboxInfo:
-        await self._channel.connections().tasks.steer(action, self._channel.task)
+        refusal = None
+        try:
+            await self._channel.connections().tasks.steer(action, self._channel.task)
+        except Conflict as error:  # It may be about another sandbox that shared the request.
+            refusal = error
         if (info := await self._channel.refresh()).state.is_final:
             raise ended(info)
+        if refusal and info.state is not (State.PAUSED if action == "pause" else State.RUNNING):
+            raise refusal
         return info
 
     async def _is_batch(self) -> bool:

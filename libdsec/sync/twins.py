@@ -478,7 +478,7 @@ class DSecClient:
         name: str | None = None,
         labels: Mapping[str, str] | None = None,
     ) -> int:
-        """Pause the running tasks that match, as for `stop`, and return how many.
+        """Pause the started tasks that match, as for `stop`, and return how many are now paused.
 
         Batch tasks match too. On return they are frozen.
         """
@@ -490,7 +490,7 @@ class DSecClient:
         name: str | None = None,
         labels: Mapping[str, str] | None = None,
     ) -> int:
-        """Wake the paused tasks that match, as for `pause`, and return how many.
+        """Wake the started tasks that match, as for `pause`, and return how many now run.
 
         Those that were preempted are left to the scheduler.
         """

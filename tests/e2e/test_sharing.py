@@ -74,7 +74,7 @@ def test_partitions_features_and_gres_place_tasks_and_show_everywhere(new_cluste
         ("--account=def-smith", ("def-smith", "-A", "dproject list")),
         ("--qos=debug", ("debug", "high", "low")),
         ("--gres=gpu:1", ("gpu", "--gres")),
-        ("--constraint=skylake", ("skylake",)),
+        ("--constraint=skylake", ("skylake", "-C")),
     ],
 )
 def test_a_script_from_another_site_is_told_what_to_change(cluster, directive, advice):
@@ -170,7 +170,8 @@ async def test_the_sdk_pauses_and_resumes_and_only_a_call_wakes(client):  # noqa
     await asyncio.gather(*(each.pause() for each in boxes))
     assert await states() == ["PAUSED"] * 3
     await boxes[0].resume()
-    assert await client.resume(labels={"step": "1"}) == 2
+    assert await client.resume(labels={"step": "1"}) == 3
+    assert await states() == ["RUNNING"] * 3
     with pytest.raises(InvalidRequest, match="which sandboxes to pause"):
         await client.pause()
     await boxes[0].stop()
