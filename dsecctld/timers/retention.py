@@ -21,7 +21,7 @@ from dsec.ids import AttemptId
 from dsec.store.folder import FolderStore
 from dsec.store.keys import collected_key, job_area, output_key
 
-# Each takes the writer a few milliseconds.
+# Each takes the writer some 5 to 20 ms.
 BATCH_JOBS = 200
 BATCH_ROWS = 1000
 _MAX_PAUSE_S = 3600
@@ -74,8 +74,9 @@ async def _ended_jobs(
 async def _delete_history(ctl: Controller, until: float) -> None:
     store, count = FolderStore(ctl.home.store), 0
     async for batch in _ended_jobs(ctl, 0, until, _HAS_NO_KEY):
-        async with ctl.ending:  # So that none is being retried.
-            idle = [job.id for job in batch if job.id not in ctl.jobs]
+        async with ctl.ending:  # So that none is being retried, or given a dependent.
+            awaited = ctl.cluster.targets
+            idle = [job.id for job in batch if job.id not in ctl.jobs and job.id not in awaited]
             ids = await ctl.database.write(partial(_hide, idle, until))
         await asyncio.to_thread(_delete_areas, store, ids)
         while not await ctl.database.write(partial(_delete_some_rows, ids)):

@@ -9,6 +9,7 @@ from dsec.errors import InvalidRequest, LimitExceeded, NotFound
 from dsec.spec import Dependencies, Dependency, Foreground
 from dsec.stacks import FOLDER_PREFIX
 from tests.dsecctld.images.shelf import build, gc, imported, upload
+from tests.dsecctld.projects import lab
 from tests.dsecctld.rig import eventually, submission
 
 # No firing comes by itself while a test runs.
@@ -142,6 +143,17 @@ async def test_a_schedule_runs_as_its_user_until_the_token_is_revoked(rig):
     await rig.call(api.REVOKE_TOKENS, users=("ada",))
     assert "revoked" in (await fire(rig))[0].error
     assert len(await rig.tasks()) == 1
+
+
+async def test_a_user_who_has_left_the_project_gets_no_run_and_its_manager_can_clear_up(rig):
+    await lab.found_lab(rig)
+    await add(rig, token="bob", project="lab/build")
+    await lab.enrol(rig, "lab/build", "bob", None)
+    assert "lab/build" in (await fire(rig))[0].error
+    assert await rig.tasks() == []
+    assert await rig.call(api.SCHEDULES, token="eve") == []
+    await rig.call(api.REMOVE_SCHEDULE, schedule_id=1, token="ada")
+    assert await rig.call(api.SCHEDULES) == []
 
 
 async def test_a_schedule_whose_account_has_another_name_now_submits_nothing(rig):
