@@ -10,7 +10,7 @@ class NameRow(SQLModel, table=True):
     """An image, a workspace or a toolkit, whose layers are all in the store."""
 
     __tablename__ = "names"
-    __table_args__ = (Index("names_by_task", "task"), Index("names_by_project", "project"))
+    __table_args__ = (Index("names_by_task", "task"),)
 
     name: str = Field(primary_key=True)
     # See `images.spaces`.

@@ -86,7 +86,6 @@ def _move_names_to_default() -> None:
         sa.Column("fresh_until", sa.Double),
     )
     op.create_index("names_by_task", "names", ["task"])
-    op.create_index("names_by_project", "names", ["project"])
     op.create_index("imports_by_build", "imports", ["build_id"])
 
 
