@@ -1,7 +1,6 @@
 """An attempt that runs a script, and ends with it. The agent keeps its outcome."""
 
 import posixpath
-import signal
 from collections.abc import Iterator
 from itertools import chain, filterfalse
 from pathlib import Path
@@ -63,11 +62,6 @@ class BatchAttempt(Attempt):
             self._expect_within(grace_s)
             if self._rest:
                 self._rest.let_end()
-
-    def signal(self, number: int) -> None:
-        if number == signal.SIGKILL and self._rest and self.is_live:
-            self._rest.let_end()  # Dying needs no CPUs of its own.
-        super().signal(number)
 
     def _set_timers(self) -> None:
         """The agent keeps the time limit. This is for an agent that hangs."""
