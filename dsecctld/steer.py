@@ -30,6 +30,9 @@ async def steer(ctl: Controller, caller: Caller, request: Steering, receipt: Rec
     selection = await Selection.of(ctl, caller.principal, request, own=own)
     if request.action in ("pause", "resume"):
         started = _started(ctl, selection)
+        # Those that are preempted are left to the scheduler. Only one named by itself is an error.
+        if request.action == "resume" and not (request.ids and len(started) == 1):
+            started = [attempt for attempt in started if not attempt.preempted]
         reply = Steered(task_count=await set_paused(ctl, started, paused=request.action == "pause"))
         await ctl.journal.commit(receipt(reply))
         return reply

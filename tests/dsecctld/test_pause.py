@@ -102,6 +102,7 @@ async def test_a_preempted_sandbox_is_woken_by_the_scheduler_alone_even_after_a_
     assert await rig.queue(ids=("1",)) == [(1, None, State.PAUSED, "Preempted")]
     with pytest.raises(Conflict, match="it is preempted, and wakes by itself"):
         await rig.steer("resume", 1)
+    assert await rig.steer("resume", qos=("low",)) == 0
     await node.end(urgent)
     assert await node.expect(link.Resume) == link.Resume(attempt=victim)
 
