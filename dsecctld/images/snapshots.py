@@ -38,7 +38,7 @@ from dsec.ids import AttemptId
 from dsec.scheduler.model import Attempt
 from dsec.spec import InteractiveSpec, JobSpec
 from dsec.stacks import SNAPSHOT_PREFIX, Packed, Packing
-from dsec.states import State
+from dsec.states import STARTED
 
 # Each is matched against every changed file, while the sandbox rests.
 _MAX_EXCLUDES = 256
@@ -143,7 +143,7 @@ def _find_running(ctl: Controller, header: Header, index: int) -> _Target:
     if not header.terms.sealed:
         raise InvalidRequest(f"task {task} can't be packed: {NOT_SEALED}")
     attempt = job.tasks.placed.get(index) if job else None
-    if job and attempt and attempt.state is State.RUNNING:
+    if job and attempt and attempt.state in STARTED:
         return _Target(job, attempt)
     if job and (attempt or job.tasks.waits(index)):
         raise Conflict(f"task {task} has not started yet, so there is nothing to pack")
