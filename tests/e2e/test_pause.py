@@ -1,4 +1,4 @@
-"""Pausing, on real daemons. Where time must pass, the timeout of another sandbox shows that it has."""
+"""Pausing, on real daemons. Where time must pass, another sandbox's timeout shows that it has."""
 
 import asyncio
 import os
