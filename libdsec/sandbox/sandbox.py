@@ -245,12 +245,17 @@ class Sandbox:
 
         The next command, file or HTTP call wakes it. Pausing one that is paused is harmless.
         """
-        if (info := await self._steer("pause")).state in (State.PENDING, State.CONFIGURING):
-            raise Conflict(f"sandbox {self.id} has not started: it is {info.state}")
+        state, refusal = await self._steer("pause")
+        if state in (State.PENDING, State.CONFIGURING):
+            raise Conflict(f"sandbox {self.id} has not started: it is {state}")
+        if refusal and state is not State.PAUSED:
+            raise refusal
 
     async def resume(self) -> None:
-        """Wake it. One that was preempted, or whose CPUs are taken, wakes once there is room."""
-        await self._steer("resume")
+        """Wake it. If it was preempted, or its CPUs are taken, this waits until there is room."""
+        state, _ = await self._steer("resume")
+        if state is State.PAUSED:
+            await self._channel.do(calls.Stat(path=b"/"))  # Answered only once it runs.
 
     async def stop(self) -> None:
         """End it, and all that runs in it. Stopping one that has ended is harmless."""
@@ -265,17 +270,16 @@ class Sandbox:
         if not await self._is_batch():
             await self.stop()
 
-    async def _steer(self, action: Action) -> api.SandboxInfo:
+    async def _steer(self, action: Action) -> tuple[State, Conflict | None]:
+        """Its state afterwards, and a refusal, which may be about another in the same request."""
         refusal = None
         try:
             await self._channel.connections().tasks.steer(action, self._channel.task)
-        except Conflict as error:  # It may be about another sandbox that shared the request.
+        except Conflict as error:
             refusal = error
         if (info := await self._channel.refresh()).state.is_final:
             raise ended(info)
-        if refusal and info.state is not (State.PAUSED if action == "pause" else State.RUNNING):
-            raise refusal
-        return info
+        return info.state, refusal
 
     async def _is_batch(self) -> bool:
         if self._may_be_batch:

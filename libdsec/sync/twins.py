@@ -364,7 +364,7 @@ class Sandbox:
         loop.run(self._inner.pause())
 
     def resume(self) -> None:
-        """Wake it. One that was preempted, or whose CPUs are taken, wakes once there is room."""
+        """Wake it. If it was preempted, or its CPUs are taken, this waits until there is room."""
         loop.run(self._inner.resume())
 
     def stop(self) -> None:

@@ -29,7 +29,7 @@ def test_dq_folds_an_array_and_says_why_it_waits(cluster):
     cluster.wait_for_state(f"{job}_[0-1]", "RUNNING")
     header, *lines = [line.split() for line in cluster.output("dq").splitlines()]
     assert header[0] == "JOBID"
-    assert {(line[0], line[3], line[-1]) for line in lines} == {
+    assert {(line[0], line[4], line[-1]) for line in lines} == {
         (f"{job}_0", "RUNNING", "node1"),
         (f"{job}_1", "RUNNING", "node1"),
         (f"{job}_[2-99%2]", "PENDING", "(JobArrayTaskLimit)"),
@@ -110,7 +110,8 @@ def test_a_summary_says_how_many_tasks_gave_no_result(cluster, sweep):
 
 def test_dinfo_shows_what_is_reserved(cluster):
     cluster.wait_for_state(cluster.submit("-c 1.5 --mem 2G --wrap 'sleep 600'"), "RUNNING")
-    assert cluster.output("dinfo -h").split()[:5] == ["node1", "mixed", "1", "1.5/4", "2G/8G"]
+    line = cluster.output("dinfo -h").split()
+    assert line[:7] == ["node1", "main*", "mixed", "1", "0", "1.5/4", "2G/8G"]
     (node,) = cluster.json("dinfo --json")
     assert cluster.json("dctl show node node1 --json")["pid"] == node["pid"] == cluster.pid("node1")
     assert "1.5 of 4 reserved" in cluster.output("dctl show node1")

@@ -1,6 +1,7 @@
 """Order, place and pause, as a user asks for them and sees them in the commands and the SDK."""
 
 import asyncio
+import time
 from contextlib import aclosing
 
 import pytest
@@ -214,23 +215,28 @@ async def test_a_group_comes_whole_and_one_that_does_not_fit_holds_nothing(clien
 
 
 async def test_a_preemption_longer_than_a_timeout_changes_no_result(cluster, client):  # noqa: F811
-    args = DSecContainerRunArgs(qos="low", latency_class="ls", cpu_cores_limit=4)
+    args = DSecContainerRunArgs(name="spare", qos="low", latency_class="ls", cpu_cores_limit=4)
     box = await client.run_container(args)
     gated = "until [ -e /go ]; do sleep 0.02; done; echo done"
     process = await box.start(gated)
     early = [process.wait(timeout=2), box.run_shell(gated, timeout=2)]
     calls = [asyncio.create_task(call) for call in early]
-    urgent = await client.submit(wrap="sleep 3", qos="high", image="host")
+    urgent = await client.submit(wrap="sleep 600", qos="high", image="host")
     await eventually(lambda: _equals(box.state, "PAUSED"))
-    assert await client.resume(box) == 0
+    assert await client.resume(name="spare") == 0
     calls.append(asyncio.create_task(box.run_shell("touch /go; echo done", timeout=2)))
+    began = time.monotonic()
     entering = cluster.start(f"dexec {box.id} -- echo in")
+    assert "paused (Preempted)" in await asyncio.to_thread(entering.stderr.readline)
+    await asyncio.sleep(began + 2.2 - time.monotonic())
+    resuming = asyncio.create_task(box.resume())
+    assert not (await asyncio.wait([resuming, *calls], timeout=0.2))[0]
 
+    await urgent.cancel()
+    await resuming
     results = await asyncio.gather(*calls)
     assert [(each.stdout, each.timed_out) for each in results] == [("done\n", False)] * 3
-    assert (await urgent.progress()).done
-    output, notice = entering.communicate()
-    assert (output, "paused (Preempted)" in notice) == ("in\n", True)
+    assert entering.communicate()[0] == "in\n"
 
 
 async def test_a_schedule_is_made_by_a_flag_a_directive_or_a_call(cluster):
@@ -246,3 +252,12 @@ async def test_a_schedule_is_made_by_a_flag_a_directive_or_a_call(cluster):
         await own.remove_schedule(made.pop())
     cluster.run(f"dctl schedule remove {made[0]} {made[1]}")
     assert cluster.json("dctl schedule list --json") == cluster.json("dq --json") == []
+
+
+async def test_none_of_a_group_comes_if_one_of_it_fails_to_start(client):  # noqa: F811
+    good, bad = DSecContainerRunArgs(), DSecContainerRunArgs(init_user="nobody-of-that-name")
+    coming = client.run_containers([good, bad, good, good], group_size=2)
+    assert [(await anext(coming)).index for _ in range(2)] == [2, 3]
+    with pytest.raises(SandboxEnded, match="before it started"):
+        await anext(coming)
+    assert [each.index for each in await client.list_sandboxes()] == [2, 3]
