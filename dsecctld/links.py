@@ -126,7 +126,7 @@ def hang_up(peer: Peer) -> None:
     if peer.outbox:
         peer.outbox.close()
         peer.outbox = None
-        peer.connected.clear()
+        peer.caught_up.clear()
 
 
 def _join(ctl: Controller, hello: link.Hello, outbox: Outbox) -> None:
@@ -135,7 +135,6 @@ def _join(ctl: Controller, hello: link.Hello, outbox: Outbox) -> None:
     peer = ctl.peers.setdefault(name, Peer())
     hang_up(peer)
     peer.hello, peer.outbox, peer.silent_rounds = replace(hello, attempts=()), outbox, 0
-    peer.connected.set()
     peer.unix_url, peer.tcp_url = hello.unix_url, hello.tcp_url
     outbox.put(
         link.Welcome(
@@ -152,6 +151,8 @@ def _join(ctl: Controller, hello: link.Hello, outbox: Outbox) -> None:
         hello = peer.hello
     ctl.journal.record(nodes.on_joined(ctl.cluster, hello, time.time()))
     ctl.journal.record_node(name)
+    if not ctl.cluster.nodes[name].catching_up:
+        peer.caught_up.set()
     building.on_node_joined(ctl, name)
     snapshots.on_node_joined(ctl, name)
 
@@ -197,6 +198,7 @@ def _on_report(ctl: Controller, name: str, outbox: Outbox, report: link.Report) 
             return attempts.on_refused(ctl.cluster, name, report.attempt)
         case link.Heartbeat():
             ctl.peers[name].load = report.load
+            ctl.peers[name].caught_up.set()
             outbox.put(link.Pong())
             node = ctl.cluster.nodes[name]
             if report.problem != node.problem:

@@ -10,34 +10,43 @@ from contextlib import suppress
 from dsec import link
 from dsec.api import MAX_WAIT_S
 from dsec.dsecctld.controller import Controller
+from dsec.dsecctld.selection import Selection
 from dsec.errors import Conflict, DSecError, Unavailable
+from dsec.scheduler.jobs import placed_among
 from dsec.scheduler.model import Attempt
+from dsec.states import STARTED
 
 # Long enough for a node to dial again after either daemon has restarted.
 _RETURN_S = 3
 
 
-async def set_paused(ctl: Controller, attempts: list[Attempt], *, paused: bool) -> int:
-    """Returns how many of them are now so. Those that end meanwhile are passed over."""
+async def set_paused(ctl: Controller, selection: Selection, paused: bool) -> int:
+    """Returns how many tasks are now so. Those that are yet to start, or end, are passed over."""
+    attempts = [
+        attempt
+        for job, indices in selection.live_jobs(ctl)
+        for attempt in placed_among(job.tasks, indices)
+        if any(map(selection.allows, STARTED))
+    ]
     await _wait_for_nodes(ctl, {attempt.node.name for attempt in attempts})
     ctl.journal.check_writable()
     answers: dict[Attempt, asyncio.Future[link.Rest | None]] = {}
     failures: dict[Attempt, DSecError] = {}
     for attempt in filter(_goes_on, attempts):
-        node = attempt.node.name
-        if not (outbox := ctl.peers[node].outbox):
+        node, peer = attempt.node.name, ctl.peers[attempt.node.name]
+        # Until its node has spoken, nobody knows whether it has started, or is preempted.
+        if not peer.outbox:
             failures[attempt] = Conflict(f"its node {node} is not responding")
-        elif attempt.preempted and not paused:
-            failures[attempt] = Conflict("it is preempted, and wakes by itself once there is room")
-        else:
-            answers[attempt] = outbox.expect_rest(attempt.id, paused=paused)
-            order = (
-                link.Pause(attempt=attempt.id, cause="user")
-                if paused
-                else link.Resume(attempt=attempt.id)
-            )
+        elif not peer.caught_up.is_set():
+            failures[attempt] = Unavailable(f"its node {node} is still joining")
+        elif attempt.state not in STARTED or not selection.allows(attempt.state):
+            continue
+        elif paused or not attempt.preempted:
+            answers[attempt] = peer.outbox.expect_rest(attempt.id, paused=paused)
             # By way of the journal, so that it keeps its place among the scheduler's orders.
-            ctl.journal.send(node, order)
+            ctl.journal.send(node, _order(attempt, paused))
+        elif selection.ids and len(attempts) == 1:  # Among others, it is left to the scheduler.
+            failures[attempt] = Conflict("it is preempted, and wakes by itself once there is room")
     if answers:
         await asyncio.wait(answers.values(), timeout=MAX_WAIT_S)
     count = 0
@@ -56,6 +65,12 @@ async def set_paused(ctl: Controller, attempts: list[Attempt], *, paused: bool) 
     return count
 
 
+def _order(attempt: Attempt, paused: bool) -> link.Order:
+    return (
+        link.Pause(attempt=attempt.id, cause="user") if paused else link.Resume(attempt=attempt.id)
+    )
+
+
 def _goes_on(attempt: Attempt) -> bool:
     return attempt.node.attempts.get(attempt.id) is attempt and not attempt.stopping
 
@@ -64,7 +79,7 @@ async def _wait_for_nodes(ctl: Controller, names: Iterable[str]) -> None:
     with suppress(TimeoutError):
         async with asyncio.timeout(_RETURN_S):
             for name in names:
-                await ctl.peers[name].connected.wait()
+                await ctl.peers[name].caught_up.wait()
 
 
 def _summary(
@@ -74,6 +89,6 @@ def _summary(
     attempt = max(failures, key=lambda attempt: isinstance(failures[attempt], Unavailable))
     task = ctl.jobs[attempt.id.job_id].header.id_of(attempt.id.task_index)
     message = f"can't {verb} task {task}: {failures[attempt]}"
-    if total := count + len(failures) - 1:
-        message += f"; {count:,} of the {total + 1:,} tasks are {verb}d"
+    if (total := count + len(failures)) > 1:
+        message += f"; {count:,} of the {total:,} tasks are {verb}d"
     return type(failures[attempt])(message)

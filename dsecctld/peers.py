@@ -52,7 +52,8 @@ class Peer:
     unix_url: str = ""
     tcp_url: str = ""
     outbox: Outbox | None = None
-    connected: asyncio.Event = field(default_factory=asyncio.Event)
+    # It is connected, and has said how each of its attempts stands.
+    caught_up: asyncio.Event = field(default_factory=asyncio.Event)
     load: float = 0.0
     # Rounds of the watchdog since the node was last heard.
     silent_rounds: int = 0

@@ -18,7 +18,7 @@ from dsec.errors import InvalidRequest, PermissionDenied
 from dsec.indices import IndexSet
 from dsec.scheduler import jobs as events
 from dsec.scheduler.model import Attempt, Job
-from dsec.states import STARTED, UNFINISHED, State
+from dsec.states import UNFINISHED, State
 
 # Most scripts end at once on SIGTERM, and then the next `dq` should not show them.
 _STOP_WAIT_S = 2
@@ -29,11 +29,7 @@ async def steer(ctl: Controller, caller: Caller, request: Steering, receipt: Rec
     own = request.action in ("stop", "pause", "resume")
     selection = await Selection.of(ctl, caller.principal, request, own=own)
     if request.action in ("pause", "resume"):
-        started = _started(ctl, selection)
-        # Those that are preempted are left to the scheduler. Only one named by itself is an error.
-        if request.action == "resume" and not (request.ids and len(started) == 1):
-            started = [attempt for attempt in started if not attempt.preempted]
-        reply = Steered(task_count=await set_paused(ctl, started, paused=request.action == "pause"))
+        reply = Steered(task_count=await set_paused(ctl, selection, request.action == "pause"))
         await ctl.journal.commit(receipt(reply))
         return reply
     stopped: list[Attempt] = []
@@ -91,15 +87,6 @@ def _live_targets(
     if request.action == "requeue":
         return [(job, indices) for job, indices in found if may_run_again(job.header, selection)]
     return found
-
-
-def _started(ctl: Controller, selection: Selection) -> list[Attempt]:
-    return [
-        attempt
-        for job, indices in selection.live_jobs(ctl)
-        for attempt in events.placed_among(job.tasks, indices)
-        if attempt.state in STARTED and selection.allows(attempt.state)
-    ]
 
 
 def _ends_to_revive(request: Steering) -> set[State]:

@@ -87,6 +87,18 @@ async def test_a_pause_says_which_task_it_failed_for_and_why(rig, monkeypatch):
         await rig.steer("resume", "1_0")
 
 
+async def test_a_pause_just_after_a_restart_waits_to_hear_that_the_task_runs(rig):
+    await rig.submit()
+    node = await rig.node()
+    attempt = await node.start()
+    await rig.restart()
+    pausing = asyncio.create_task(rig.steer("pause", 1))
+    node = await rig.node(like=node, has=[attempt])
+    await node.send(link.Started(attempt=attempt, at=time.time()), link.Heartbeat(load=0))
+    await node.obey_pause()
+    assert await pausing == 1
+
+
 async def test_a_preempted_sandbox_is_woken_by_the_scheduler_alone_even_after_a_kill(new_rig):
     rig = await new_rig(as_process=True)
     node = await rig.node()
