@@ -63,7 +63,7 @@ class Hello(Message, frozen=True, kw_only=True):
     unix_url: str
     tcp_url: str = ""
     # The node follows with a `Started` or an `Ended` for each that has got that far, and a `Rest`
-    # for each that is paused. Any other that has started runs.
+    # for each that is paused. Any other that has started runs. Then comes its first heartbeat.
     attempts: tuple[AttemptId, ...] = ()
 
 

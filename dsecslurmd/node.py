@@ -150,9 +150,9 @@ class Node:
 
     def connected(self, send: Callable[[link.Report], None]) -> None:
         self._send = send
-        self.beat()
         for attempt in self.attempts.values():
             attempt.report()
+        self.beat()
         self._snapshots.ask_again()
 
     def disconnected(self) -> None:

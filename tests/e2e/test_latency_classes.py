@@ -8,8 +8,8 @@ import pytest
 from dsec import api
 from libdsec import DSecClient, Starved, State
 from libdsec import DSecContainerRunArgs as Args
-from tests.support.leftovers import processes
 from tests.support.sandboxes import eventually
+from tests.support.sleepers import Sleepers
 from tests.support.waiting import scaled
 
 pytestmark = pytest.mark.kernel
@@ -100,20 +100,19 @@ async def test_a_starved_sandbox_is_not_blamed_and_still_dies(classed):
     """At their own share of the CPU, so many processes would take a minute to exit."""
     cpu = max(os.sched_getaffinity(0))
     spin = f"taskset -c {cpu} sh -c 'while :; do :; done'"
-    crowd = f"taskset -c {cpu} sh -c 'for i in $(seq 300); do sleep 60518 & done' >/dev/null 2>&1"
-
-    def sleepers():
-        return sum(line.startswith("sleep 60518") for line in processes(classed.home).values())
-
+    sleepers = Sleepers()
+    crowd = (
+        f"taskset -cp {cpu} $$; for i in $(seq 300); do {sleepers.command} & done >/dev/null 2>&1"
+    )
     async with DSecClient(classed.url) as client:
         victim = await client.run_container()
         await victim.run_shell(crowd)
-        await eventually(lambda: sleepers() == 300)
+        await eventually(lambda: len(sleepers) == 300)
         rival = await client.run_container(Args(latency_class="ls", cpu_cores_limit=2))
         await rival.start(spin, timeout=scaled(60))
         with pytest.raises(Starved):
             await victim.run_shell(spin, scaled(1.5))
         await victim.stop()
         async with asyncio.timeout(scaled(10)):
-            await eventually(lambda: not sleepers())
+            await eventually(lambda: not sleepers)
         assert await rival.state() is State.RUNNING

@@ -14,6 +14,7 @@ from libdsec import DSecContainerRunArgs as Args
 from tests.support.features import require
 from tests.support.leftovers import processes, recorded_cgroups
 from tests.support.sandboxes import eventually
+from tests.support.sleepers import Sleepers
 from tests.support.waiting import TIME_SCALE, scaled, wait_until
 
 pytestmark = pytest.mark.kernel
@@ -154,20 +155,15 @@ async def test_an_idle_sandbox_pauses_then_stops_and_one_that_is_waited_for_wake
     assert await held.state() is State.PAUSED
 
 
-async def test_a_paused_sandbox_can_be_stopped_and_leaves_no_process(node, client):
-    sandbox = await client.run_container()
-    await sandbox.run_shell("sleep 60517 >/dev/null 2>&1 &")
-
-    def sleepers():
-        found = processes(node.home, recorded_cgroups(node.home))
-        return [line for line in found.values() if "60517" in line]
-
-    await eventually(sleepers)
+async def test_a_paused_sandbox_can_be_stopped_and_leaves_no_process(client):
+    sandbox, sleepers = await client.run_container(), Sleepers()
+    await sandbox.run_shell(f"{sleepers.command} >/dev/null 2>&1 &")
+    await eventually(lambda: sleepers)
     await sandbox.pause()
     await sandbox.stop()
     with pytest.raises(SandboxEnded):
         await sandbox.run_shell("true")
-    await eventually(lambda: not sleepers())
+    await eventually(lambda: not sleepers)
 
 
 @pytest.mark.parametrize(
