@@ -1,7 +1,7 @@
 """The room that one pass keeps for those who wait, from all that comes behind them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from dsec.scheduler import room
 from dsec.scheduler.backfill import Claim, Plan
@@ -18,8 +18,12 @@ class Claims:
         # These take nothing more that reserves no memory.
         self.resting: set[Node] = set()
 
-    def __contains__(self, node: Node) -> bool:
-        return node in self._wishes or node in self.promised
+    def concern(self, node: Node, demand: Room) -> bool:
+        """Whether anyone waits there for a pool that the demand draws on."""
+        if node in self.promised and not demand.keys().isdisjoint(self.promised[node]):
+            return True
+        wishes = self._wishes.get(node)
+        return wishes is not None and any(not demand.keys().isdisjoint(w) for w, _ in wishes)
 
     def add(self, nodes: Iterable[Node], demand: Room, tasks: int) -> None:
         wish = demand, tasks
@@ -38,28 +42,23 @@ class Claims:
 
     def admit(self, node: Node, demand: Room, until: float) -> bool:
         """Whether a task that has room there may take it, until its time limit."""
-        if node not in self:
+        if not self.concern(node, demand):
             return True
         if node in self.promised and not room.copies(demand, self._unpromised(node)):
             return False
-        if all(demand.keys().isdisjoint(wish) for wish, _ in self._wishes.get(node, ())):
-            return True
-        if node.plan is None and room.copies(demand, self.spare(node)):
-            return True
-        claims = self._on(node)
-        if node.plan is None or node.plan.claims != claims:
-            node.plan = Plan(node, claims)
-        return node.plan.admits(demand, until)
+        if node.plan is None:
+            if room.copies(demand, self.spare(node)):
+                return True
+            node.plan = Plan(node)
+        return node.plan.admits(self._on(node), demand, until)
 
     def _unpromised(self, node: Node) -> Counter[str]:
         free = room.free_on(node)
         room.add(free, self.promised.get(node, {}), -1)
         return free
 
-    def _on(self, node: Node) -> list[Claim]:
-        size = room.size_of(node.offer)
-        return [
-            Claim(demand, min(tasks, most))
-            for demand, tasks in self._wishes.get(node, ())
-            if (most := room.copies(demand, size))
-        ]
+    def _on(self, node: Node) -> Iterator[Claim]:
+        size = room.size_of(node)
+        for demand, tasks in self._wishes.get(node, ()):
+            if most := room.copies(demand, size):
+                yield Claim(demand, min(tasks, most))

@@ -39,6 +39,8 @@ def outcome_of(attempt: Attempt, outcome: Outcome) -> Outcome:
     outcome = replace(outcome, started_at=None)
     if attempt.stopping is Purpose.DISBAND:
         return replace(outcome, state=State.BOOT_FAIL, reason=DISBANDED)
+    if attempt.stopping is Purpose.REGROUP:
+        return replace(outcome, state=State.PREEMPTED, reason="its group starts afresh")
     if outcome.state in PLATFORM_FAILURES or (
         attempt.stopping and outcome.state is State.CANCELLED
     ):

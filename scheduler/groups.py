@@ -44,7 +44,7 @@ def ready_groups(job: Job) -> Iterator[Group]:
 
 def could_ever_fit(members: Counter[Needs], nodes: Iterable[Node]) -> bool:
     """Whether a pass would place the group on these nodes, were they empty."""
-    return pack(members, {node: room.size_of(node.offer) for node in nodes}) is not None
+    return pack(members, {node: room.size_of(node) for node in nodes}) is not None
 
 
 def pack(members: Counter[Needs], rooms: Mapping[Node, Room]) -> Packing | None:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from dsec.scheduler.backfill import Plan
     from dsec.scheduler.gates import Gate
     from dsec.scheduler.lanes import Queue
+    from dsec.scheduler.room import Room
 
 _NO_DEPENDENCIES = Dependencies()
 
@@ -361,6 +362,8 @@ class Node:
     preemptable: dict[str, dict[AttemptId, Attempt]] = field(default_factory=dict)
     # The jobs that were placed ahead here since the last recall.
     ahead_jobs: set[Job] = field(default_factory=set)
+    # Worked out from this offer, and kept while it stands.
+    size: "tuple[Offer, Room] | None" = None
     # Kept until its room changes.
     plan: "Plan | None" = None
 

@@ -40,6 +40,7 @@ class Preemption:
         self._claims = claims
         self._quotas = quotas
         self._searches: dict[tuple[Lane, Needs, str, bool], _Search] = {}
+        self._candidates: dict[object, victims.Candidates] = {}
         self._leaving: dict[Node, Counter[str]] = {}
         self._taken: set[Attempt] = set()
 
@@ -77,6 +78,7 @@ class Preemption:
                     self._book(*promise, times=-1)
                 if promises:
                     self._searches.clear()
+                    self._candidates.clear()
                 return None
         return [victim for _, _, chosen in promises for victim in chosen]
 
@@ -132,10 +134,13 @@ class Preemption:
     def _choose(self, node: Node, lack: Room, qos: list[str]) -> list[Attempt] | None:
         if not all(node.preemptable.get(pool) for pool in lack):
             return None
-        holders = {a: None for pool in lack for a in node.preemptable[pool].values()}
-        free = (attempt for attempt in holders if attempt not in self._taken)
-        among = victims.candidates(free, qos, self._cluster.now)
-        return victims.choose(lack, among, self._cluster.policy)
+        key = node, tuple(lack), tuple(qos)
+        if key not in self._candidates:
+            cluster = self._cluster
+            holders = {a: None for pool in lack for a in node.preemptable[pool].values()}
+            among = victims.candidates(holders, qos, cluster.now)
+            self._candidates[key] = victims.Candidates(among, cluster.policy, cluster.now)
+        return self._candidates[key].choose(lack, self._taken)
 
     def _lack(self, node: Node, demand: Room) -> Room:
         spare, leaving = self._claims.spare(node), self._leaving_on(node)

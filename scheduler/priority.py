@@ -44,7 +44,6 @@ class Priorities:
         policy = self._policy
         qos = policy.qos_named(job.qos).priority * max(policy.fair_share_weight, 1)
         age = int(max(self._now - _waits_since(job), 0) * policy.age_per_day / _DAY_S)
-        # One that has just ended may be asked about, and so may one that has yet to enter.
-        fair_share = job.account.fair_share if hasattr(job, "account") else 0
+        fair_share = job.account.fair_share
         total = qos + age + fair_share - job.nice
         return PriorityParts(qos=qos, age=age, fair_share=fair_share, nice=job.nice, total=total)

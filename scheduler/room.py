@@ -40,17 +40,24 @@ def freed_by_preempting(room: Room) -> Room:
     return {pool: room[pool] for pool in (*_CPU, SHARED_MEMORY) if pool in room}
 
 
-def size_of(offer: Offer) -> Counter[str]:
-    room = count_gres(offer.gres.items())
-    room[RESERVED_CPU] = offer.cpu_millis
-    room[RESERVED_MEMORY] = offer.memory_bytes
-    room[SHARED_CPU] = int(offer.cpu_millis * offer.cpu_overcommit)
-    room[SHARED_MEMORY] = int(offer.memory_bytes * offer.memory_overcommit)
-    return room
+def size_of(node: Node) -> Room:
+    if node.size is None or node.size[0] is not node.offer:
+        node.size = node.offer, _size_of(node.offer)
+    return node.size[1]
+
+
+def _size_of(offer: Offer) -> Room:
+    return {
+        RESERVED_CPU: offer.cpu_millis,
+        RESERVED_MEMORY: offer.memory_bytes,
+        SHARED_CPU: int(offer.cpu_millis * offer.cpu_overcommit),
+        SHARED_MEMORY: int(offer.memory_bytes * offer.memory_overcommit),
+        **count_gres(offer.gres.items()),
+    }
 
 
 def free_on(node: Node) -> Counter[str]:
-    room = size_of(node.offer)
+    room = Counter(size_of(node))
     room[RESERVED_CPU] -= node.used.cpu_millis
     room[RESERVED_MEMORY] = node.reservable_memory_bytes - node.used.memory_bytes
     room[SHARED_CPU] -= node.shared.cpu_millis
@@ -78,7 +85,7 @@ def has_room(node: Node, needs: Needs) -> bool:
 
 def copies(demand: Room, room: Room) -> int:
     """How many times the demand fits."""
-    return max(min(room.get(pool, 0) // amount for pool, amount in demand.items()), 0)
+    return max(min([room.get(pool, 0) // amount for pool, amount in demand.items()]), 0)
 
 
 def add(room: Counter[str], more: Room, times: int = 1) -> None:

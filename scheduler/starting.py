@@ -44,13 +44,11 @@ class Starter:
         return room.has_room(node, needs)
 
     def _with_room(self, lane: Lane, needs: Needs, time_limit_s: int) -> Node | None:
-        claims, key = self._claims, (lane, needs, time_limit_s)
+        key, demand = (lane, needs, time_limit_s), room.demand_of(needs)
         until = self._cluster.now + (time_limit_s or math.inf)
 
         def load(node: Node) -> float | None:
-            if not self._takes(node, needs):
-                return None
-            if node in claims and not claims.admit(node, room.demand_of(needs), until):
+            if not self._takes(node, needs) or not self._claims.admit(node, demand, until):
                 return None
             return choosing.load(node, needs)
 
@@ -64,9 +62,9 @@ class Starter:
         def backlog(node: Node) -> float | None:
             most = depth if node in self._topping_up else max(depth / 2, 1)
             after = ahead.backlog_after(node, needs)
-            return after if after <= most and node not in self._claims else None
+            return after if after <= most and not self._claims.concern(node, demand) else None
 
-        key = lane, needs, depth
+        key, demand = (lane, needs, depth), room.demand_of(needs)
         if key not in self._open_ahead:
             self._open_ahead[key] = list(lane.nodes)
         return choosing.cheapest(self._open_ahead[key], backlog, self._cluster.random)

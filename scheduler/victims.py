@@ -1,7 +1,8 @@
 """Which attempts on one node are preempted: the lowest QoS, the fewest, and then the cheapest."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Container, Iterable
+from dataclasses import dataclass
 
 from dsec.scheduler import room
 from dsec.scheduler.cluster import Cluster
@@ -49,33 +50,59 @@ def cost_of(attempt: Attempt, now: float) -> float:
     return attempt.charge / 1000 * ran_s + lost_for_good * 1e12
 
 
-def choose(lack: Room, among: list[Attempt], policy: Policy) -> list[Attempt] | None:
-    """None if all of them together would not be enough."""
-    priorities = {attempt: policy.qos_named(attempt.job.qos).priority for attempt in among}
-    for highest in sorted(set(priorities.values())):
-        freed = {a: freed_by(a) for a, priority in priorities.items() if priority <= highest}
-        if _covers(freed.values(), lack):
-            return _fewest(lack, freed)
-    return None
+@dataclass(slots=True, eq=False)
+class _Kind:
+    """Candidates of one priority that would each free the same."""
+
+    priority: int
+    frees: Room
+    # The cheapest last.
+    attempts: list[Attempt]
 
 
-def _fewest(lack: Room, freed: dict[Attempt, Room]) -> list[Attempt]:
-    """Greedily, and then without any that those after it made needless."""
-    chosen: dict[Attempt, Room] = {}
-    left = Counter(lack)
+class Candidates:
+    """A choice costs the number of kinds, so a node with thousands of sandboxes is no slower."""
 
-    def help_of(attempt: Attempt) -> float:
-        return sum(min(freed[attempt].get(pool, 0) / amount, 1) for pool, amount in left.items())
+    def __init__(self, cheapest_first: list[Attempt], policy: Policy, now: float) -> None:
+        self._now = now
+        kinds: dict[object, _Kind] = {}
+        for attempt in reversed(cheapest_first):
+            priority, frees = policy.qos_named(attempt.job.qos).priority, freed_by(attempt)
+            kind = kinds.setdefault((priority, *frees.items()), _Kind(priority, frees, []))
+            kind.attempts.append(attempt)
+        self._kinds = list(kinds.values())
 
-    while left:
-        best = max(freed, key=help_of)
-        chosen[best] = freed.pop(best)
-        left -= Counter(chosen[best])
-    for attempt in list(chosen)[:-1]:
-        if _covers([part for other, part in chosen.items() if other is not attempt], lack):
-            del chosen[attempt]
-    return list(chosen)
+    def choose(self, lack: Room, taken: Container[Attempt]) -> list[Attempt] | None:
+        """None if all of them together would not be enough."""
+        for kind in self._kinds:
+            while kind.attempts and kind.attempts[-1] in taken:
+                kind.attempts.pop()
+        for highest in sorted({kind.priority for kind in self._kinds}):
+            kinds = [kind for kind in self._kinds if kind.priority <= highest]
+            if chosen := self._fewest(lack, kinds, taken):
+                return chosen
+        return None
 
+    def _fewest(self, lack: Room, kinds: list[_Kind], taken: Container[Attempt]) -> list[Attempt]:
+        """Greedily, and then without any that those after it made needless."""
+        supply = {kind: (a for a in reversed(kind.attempts) if a not in taken) for kind in kinds}
+        heads = {kind: head for kind in kinds if (head := next(supply[kind], None))}
+        chosen: dict[Attempt, Room] = {}
+        left = Counter(lack)
 
-def _covers(parts: Collection[Room], lack: Room) -> bool:
-    return all(sum(part.get(pool, 0) for part in parts) >= amount for pool, amount in lack.items())
+        def merit(kind: _Kind) -> tuple[float, float]:
+            covers = sum(min(kind.frees.get(pool, 0) / n, 1) for pool, n in left.items() if n > 0)
+            return covers, -cost_of(heads[kind], self._now)
+
+        while +left:
+            best = max(heads, key=merit, default=None)
+            if best is None or not merit(best)[0]:
+                return []
+            chosen[heads.pop(best)] = best.frees
+            room.add(left, {pool: best.frees.get(pool, 0) for pool in lack}, -1)
+            if head := next(supply[best], None):
+                heads[best] = head
+        for attempt, frees in list(chosen.items()):
+            if all(left[pool] + frees.get(pool, 0) <= 0 for pool in lack):
+                room.add(left, chosen.pop(attempt))
+        return list(chosen)

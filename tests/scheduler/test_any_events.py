@@ -1,11 +1,14 @@
 """Whatever happens in whatever order, the invariants hold and each task ends exactly once."""
 
+from contextlib import suppress
+
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from dsec.errors import InvalidRequest
 from dsec.indices import IndexSet
-from dsec.scheduler import attempts, invariants, jobs, nodes, sharing
+from dsec.scheduler import attempts, cycles, invariants, jobs, nodes, projects, sharing
 from dsec.scheduler.decisions import (
     CancelWaiting,
     Conclude,
@@ -14,6 +17,10 @@ from dsec.scheduler.decisions import (
     Place,
     RecordStart,
 )
+from dsec.scheduler.groups import could_ever_fit
+from dsec.scheduler.model import Job
+from dsec.scheduler.policy import Project
+from dsec.spec import Dependencies, Dependency
 from dsec.states import UNFINISHED, State
 from dsec.units import GIB
 from tests.scheduler.world import World
@@ -28,7 +35,17 @@ KINDS = {
     "oversubscribed": {},
     "foreground": {"runs_once": True},
     "interactive": {"runs_once": True, "interactive": True},
+    "groups": {"runs_once": True, "interactive": True},
 }
+QOS = st.sampled_from(["low", "normal", "high"])
+LINKS = st.lists(
+    st.tuples(
+        st.sampled_from(["after", "afterok", "afternotok", "afterany", "aftercorr", "singleton"]),
+        PICK,
+        st.sampled_from([None, 0]),
+    ),
+    max_size=2,
+)
 
 
 class Events(RuleBasedStateMachine):
@@ -88,6 +105,9 @@ class Events(RuleBasedStateMachine):
         by_row=st.booleans(),
         unbuilt=st.just(IndexSet()) | INDICES,
         nodelist=st.frozensets(NAMES),
+        ls=st.booleans(),
+        qos=QOS,
+        links=st.just([]) | LINKS,
         fields=st.fixed_dictionaries(
             {},
             optional={
@@ -96,12 +116,19 @@ class Events(RuleBasedStateMachine):
                 "retries": st.just(1),
                 "requeue": st.just(False),
                 "hold": st.just(True),
+                "project": st.sampled_from(["p", "p/q"]),
+                "time_limit_s": st.sampled_from([5, 50]),
+                "begin_at": st.just(20),
             },
         ),
     )
-    def submit(self, count, cpus, kind, by_row, unbuilt, nodelist, fields):
+    def submit(self, count, cpus, kind, by_row, unbuilt, nodelist, ls, qos, links, fields):
         row_gib = [1 + 3 * index % 8 for index in range(count)] if by_row else None
-        needs = {"nodelist": nodelist, "shared": kind in ("oversubscribed", "interactive")}
+        needs = {"nodelist": nodelist, "shared": kind not in ("batch", "foreground")}
+        needs["latency_sensitive"] = ls
+        fields |= {"qos": qos, "dependencies": self.dependencies(links), "ended": self.jobs}
+        if kind == "groups":
+            fields |= {"group_size": {40: 2}.get(count, count), "throttle": 0}
         job = self.world.submit(count, cpus, 1, row_gib, needs=needs, **fields | KINDS[kind])
         jobs.on_importing(self.cluster, job, unbuilt)
         self.unbuilt |= {(job.id, index) for index in unbuilt if index < count}
@@ -109,8 +136,45 @@ class Events(RuleBasedStateMachine):
         self.sizes[job.id] = count
         self.schedule()
 
+    def dependencies(self, links):
+        on = [
+            Dependency(kind=kind, job_id=1 + pick % len(self.jobs), index=index)
+            if self.jobs and kind != "singleton"
+            else Dependency(kind="singleton")
+            for kind, pick, index in links
+        ]
+        return Dependencies(on=tuple(on), any_one=bool(links and links[0][1] % 2))
+
+    @precondition(lambda self: self.cluster.jobs)
+    @rule(pick=PICK, qos=QOS, links=LINKS, name=st.sampled_from(["", "other"]))
+    def update(self, pick, qos, links, name):
+        job = list(self.cluster.jobs.values())[pick % len(self.cluster.jobs)]
+        on = self.dependencies(links)
+        wanted = Job(id=job.id, needs=job.needs, qos=qos, name=name, dependencies=on)
+        with suppress(InvalidRequest):
+            cycles.check(self.cluster, job, wanted)
+            self.book(jobs.on_updated(self.cluster, job, wanted, self.jobs))
+
+    @rule(path=st.sampled_from(["p", "p/q"]), sandboxes=st.sampled_from([None, 0, 2, 5]))
+    def set_quota(self, path, sandboxes):
+        projects.on_projects(self.cluster, {path: Project(sandboxes=sandboxes)})
+
+    @precondition(placed)
+    @rule(pick=PICK, state=st.sampled_from(["paused", "waking", "running"]))
+    def rest(self, pick, state):
+        attempt = self.placed()[pick % len(self.placed())]
+        if attempt.started_at is not None and not attempt.preempted:
+            self.book(self.world.rest(attempt, state, "user"))
+
+    @rule()
+    def obey(self):
+        for attempt in self.placed():
+            if attempt.ordered:
+                self.world.rest(attempt, "paused" if attempt.ordered == "pause" else "running")
+
     @rule()
     def schedule(self):
+        self.world.now += 1
         had_backlog = {node for node in self.cluster.nodes.values() if node.has_backlog}
         placed = self.world.place()
         self.book(self.world.decisions)
@@ -122,7 +186,8 @@ class Events(RuleBasedStateMachine):
             if attempt.needs.shared:
                 assert not node.pressure
                 assert not node.refusing
-                assert node.shared_starting <= sharing.most_starting(node.offer)
+                most = sharing.most_starting(node.offer)
+                assert node.shared_starting <= most or any(a.forming for a in placed)
                 assert node.shared.cpu_millis <= 20 * node.offer.cpu_millis
                 assert node.shared.memory_bytes <= 5 * node.offer.memory_bytes
         had_backlog |= {attempt.node for attempt in placed if attempt.ahead}
@@ -196,7 +261,7 @@ class Events(RuleBasedStateMachine):
             return
         self.ended.remove(task)
         had = {task[1]: self.concluded.get(task, 0)}
-        self.book(jobs.on_revive(self.cluster, self.jobs[task[0] - 1], had))
+        self.book(jobs.on_revive(self.cluster, self.jobs[task[0] - 1], had, self.jobs))
 
     @rule(name=NAMES, incarnation=st.sampled_from(["first", "second"]), keeps=st.integers(0, 5))
     def rejoin(self, name, incarnation, keeps):
@@ -228,12 +293,17 @@ class Events(RuleBasedStateMachine):
         for job in list(self.cluster.jobs.values()):
             jobs.on_release(self.cluster, job, IndexSet(range(50)))
             jobs.on_built(self.cluster, job, IndexSet(range(50)))
+            jobs.on_updated(self.cluster, job, Job(id=job.id, needs=job.needs, qos=job.qos))
+        projects.on_projects(self.cluster, {})
         self.unbuilt.clear()
         self.schedule()
         while self.placed():
             for attempt in self.placed():
                 self.book(self.world.end(attempt, took_s=0.02))
             self.schedule()
+        for job in list(self.cluster.jobs.values()):
+            assert not could_ever_fit(job.next_group.members, self.cluster.nodes.values())
+            self.book(jobs.on_cancel(self.cluster, job, job.indices))
         assert len(self.ended) == sum(self.sizes.values())
 
 

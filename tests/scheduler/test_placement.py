@@ -1,12 +1,16 @@
 import sys
+from collections import Counter
 
 import pytest
 
+from dsec.dependencies import parse_dependencies
 from dsec.indices import IndexSet
 from dsec.scheduler import ahead, attempts, jobs, nodes
 from dsec.scheduler.decisions import Recall
 from dsec.scheduler.placement import place
 from tests.scheduler.world import World
+
+AFTER_FIRST = parse_dependencies("afternotok:1")
 
 
 def tasks(placed):
@@ -92,6 +96,51 @@ def test_a_job_whose_nodes_are_away_blocks_nobody(world, take_away):
     assert world.reason(large) == "ReqNodeNotAvail"
 
 
+@pytest.mark.parametrize(
+    "needs",
+    [
+        {"partition_nodes": frozenset("b")},
+        {"constraint": "ssd&(arm|x86)"},
+        {"gres": (("fpga", 1),)},
+        {"latency_sensitive": True},
+    ],
+)
+def test_a_task_goes_only_to_a_node_that_has_what_it_asks(world, needs):
+    world.join("a", features=("ssd",), latency_classes="")
+    world.join("b", features=("ssd", "x86"), gres={"fpga": 2})
+    world.submit(4, needs=needs)
+    assert [attempt.node.name for attempt in world.place()] == ["b", "b"]
+
+
+def test_a_plain_gres_takes_any_type_and_a_typed_one_only_its_own(world):
+    world.join(cpus=8, gres={"gpu:a": 1, "gpu:b": 2})
+    typed = world.submit(2, needs={"gres": (("gpu:a", 1),)})
+    first = world.place()
+    jobs.on_cancel(world.cluster, typed, IndexSet([1]))
+    world.submit(3, needs={"gres": (("gpu", 1),)})
+    assert (len(first), len(world.place())) == (1, 2)
+
+
+def test_a_burst_spreads_over_many_nodes_and_finds_the_last_free_slot(world):
+    for number in range(160):
+        world.join(f"n{number}", cpus=8)
+    world.submit(640)
+    loads = Counter(attempt.node for attempt in world.place())
+    assert (len(loads), max(loads.values())) == (160, 5)
+    world.submit(1000)
+    assert len(world.place()) == 640
+
+
+def test_a_sandbox_that_waits_does_not_end_the_placing_ahead(world):
+    world.join(cpus=1, cpu_overcommit=1)
+    world.create(2)
+    job = world.submit(1000)
+    for _ in range(5):
+        world.place()
+        world.end(next(iter(job.placed.values())), took_s=0.01)
+    assert any(attempt.ahead for attempt in job.placed.values())
+
+
 def test_short_tasks_are_placed_ahead_and_topped_up_in_batches(world):
     world.join(cpus=2)
     placed = world.prove_short(world.submit(1000))
@@ -174,7 +223,8 @@ def lines_run_by_a_pass(fill):
     world = World()
     world.join("a", cpus=1, gib=8)
     world.join("idle", cpus=1, gib=1)
-    world.submit(gib=2)
+    world.place()
+    world.submit(2, gib=2)
     fill(world)
     world.submit(2, gib=2)
     world.end(place(world.cluster, 0)[0].attempt)
@@ -200,9 +250,18 @@ def lines_run_by_a_pass(fill):
         lambda world, count: world.submit(count * 100, gib=2),
         lambda world, count: [world.submit(gib=2) for _ in range(count)],
         lambda world, count: [world.submit(hold=True) for _ in range(count)],
+        lambda world, count: [world.submit(begin_at=99) for _ in range(count)],
+        lambda world, count: [world.submit(dependencies=AFTER_FIRST) for _ in range(count)],
         lambda world, count: [world.submit(gib=100 + n) for n in range(count)],
     ],
-    ids=["one array", "single tasks", "held jobs", "jobs that no node fits"],
+    ids=[
+        "one array",
+        "single tasks",
+        "held jobs",
+        "early jobs",
+        "dependent jobs",
+        "jobs that no node fits",
+    ],
 )
 def test_a_pass_does_the_same_work_however_much_waits(fill):
     few = lines_run_by_a_pass(lambda world: fill(world, 5))

@@ -18,6 +18,7 @@ class World:
     def __init__(self, max_requeues=2, **policy):
         self.cluster = Cluster(max_requeues, Policy(**{"qos": Config().qos} | policy))
         self.now = 0
+        self.jobs = {}
         self.last_id = 0
 
     def join(self, name="a", cpus=2, gib=8, incarnation="first", has=(), **offer):
@@ -51,6 +52,7 @@ class World:
             **{"held" if hold else "ready": indices},
             **fields,
         )
+        self.jobs[job.id] = job
         jobs.on_submitted(self.cluster, job, ended=ended)
         return job
 
