@@ -4,6 +4,7 @@ scripts/test --swap --smt --guest tests/e2e/test_guest_qos.py
 scripts/test --smt --core-sched --guest tests/e2e/test_guest_qos.py
 """
 
+import asyncio
 import ctypes
 import os
 from contextlib import suppress
@@ -17,6 +18,7 @@ from dsec.units import MIB
 from libdsec import DSecClient, DSecContainerRunArgs
 from tests.support import features
 from tests.support.sandboxes import eventually
+from tests.support.waiting import scaled
 
 pytestmark = pytest.mark.kernel
 
@@ -75,7 +77,7 @@ async def populate(client, latency_class):
 @pytest.mark.skipif(cookie_of(0) is None, reason="this kernel has no core scheduling")
 async def test_each_ls_sandbox_has_one_cookie_of_its_own_and_be_has_none(cluster):
     features.require(cluster, "a CPU cgroup")
-    assert "idle+cookies" in cluster.output("dinfo -N")
+    assert "idle+cookies" in cluster.output("dinfo")
     async with DSecClient(cluster.url) as client:
         found = [await populate(client, kind) for kind in ("ls", "be", "ls")]
         first, none, second = ({cookie_of(pid) for pid in pids} for _, pids in found)
@@ -90,7 +92,7 @@ async def test_each_ls_sandbox_has_one_cookie_of_its_own_and_be_has_none(cluster
 @pytest.mark.skipif(cookie_of(0) is not None, reason="this kernel's cookies replace cpusets")
 async def test_without_cookies_be_stays_off_the_siblings_while_an_ls_sandbox_lives(cluster):
     features.require(cluster, "a CPU cgroup")
-    assert "idle+cpusets" in cluster.output("dinfo -N")
+    assert "idle+cpusets" in cluster.output("dinfo")
 
     def cpus_of(pids):
         return set().union(*map(os.sched_getaffinity, pids))
@@ -133,6 +135,11 @@ async def test_pausing_gives_back_four_fifths_of_the_memory_and_waking_finds_it_
 
         return await eventually(written)
 
+    async def has_stopped_falling():
+        earlier = sum(map(charged_bytes, pids))
+        await asyncio.sleep(scaled(0.2))
+        return sum(map(charged_bytes, pids)) >= earlier
+
     async with DSecClient(cluster.url) as client:
         sandboxes = [await client.run_container(args) for _ in range(3)]
         for sandbox in sandboxes:
@@ -146,6 +153,7 @@ async def test_pausing_gives_back_four_fifths_of_the_memory_and_waking_finds_it_
 
         await client.pause(name=mark)
         await eventually(lambda: sum(map(charged_bytes, pids)) <= before / 5)
+        await eventually(has_stopped_falling)
         after, host_after = sum(map(charged_bytes, pids)), sum(host.memory_in_use().values())
         print(f"charged {before:,} then {after:,}; the host got back {host_before - host_after:,}")
 
