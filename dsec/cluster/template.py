@@ -36,7 +36,11 @@ def write_if_missing(path: Path) -> None:
 
 def _section(header: str, section: Section) -> str:
     """The header is live, so that a line works as soon as it is uncommented."""
-    lines = (f"# {key} = {_toml(key, value)}\n" for key, value in asdict(section).items())
+    lines = (
+        # TOML has no way to write None.
+        f"# `{key}` is not set\n" if value is None else f"# {key} = {_toml(key, value)}\n"
+        for key, value in asdict(section).items()
+    )
     return f"{header}\n{''.join(lines)}"
 
 
