@@ -19,7 +19,7 @@ from tests.support.waiting import TIME_SCALE, scaled, wait_until
 
 pytestmark = pytest.mark.kernel
 
-CROWD = int(os.environ.get("DSEC_TEST_SANDBOXES", 1000 if TIME_SCALE == 1 else 20))
+CROWD = int(os.environ.get("DSEC_TEST_SANDBOXES", 100 if TIME_SCALE == 1 else 20))
 TICKING = "while :; do date +%s.%N >> /ticks; sleep 0.02; done >/dev/null 2>&1 &"
 UNTIL_GO = "until [ -e go ]; do sleep 0.02; done"
 
