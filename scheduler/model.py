@@ -160,7 +160,7 @@ class Job:
     interactive: bool = False
     # Each run of so many indices, from zero, starts whole or not at all. Only if interactive.
     group_size: int = 1
-    # The controller's reason why it can't run as it stands, such as a QoS that is no more.
+    # The controller's reason why it can't run as it stands, such as a partition that is gone.
     obstacle: str = ""
 
     ready: IndexSet = field(default_factory=IndexSet)
