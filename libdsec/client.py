@@ -172,7 +172,7 @@ class DSecClient:
     ) -> int:
         """Wake the started tasks that match, as for `pause`, and return how many now run.
 
-        Those that were preempted are left to the scheduler.
+        Those that were preempted are left to the scheduler; one named alone raises `Conflict`.
         """
         return await self._steer("resume", sandboxes, name, labels)
 

@@ -74,8 +74,8 @@ def test_partitions_features_and_gres_place_tasks_and_show_everywhere(new_cluste
         ("--partition=gpu_long", ("gpu_long", "main", "-p")),
         ("--account=def-smith", ("def-smith", "-A", "dproject list")),
         ("--qos=debug", ("debug", "high", "low")),
-        ("--gres=gpu:1", ("gpu", "--gres")),
-        ("--constraint=skylake", ("skylake", "-C")),
+        ("--gres=gpu:1", ("gpu:1", "dsec.toml")),
+        ("--constraint=skylake", ("skylake", "dinfo")),
     ],
 )
 def test_a_script_from_another_site_is_told_what_to_change(cluster, directive, advice):
