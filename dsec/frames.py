@@ -8,6 +8,7 @@ HEADER = struct.Struct("<IIII")
 
 _NUMBER = struct.Struct("<q")
 _LENGTH = struct.Struct("<I")
+_EMPTY = _LENGTH.pack(0) + b"\0"
 
 
 class BadFrame(ValueError):
@@ -19,8 +20,10 @@ def pack(*fields: int | str | bytes) -> bytes:
     for field in fields:
         if isinstance(field, int):
             parts.append(_NUMBER.pack(field))
+        elif not field:
+            parts.append(_EMPTY)
         else:
-            data = field.encode(errors="surrogateescape") if isinstance(field, str) else field
+            data = field.encode("utf-8", "surrogateescape") if isinstance(field, str) else field
             parts += (_LENGTH.pack(len(data)), data, b"\0")
     return b"".join(parts)
 

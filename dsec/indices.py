@@ -87,6 +87,12 @@ class IndexSet:
                 self._edges.insert(at, edge)
 
     def _combine(self, other: "IndexSet", keep: Callable[[bool, bool], bool]) -> "IndexSet":
+        if not (self._count and other._count):
+            whole = self if self._count else other
+            kept = whole._count and keep(whole is self, whole is other)
+            copy = IndexSet.__new__(IndexSet)
+            copy._edges, copy._count = (whole._edges[:], whole._count) if kept else ([], 0)
+            return copy
         edges: list[int] = []
         for edge in sorted({*self._edges, *other._edges}):
             if keep(edge in self, edge in other) != len(edges) % 2:

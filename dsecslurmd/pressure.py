@@ -17,6 +17,7 @@ MEMORY_IS_SHORT = "memory is short"
 _INTERVAL_S = 0.5
 # During a burst, measurements are at most this old.
 _FRESH_S = 0.05
+_CALM_STARTS = 4
 # What the kernel holds for a sandbox: its namespaces, mounts and cgroups.
 _SANDBOX_OVERHEAD_BYTES = MIB
 # Of the machine's memory, what sandboxes never get. It is the daemons' and the host's.
@@ -51,7 +52,7 @@ class Pressure:
         self._capacity = capacity
         self._machine_bytes = machine.usable_memory_bytes()
         self._cpus = min(capacity.cpu_millis, machine.usable_cpu_millis()) / 1000
-        self._measured_at = 0.0
+        self._measured_at, self._measured_count = 0.0, 0
         self._host_is_short = self._is_overrun = False
         self._shared_bytes = 0
         self._limit_bytes = 0
@@ -60,12 +61,12 @@ class Pressure:
     def shared_memory_bytes(self, shared_count: int) -> int:
         if not shared_count:
             return 0
-        self._measure()
+        self._measure(shared_count)
         return self._shared_bytes + shared_count * _SANDBOX_OVERHEAD_BYTES
 
     def reason(self, shared_count: int, reserved_bytes: int) -> str:
         """Empty if there is room."""
-        self._measure()
+        self._measure(shared_count)
         used_bytes = self.shared_memory_bytes(shared_count) + reserved_bytes
         if self._host_is_short or used_bytes > _FULL_SHARE * self._capacity.memory_bytes:
             return MEMORY_IS_SHORT
@@ -78,9 +79,15 @@ class Pressure:
             or machine.available_memory_bytes() < 2 * _HEADROOM_SHARE * self._machine_bytes
         )
 
-    def _measure(self) -> None:
-        if (now := time.monotonic()) - self._measured_at > _FRESH_S:
-            self._measured_at = now
+    def _measure(self, shared_count: int) -> None:
+        # A lone start on a node that has much room need not wait for a measurement.
+        is_calm = (
+            shared_count < self._measured_count + _CALM_STARTS
+            and self._shared_bytes < self._capacity.memory_bytes / 2
+            and not self._host_is_short
+        )
+        if (now := time.monotonic()) - self._measured_at > (_INTERVAL_S if is_calm else _FRESH_S):
+            self._measured_at, self._measured_count = now, shared_count
             with suppress(OSError):  # Out of descriptors, the last figures are the best there are.
                 self._shared_bytes = self._pool.shared_memory_bytes()
                 headroom_bytes = _HEADROOM_SHARE * self._machine_bytes

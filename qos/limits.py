@@ -8,7 +8,7 @@ import math
 import os
 import resource
 from collections import Counter
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -24,6 +24,7 @@ SLOTS_USED = 4
 # The kernel's default period, which a quota is a share of.
 _PERIOD_US = 100_000
 _MAX_PIDS = 4_194_304
+_DEFAULTS = {("cpu.weight", 100), ("cpu.shares", 1024)}
 
 
 class Allowance(Struct, frozen=True, kw_only=True):
@@ -59,47 +60,24 @@ class Limits(Struct, frozen=True):
     cpus: tuple[int, ...] = ()
 
     def create(self, plan: Plan) -> None:
-        """Steps that make the cgroups, and leave the agent the means to put commands there."""
+        """Steps that make the cgroups, and leave the agent the means to put commands there.
+
+        They change the current folder.
+        """
         # When memory runs out the kernel then takes shared sandboxes first, and the daemons last.
-        plan.write(
-            "/proc/self/oom_score_adj", "1000" if self.allowance.shared else "100", NO_SLOT, ABSENT
-        )
-        for index, folder in enumerate(self._folders()):
-            plan.make_folder(folder)
-            if self.version == 2:
-                plan.chmod(f"{folder}/cgroup.procs", 0o666)
-                plan.open(FIRST_SLOT + 1, folder, os.O_RDONLY | os.O_DIRECTORY)
-            # On v1 a thread that moves itself through `tasks` takes no global lock.
-            members = "cgroup.procs" if self.version == 2 else "tasks"
-            plan.open(FIRST_SLOT + index, f"{folder}/{members}", os.O_WRONLY)
-        for controller, file, value, harmless in self._settings():
-            if controller in self.cgroups:
-                plan.write(f"{self.cgroups[controller]}/{file}", str(value), harmless=harmless)
+        plan.extend(_oom_steps(1000 if self.allowance.shared else 100))
+        if not self.cgroups:
+            return
+        # Only the name differs among sandboxes, so all the other steps are written once.
+        name = next(iter(self.cgroups.values())).rpartition("/")[2]
+        enter = Plan()
+        enter.make_folder(name)
+        enter.chdir(name)
+        parents = tuple((key, folder[: -len(name)]) for key, folder in self.cgroups.items())
+        plan.extend(bytes(enter).join(_setup_steps(self.allowance, self.version, parents)))
 
-    def _settings(self) -> list[tuple[str, str, int, tuple[int, ...]]]:
-        millis, memory_bytes = self.allowance.cpu_millis, self.allowance.memory_bytes
-        quota_us = millis * _PERIOD_US // 1000
-        pids = ("pids", "pids.max", min(self.allowance.processes, _MAX_PIDS), ())
-        # A host that does not count swap has no file for it.
-        no_swap = (errno.ENOENT,)
-        if self.version == 2:
-            return [
-                pids,
-                ("memory", "memory.max", memory_bytes, ()),
-                ("memory", "memory.swap.max", 0, no_swap),
-                ("cpu", "cpu.max", quota_us, ()),
-                ("cpu", "cpu.weight", min(max(millis // 10, 1), 10_000), ()),
-            ]
-        return [
-            pids,
-            ("memory", "memory.limit_in_bytes", memory_bytes, ()),
-            ("memory", "memory.memsw.limit_in_bytes", memory_bytes, no_swap),
-            # v1 refuses a quota above that of an enclosing cgroup, which then binds instead.
-            ("cpu", "cpu.cfs_quota_us", quota_us, (errno.EINVAL,)),
-            ("cpu", "cpu.shares", millis * 1024 // 1000, ()),
-        ]
-
-    def _folders(self) -> list[str]:
+    @property
+    def folders(self) -> list[str]:
         return list(dict.fromkeys(self.cgroups.values()))
 
     @property
@@ -110,7 +88,7 @@ class Limits(Struct, frozen=True):
     @property
     def join_steps(self) -> bytes:
         """A command's steps into the cgroups that `create` opened."""
-        return _join_steps(len(self._folders()))
+        return _join_steps(len(self.folders))
 
     def restrict(self, plan: Plan) -> None:
         """A command's steps for the limits that no cgroup holds."""
@@ -167,6 +145,57 @@ class OomWatch:
             self._kills = OomKills(own + new, node) if is_own else OomKills(own, node + new)
             self._hits, self._shortages = hits, shortages
         return self._kills
+
+
+@cache
+def _oom_steps(score: int) -> bytes:
+    plan = Plan()
+    plan.write("/proc/self/oom_score_adj", str(score), NO_SLOT, ABSENT)
+    return bytes(plan)
+
+
+@lru_cache(maxsize=64)
+def _setup_steps(
+    allowance: Allowance, version: int, parents: tuple[tuple[str, str], ...]
+) -> list[bytes]:
+    """Between each two of these, a sandbox's cgroup is made and entered."""
+    plans = [Plan()]
+    for index, parent in enumerate(dict.fromkeys(folder for _, folder in parents)):
+        plans[-1].chdir(parent)
+        plans.append(plan := Plan())
+        if version == 2:
+            plan.chmod("cgroup.procs", 0o666)
+            plan.open(FIRST_SLOT + 1, ".", os.O_RDONLY | os.O_DIRECTORY)
+        # On v1 a thread that moves itself through `tasks` takes no global lock.
+        plan.open(FIRST_SLOT + index, "cgroup.procs" if version == 2 else "tasks", os.O_WRONLY)
+        for controller, file, value, harmless in _settings(allowance, version):
+            if (controller, parent) in parents and (file, value) not in _DEFAULTS:
+                plan.write(file, str(value), harmless=harmless)
+    return [bytes(plan) for plan in plans]
+
+
+def _settings(allowance: Allowance, version: int) -> list[tuple[str, str, int, tuple[int, ...]]]:
+    millis, memory_bytes = allowance.cpu_millis, allowance.memory_bytes
+    quota_us = millis * _PERIOD_US // 1000
+    pids = ("pids", "pids.max", min(allowance.processes, _MAX_PIDS), ())
+    # A host that does not count swap has no file for it.
+    no_swap = (errno.ENOENT,)
+    if version == 2:
+        return [
+            pids,
+            ("memory", "memory.max", memory_bytes, ()),
+            ("memory", "memory.swap.max", 0, no_swap),
+            ("cpu", "cpu.max", quota_us, ()),
+            ("cpu", "cpu.weight", min(max(millis // 10, 1), 10_000), ()),
+        ]
+    return [
+        pids,
+        ("memory", "memory.limit_in_bytes", memory_bytes, ()),
+        ("memory", "memory.memsw.limit_in_bytes", memory_bytes, no_swap),
+        # v1 refuses a quota above that of an enclosing cgroup, which then binds instead.
+        ("cpu", "cpu.cfs_quota_us", quota_us, (errno.EINVAL,)),
+        ("cpu", "cpu.shares", millis * 1024 // 1000, ()),
+    ]
 
 
 @cache

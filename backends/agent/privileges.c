@@ -78,7 +78,9 @@ int step_become(const struct step *step) {
 // Keeps `a` for this process, and lets what it executes have at most `b`.
 int step_capabilities(const struct step *step) {
     for (int capability = 0; capability < 63; capability++)
-        if (!(step->b >> capability & 1) && prctl(PR_CAPBSET_DROP, capability) < 0) {
+        // Reading is far cheaper than dropping, and a command's agent has dropped most already.
+        if (!(step->b >> capability & 1) && prctl(PR_CAPBSET_READ, capability) &&
+            prctl(PR_CAPBSET_DROP, capability) < 0) {
             if (errno == EINVAL)
                 break;
             return -1;

@@ -37,9 +37,11 @@ from dsec.store.folder import FolderStore
 from dsec.store.layers import LayerStore
 from dsec.units import MIB
 
+# Given their root, all that are sealed and reach nothing of the host are isolated alike.
+_PLAIN = Surroundings(stack=Stack(on_host=True), account=None)
 _PROBE = SandboxSpec(
     name="probe",
-    surroundings=Surroundings(stack=Stack(on_host=True), account=None),
+    surroundings=_PLAIN,
     allowance=Allowance(cpu_millis=1000, memory_bytes=64 * MIB, processes=16),
 )
 
@@ -162,14 +164,15 @@ class ContainerBackend:
         try:
             async with self._root(spec) as view:
                 plan = Plan()
-                plan.chdir(folder)
                 limits.create(plan)
+                plan.chdir(folder)
                 self._classes.prepare_agent(plan, spec.allowance.latency_class)
                 recipe.open_output_files(plan, self._site, seen, spec.output_files)
                 plan.extend(await self._isolation_steps(seen, view, spec.allowance))
                 for path, data, mode in spec.files:
                     plan.make_file(path, data, mode)
                 os.mkdir(folder, 0o700)
+                self._remover.expect(spec.name, limits.folders)
                 agent, pid = await launcher.launch(self._socket(spec.name), plan)
         except BaseException:
             self._limiter.release(limits)
@@ -215,6 +218,8 @@ class ContainerBackend:
     async def _isolation_steps(
         self, seen: Surroundings, view: View | Root | None, allowance: Allowance
     ) -> bytes:
+        if seen.stack and not seen.binds and seen.network == "none":
+            seen = _PLAIN
         memory, runs_idle = allowance.memory_bytes, self._classes.runs_idle(allowance.latency_class)
         steps = partial(recipe.isolation_steps, self._site, seen, view, memory, runs_idle)
         # Writing these looks at users' paths, which may be on a filesystem that hangs.

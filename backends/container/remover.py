@@ -19,7 +19,12 @@ class Remover:
         self._run = run
         self._cgroup_parents = cgroup_parents
         self._folder = folder
+        self._known: dict[str, list[str]] = {}
         self._gathering: tuple[list[str], asyncio.Future[bool]] | None = None
+
+    def expect(self, name: str, cgroups: list[str]) -> None:
+        """Spares a search for these in every place where an earlier daemon may have put one."""
+        self._known[name] = cgroups
 
     async def remove(self, name: str) -> None:
         """The first caller runs the plan for all who come while it waits."""
@@ -56,8 +61,9 @@ class Remover:
                 # What is frozen there has outlived even its agent's death.
                 thaw_in(plan, freezer, version=1)
                 plan.remove_cgroup(freezer, _CGROUP_PATIENCE_MS)
-            for parent in self._cgroup_parents:
-                plan.remove_cgroup(f"{parent}/{name}", _CGROUP_PATIENCE_MS)
+            known = self._known.pop(name, None)
+            for cgroup in known or (f"{parent}/{name}" for parent in self._cgroup_parents):
+                plan.remove_cgroup(cgroup, _CGROUP_PATIENCE_MS)
             # Last, since the folder is what tells a later daemon that something is left.
             plan.remove_tree(f"{self._folder}/{name}")
         return plan
