@@ -21,8 +21,8 @@ from libdsec.transport.blocking import Connection
 MAX_MEDIAN_GROWTH_PERCENT = 5
 MAX_P99_GROWTH_PERCENT = 15
 MIN_IDLE_CPU_PERCENT = 90
-STEP_S, PERIOD_S = 0.01, 0.03
-# Enough for a step in each period, so that a step never waits for its own quota.
+STEP_S, PERIOD_S = 0.01, 0.05
+# Well above what the steps take, so that none waits for its own quota.
 LS_CPUS = 0.5
 # For every program to start before the first step.
 LEAD_S = 0.5
@@ -32,7 +32,7 @@ PYTHON = "/usr/bin/python3"
 LOADS = {"alone": 0, "half": max(CPU_COUNT // 2, 1), "all": CPU_COUNT}
 
 WORK = """
-import json, sys, time
+import json, os, sys, time
 def work(size):
     for _ in range(size):
         pass
@@ -45,7 +45,9 @@ def once():
 print(round(10**6 * {STEP_S} / sorted(once() for _ in range(9))[4]))
 """
 AT_START = f"""{WORK}
-start, count, size = float(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
+start, (count, size, place) = float(sys.argv[1]), map(int, sys.argv[2:])
+cpus = sorted(os.sched_getaffinity(0))
+os.sched_setaffinity(0, [cpus[place % len(cpus)]])
 if time.monotonic() > start:
     sys.exit("it started too late; measure on a quiet host")
 time.sleep(max(start - time.monotonic(), 0))
@@ -104,16 +106,19 @@ async def on_host(argv: list[str]) -> str:
 
 async def take_sample(contender: Contender, loop_count: int, steps: int, size: int) -> Sample:
     arguments = [str(time.monotonic() + LEAD_S), str(steps), str(size)]
-    programs = [(place, STEPPER) for place in contender.steppers]
-    programs += [(place, LOOP) for place in contender.loops[:loop_count]]
+    programs = {STEPPER: contender.steppers, LOOP: contender.loops[:loop_count]}
     outputs = await asyncio.gather(
-        *(place([PYTHON, "-I", "-c", text, *arguments]) for place, text in programs)
+        *(
+            place([PYTHON, "-I", "-c", text, *arguments, str(cpu)])
+            for text, places in programs.items()
+            for cpu, place in enumerate(places)
+        )
     )
     cpu_s, steps_s = zip(*map(json.loads, outputs), strict=True)
     return Sample(
         steps_ms=[1000 * max(together) for together in zip(*steps_s[:CPU_COUNT], strict=True)],
         loops_cpu_s=sum(cpu_s[CPU_COUNT:]),
-        idle_cpu_s=loop_count * (steps * PERIOD_S - statistics.mean(cpu_s[:CPU_COUNT])),
+        idle_cpu_s=loop_count * steps * PERIOD_S - sum(cpu_s[:loop_count]),
     )
 
 
@@ -177,8 +182,8 @@ def add_figures(report: Report, name: str, samples: dict[tuple[str, str], list[S
 
 
 @click.command(context_settings={"show_default": True})
-@click.option("--rounds", type=click.IntRange(1, 100), default=10, help="Samples of each load.")
-@click.option("--steps", type=click.IntRange(2, 10_000), default=60, help="Steps in a sample.")
+@click.option("--rounds", type=click.IntRange(1, 100), default=8, help="Samples of each load.")
+@click.option("--steps", type=click.IntRange(2, 10_000), default=50, help="Steps in a sample.")
 def benchmark(rounds: int, steps: int) -> Report:
     """The step time of `ls` sandboxes beside busy `be` ones, and the same without classes."""
     with private_cluster(sandboxes.ROOMY_CONFIG) as cluster:
@@ -190,8 +195,8 @@ def benchmark(rounds: int, steps: int) -> Report:
         add_figures(report, name, samples)
     report.notes += [
         f"One `ls` sandbox for each CPU computes for about {1000 * STEP_S:g} ms in every "
-        f"{1000 * PERIOD_S:g}. They step together, so no CPU is left for the loops to move to. "
-        "A step lasts from when it was due until the last of them is done.",
+        f"{1000 * PERIOD_S:g}. Each program is pinned, so every loop shares its CPU with one. "
+        "They step together, and a step lasts from when it was due until the last is done.",
         'Each loop is a `be` sandbox. "No classes" is the same programs as plain processes.',
         f"p99 is over all {rounds * steps:,} steps. In force on this node: {node.latency_classes}.",
     ]
