@@ -8,6 +8,7 @@ from dsec.errors import InvalidRequest
 from dsec.ids import AttemptId
 
 CHUNKS, LAYERS, MEMOS, UPLOADS = "chunks", "layers", "memos", "uploads"
+TRACES = "traces"
 
 _DIGEST = re.compile(r"sha256:([0-9a-f]{64})")
 

@@ -18,7 +18,7 @@ from msgspec import Struct
 from dsec.errors import NotFound, StorageFailed, Unsupported
 from dsec.store.chunks import Chunk, cut, put_chunk, read_chunk, seems_sound
 from dsec.store.folder import FolderStore
-from dsec.store.keys import LAYERS, MEMOS, content_key, digest_of
+from dsec.store.keys import LAYERS, MEMOS, TRACES, content_key, digest_of
 
 _VERSION = 1
 # Hashing, compressing and fsync all release the GIL, and fsyncs that overlap share a commit.
@@ -107,6 +107,17 @@ class LayerStore:
 
     def open(self, layer: str) -> LayerReader:
         return LayerReader(self.objects, self.describe(layer))
+
+    def read_chunk(self, chunk: Chunk) -> bytes:
+        """Its content, verified."""
+        return read_chunk(self.objects, chunk)
+
+    def read_trace(self, layer: str) -> bytes:
+        """Which chunks a start read, as a node noted it. It is only a hint, and not verified."""
+        return self.objects.read(content_key(TRACES, layer))
+
+    def write_trace(self, layer: str, trace: bytes) -> None:
+        self.objects.publish(content_key(TRACES, layer), trace)
 
     def fetch(self, layer: str, target: IO[bytes]) -> None:
         """Write the whole image, each chunk verified. On an error `target` holds only its start."""
