@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from dsec.backends.agent.messages import Confinement
 from dsec.backends.agent.protocol import Agent
+from dsec.fsmount.stacker import Stacker
 from dsec.plan import Owner
 from dsec.qos.limits import Allowance, OomKills, Usage
 from dsec.spec import Account, Bind, Stack
@@ -105,6 +106,7 @@ class Sandbox(Protocol):
 
 class Backend(Protocol):
     name: str
+    stacker: Stacker
 
     @property
     def features(self) -> list[str]: ...

@@ -1,5 +1,6 @@
 """`dsec.toml`: every setting, with its default. Each daemon reads it at start."""
 
+import re
 import tomllib
 from pathlib import Path
 from typing import Annotated, Literal
@@ -44,8 +45,10 @@ class NodeConfig(Section, frozen=True):
     memory_overcommit: Annotated[float, Meta(ge=1, le=10**6)] = 8
     # How layers are shown: mounted from their files, mounted on loop devices, or unpacked.
     layers: Literal["auto", "file", "loop", "unpacked"] = "auto"
-    # The most that the layers on a node's disk may add up to.
+    # The most that the chunks, or the unpacked layers, on a node's disk may add up to.
     layer_cache_bytes: Positive = 256 * GIB
+    # How long a read waits for the store, before its attempt ends as the platform's failure.
+    store_timeout_s: Seconds = 120
     # How many layers stay mounted between starts. Each makes every start a little slower.
     mounted_layers: Positive = 64
     build_timeout_s: Seconds = 4 * 3600
@@ -101,12 +104,40 @@ class RegistryConfig(Section, frozen=True):
     allowed: tuple[str, ...] | None = None
 
 
+class StoreConfig(Section, frozen=True):
+    # A folder, or s3://BUCKET/PREFIX. Here and below, a relative path starts at DSEC_HOME.
+    location: str = "store"
+    # For S3. Where these are empty, the AWS_ variables hold.
+    endpoint: str = ""
+    region: str = ""
+    credentials_file: str = ""
+    # Whether to ask the cloud for the role of the machine or the pod.
+    instance_credentials: bool = False
+
+    @property
+    def is_s3(self) -> bool:
+        return self.location.startswith("s3://")
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"s3://[\w.-]+(/[\w.=+-]+)*/?|(?!\w+:/)[^\0\n]+", self.location):
+            raise ValueError("[store] location must be a folder, or s3://BUCKET/PREFIX")
+        if not re.fullmatch(r"(https?://[\w.:\[\]-]+(/[\w./-]*)?)?", self.endpoint, re.ASCII):
+            raise ValueError('[store] endpoint must be like "https://HOST:PORT", with no login')
+        if not re.fullmatch(r"[\w-]*", self.region, re.ASCII):
+            raise ValueError('[store] region must be like "us-east-1"')
+        if not self.is_s3 and (self.endpoint or self.credentials_file or self.instance_credentials):
+            raise ValueError("[store] has settings for S3, but its location is not s3://BUCKET")
+        if self.credentials_file and self.instance_credentials:
+            raise ValueError("[store] takes credentials_file or instance_credentials, not both")
+
+
 class Config(Section, frozen=True):
     controller: ControllerConfig = ControllerConfig()
     node: NodeConfig = NodeConfig()
     defaults: Defaults = Defaults()
     limits: Limits = Limits()
     registry: RegistryConfig = RegistryConfig()
+    store: StoreConfig = StoreConfig()
 
 
 def load_config(path: Path) -> Config:

@@ -89,7 +89,7 @@ class SandboxEnded(DSecError):
 
 
 class Starved(DSecError):
-    """A command timed out while others had the CPUs, so its timeout says nothing about it."""
+    """A command timed out waiting for busy CPUs or for the store, which says nothing about it."""
 
     code = "starved"
     http_status = 409

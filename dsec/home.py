@@ -23,6 +23,7 @@ class Home:
         self.database = self.path / "db" / "dsec.db"
         # The owner's token, for callers that come by TCP.
         self.token = self.path / "token"
+        # Unless [store] names another place.
         self.store = self.path / "store"
         self.logs = self.path / "logs"
         self.nodes = self.path / "nodes"
@@ -32,7 +33,7 @@ class Home:
             if not folder.exists():
                 folder.mkdir(parents=True, exist_ok=True)
                 folder.chmod(0o711)
-        for folder in (self.database.parent, self.store, self.logs):
+        for folder in (self.database.parent, self.logs):
             folder.mkdir(mode=0o700, exist_ok=True)
 
     def node(self, name: str) -> "NodeHome":
@@ -44,12 +45,15 @@ class NodeHome:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.cluster = path.parent.parent
         self.pid_file = path / "dsecslurmd.pid"
         self.socket = path / "node.sock"
         self.identity = path / "identity.json"
         self.sandboxes = path / "sandboxes"
-        # Its cache of the store's layers.
+        # Its cache of the store's layers: unpacked, or as the layer server's chunks.
         self.layers = path / "layers"
+        self.layer_server = path / "layer-server"
+        self.layer_server_pid_file = self.layer_server / "server.pid"
         # Lists the cgroups that the node made, for as long as any of them exists.
         self.cgroups = path / "cgroups"
 

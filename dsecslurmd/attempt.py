@@ -17,8 +17,10 @@ from dsec.dsecslurmd.desk.commands import Commands
 from dsec.dsecslurmd.desk.ledger import Ledger
 from dsec.dsecslurmd.desk.setting import Defaults, Setting
 from dsec.dsecslurmd.filenames import output_files
+from dsec.dsecslurmd.harvest import Keeper
 from dsec.dsecslurmd.idleness import Idleness
 from dsec.dsecslurmd.job import Job
+from dsec.dsecslurmd.layer_faults import LayerFaults
 from dsec.dsecslurmd.logins import Login
 from dsec.dsecslurmd.record import Record
 from dsec.dsecslurmd.snapshots import Snapshots, install_dsnap
@@ -29,7 +31,6 @@ from dsec.link import Ended, Outcome, Report, Start, Started
 from dsec.qos.limits import Allowance
 from dsec.stacks import Packed, Packing
 from dsec.states import State
-from dsec.store.folder import FolderStore
 
 # How long a sandbox may take over a step that should be quick, before it counts as hung.
 _PATIENCE_S = 300
@@ -45,7 +46,7 @@ class Facilities:
     """What an attempt needs from its node."""
 
     backend: Backend
-    store: FolderStore
+    keeper: Keeper
     ledger: Ledger
     snapshots: Snapshots
     tasks: asyncio.TaskGroup
@@ -76,6 +77,7 @@ class Attempt(ABC):
         self.started_at: float | None = None
         self.outcome: Outcome | None = None
         self.idleness = Idleness()
+        self.layer_faults = LayerFaults(node.backend.stacker.on_demand, str(self.id), self.stop)
         self._decided = asyncio.Event()
         self._admitted = False
         # Set once it has started, or has ended without starting.
@@ -121,6 +123,7 @@ class Attempt(ABC):
         self._is_stopped = True
         if self._fetching and not self._fetching.expired():
             self._fetching.reschedule(0)
+        self.layer_faults.give_up_reads(grace_s)
         self._stop(grace_s, verdict)
 
     def forget(self) -> None:
@@ -159,6 +162,7 @@ class Attempt(ABC):
                 output_bytes=self.job.limits.output_bytes,
                 on_node_shortage=self.check_memory,
                 disk_problem=self._node.disk_problem,
+                layer_faults=self.layer_faults,
             )
             book = self._node.ledger.book(str(self.id), self._folder)
             self._commands = Commands(setting, book, self.idleness, self._node.tasks)
@@ -182,7 +186,8 @@ class Attempt(ABC):
         )
         try:
             with self.idleness:
-                return await sandbox.snapshot(spec)
+                async with self.layer_faults.checked():
+                    return await sandbox.snapshot(spec)
         except DSecError as error:
             if self.outcome or isinstance(error, AgentLost):
                 raise self.ended_error() from None
@@ -200,6 +205,8 @@ class Attempt(ABC):
             log.exception("%s: unexpected error", self.id)
             outcome = self._outcome(Verdict(State.NODE_FAIL, f"internal error: {error!r}"))
         self._deadline = None
+        if self.outcome is None:
+            outcome = await self.layer_faults.judge(outcome)
         self.idleness.disarm()
         if self._dsnap:
             self._dsnap.cancel()

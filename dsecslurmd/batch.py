@@ -16,6 +16,7 @@ from dsec.dsecslurmd import harvest
 from dsec.dsecslurmd.attempt import Attempt
 from dsec.dsecslurmd.desk.setting import Defaults
 from dsec.dsecslurmd.job import Job
+from dsec.dsecslurmd.layer_faults import WAITED_FOR_STORE
 from dsec.dsecslurmd.logins import Login, find_login
 from dsec.dsecslurmd.record import Record, save_record
 from dsec.dsecslurmd.variables import (
@@ -165,6 +166,8 @@ class BatchAttempt(Attempt):
         job, agent, usage = self.job, sandbox.agent, sandbox.usage()
         cpu_seconds = ended.cpu_seconds if usage.cpu_seconds is None else usage.cpu_seconds
         verdict = judge_exit(ended, cpu_seconds, sandbox.oom_kills(), self.allowance)
+        if verdict.state is State.TIMEOUT and await self.layer_faults.took_the_time(ended):
+            verdict = WAITED_FOR_STORE
         result, collected, complaint = None, 0, ""
         try:
             if not ended.file_is_missing:
@@ -172,7 +175,8 @@ class BatchAttempt(Attempt):
         except InvalidRequest as error:
             complaint = str(error)
         if job.spec.collect:
-            keeping = harvest.keep_collected(agent, job, self._folder, self._node.store, self.id)
+            self._expect_within(self._node.keeper.timeout_s)
+            keeping = harvest.keep_collected(agent, job, self._folder, self._node.keeper, self.id)
             collected, excess = await keeping
             complaint = complaint or excess
         if complaint and verdict.state is State.COMPLETED:
@@ -208,7 +212,8 @@ class BatchAttempt(Attempt):
             return _NO_OUTPUT
         limit_bytes = self.job.limits.output_bytes
         output = await sandbox.agent.whole_output(SCRIPT_KEY, stream, first, limit_bytes)
-        return await harvest.keep_output(output, stream, self._node.store, self.id)
+        self._expect_within(self._node.keeper.timeout_s)
+        return await harvest.keep_output(output, stream, self._node.keeper, self.id)
 
 
 def _is_small(file: tuple[str, bytes, int]) -> bool:

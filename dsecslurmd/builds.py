@@ -28,13 +28,13 @@ class Builds:
     def __init__(
         self,
         config: Config,
-        store: str,
+        home: str,
         scratch: str,
         tasks: asyncio.TaskGroup,
         report: Callable[[link.Report], None],
     ) -> None:
         self._config = config
-        self._store = store
+        self._home = home
         self._scratch = scratch
         self._tasks = tasks
         self._report = report
@@ -68,11 +68,12 @@ class Builds:
         request = Request(
             work=order.work,
             credentials=order.credentials,
-            store=self._store,
+            home=self._home,
             scratch=self._scratch,
             min_free_disk_bytes=self._config.node.min_free_disk_bytes,
             limits=self._config.limits,
             registry=self._config.registry,
+            store=self._config.store,
         )
         pipe = asyncio.subprocess.PIPE
         builder = await asyncio.create_subprocess_exec(

@@ -4,6 +4,8 @@ import asyncio
 import errno
 import io
 import tempfile
+from contextlib import suppress
+from typing import IO, NamedTuple
 
 import msgspec
 
@@ -14,15 +16,40 @@ from dsec.dsecslurmd.collect import Collector
 from dsec.dsecslurmd.job import Job
 from dsec.dsecslurmd.variables import RESULT_PATH
 from dsec.dsecslurmd.verdict import PLATFORM_ERRNOS
-from dsec.errors import InvalidRequest, LimitExceeded
+from dsec.errors import InvalidRequest, LimitExceeded, Unavailable
 from dsec.ids import AttemptId
 from dsec.link import INLINE_OUTPUT_BYTES, KeptOutput
-from dsec.store.folder import FolderStore
+from dsec.store.interface import Store
 from dsec.store.keys import collected_key, output_key
+from dsec.store.threads import off_loop
 from dsec.units import format_size
 
 # Deeper JSON than this would overflow the stack of some client that reads it.
 _MAX_RESULT_DEPTH = 100
+_RETRY_S = 0.5
+
+
+class Keeper(NamedTuple):
+    """Waits for a store that is away, since giving up runs a finished task again."""
+
+    store: Store
+    timeout_s: float
+
+    async def put(self, key: str, source: IO[bytes]) -> None:
+        def put() -> None:
+            source.seek(0)
+            self.store.put(key, source)
+
+        failure = self.store.away("it does not answer")
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self.timeout_s):
+                while True:
+                    try:
+                        return await off_loop(put, None)
+                    except Unavailable as error:
+                        failure = error
+                    await asyncio.sleep(_RETRY_S)
+        raise failure
 
 
 async def read_result(agent: Agent, limit_bytes: int) -> bytes | None:
@@ -66,11 +93,11 @@ def _is_too_deep(value: object) -> bool:
 
 
 async def keep_output(
-    output: Output, stream: Stream, store: FolderStore, attempt: AttemptId
+    output: Output, stream: Stream, keeper: Keeper, attempt: AttemptId
 ) -> KeptOutput:
     fits = len(output.data) <= INLINE_OUTPUT_BYTES
     if not fits:
-        await asyncio.to_thread(store.put, output_key(attempt, stream), io.BytesIO(output.data))
+        await keeper.put(output_key(attempt, stream), io.BytesIO(output.data))
     return KeptOutput(
         total_bytes=output.total_bytes,
         kept_bytes=len(output.data),
@@ -80,7 +107,7 @@ async def keep_output(
 
 
 async def keep_collected(
-    agent: Agent, job: Job, folder: str, store: FolderStore, attempt: AttemptId
+    agent: Agent, job: Job, folder: str, keeper: Keeper, attempt: AttemptId
 ) -> tuple[int, str]:
     """How many files were kept, and what limit the rest were past, if any."""
     complaint = ""
@@ -91,6 +118,5 @@ async def keep_collected(
         except LimitExceeded as error:
             complaint = str(error)
         if collector.count:
-            archive.seek(0)
-            await asyncio.to_thread(store.put, collected_key(attempt), archive)
+            await keeper.put(collected_key(attempt), archive)
     return collector.count, complaint

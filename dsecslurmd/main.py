@@ -21,6 +21,7 @@ from dsec.dsecslurmd.admission import Demand
 from dsec.dsecslurmd.desk.ledger import Ledger
 from dsec.dsecslurmd.desk.server import Desk
 from dsec.dsecslurmd.identity import load_identity
+from dsec.dsecslurmd.layer_faults import watch_layers
 from dsec.dsecslurmd.node import Node
 from dsec.dsecslurmd.pressure import Pressure
 from dsec.dsecslurmd.record import load_record
@@ -29,7 +30,7 @@ from dsec.errors import InvalidRequest, Unsupported
 from dsec.home import UNIX_SCHEME, Home, NodeHome, own_home
 from dsec.machine import offered_memory_bytes, usable_cpu_millis
 from dsec.serving import serving
-from dsec.store.folder import FolderStore
+from dsec.store.opening import open_store
 from dsec.units import parse_size
 
 log = logging.getLogger(__name__)
@@ -96,12 +97,13 @@ async def _serve(home: Home, node_home: NodeHome, capacity: Demand) -> None:
             capacity,
             Pressure(backend.pool, capacity),
             backend=backend,
-            store=FolderStore(home.store),
+            store=open_store(home, settings.store),
             ledger=ledger,
             tasks=tasks,
         )
         node.recover()
         tasks.create_task(node.watch_pressure())
+        tasks.create_task(watch_layers(backend.stacker.on_demand, node.attempts))
         app = Desk(node.attempts, identity).app()
         tcp_url = await stack.enter_async_context(serving(app, node_home.socket, config.listen))
         hello = link.Hello(

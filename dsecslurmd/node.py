@@ -16,6 +16,7 @@ from dsec.dsecslurmd.attempt import Attempt, Facilities, remove_sandbox
 from dsec.dsecslurmd.batch import BatchAttempt
 from dsec.dsecslurmd.builds import Builds
 from dsec.dsecslurmd.desk.ledger import Ledger
+from dsec.dsecslurmd.harvest import Keeper
 from dsec.dsecslurmd.interactive import InteractiveAttempt
 from dsec.dsecslurmd.job import Job
 from dsec.dsecslurmd.pressure import Pressure
@@ -23,7 +24,7 @@ from dsec.dsecslurmd.record import Record, load_record
 from dsec.dsecslurmd.snapshots import Snapshots
 from dsec.home import NodeHome
 from dsec.ids import AttemptId
-from dsec.store.folder import FolderStore
+from dsec.store.interface import Store
 from dsec.units import format_size
 
 # Past this many sandboxes that have ended and are not yet gone, no more start.
@@ -43,7 +44,7 @@ class Node:
         pressure: Pressure,
         *,
         backend: Backend,
-        store: FolderStore,
+        store: Store,
         ledger: Ledger,
         tasks: asyncio.TaskGroup,
     ) -> None:
@@ -69,11 +70,11 @@ class Node:
         self._disk_was_full_at = 0.0
         self._send: Callable[[link.Report], None] | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self._builds = Builds(settings, str(store.root), str(home.path), tasks, self._report)
+        self._builds = Builds(settings, str(home.cluster), str(home.path), tasks, self._report)
         self._snapshots = Snapshots(tasks, self._report)
         self._facilities = Facilities(
             backend=backend,
-            store=store,
+            keeper=Keeper(store, settings.node.store_timeout_s),
             ledger=ledger,
             snapshots=self._snapshots,
             tasks=tasks,

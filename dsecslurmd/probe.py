@@ -26,7 +26,7 @@ _FIXES = {
         "Install uidmap, then as root: "
         "usermod --add-subuids 200000-265535 --add-subgids 200000-265535 USER",
     ),
-    "EROFS": ("layers", "Run as root, on Linux 5.19 or later, with the erofs module."),
+    "EROFS": ("layers", "Run as root, on Linux 5.19 or later, with the erofs and fuse modules."),
     "Landlock": ("host sockets", "Use a kernel with version 9 of Landlock, enabled."),
 }
 _MOUNTED = {"layers-file": "straight from their files", "layers-loop": "on loop devices"}
@@ -54,7 +54,7 @@ async def findings(home: Home, config: NodeConfig) -> list[Finding]:
         if feature.startswith("cgroup"):
             found.append(Finding(topic="cgroups", verdict="ok", detail=f"Using {feature}."))
         elif feature in _MOUNTED:
-            detail = f"Mounted as EROFS, {_MOUNTED[feature]}."
+            detail = f"Loaded on demand, and mounted as EROFS {_MOUNTED[feature]}."
             found.append(Finding(topic="layers", verdict="ok", detail=detail))
     for sentence in lacks:
         topic, remedy = next(entry for word, entry in _FIXES.items() if word in sentence)

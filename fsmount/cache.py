@@ -1,7 +1,7 @@
-"""Whole layers on a node's disk: as images, or unpacked. The least recently used go first.
+"""Unpacked layers on the disk of a node that can't load on demand. The least recently used go.
 
-An entry is named DIGEST.SIZE.FORM, and appears whole. Nothing is synced: each daemon checks an
-image before its first use, and an unpacked layer's form names the boot that wrote it.
+An entry is named DIGEST.SIZE.FORM, and appears whole. Nothing is synced, so its form names the
+boot that wrote it.
 """
 
 import asyncio
@@ -14,9 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from io import BufferedWriter, FileIO
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from dsec.errors import DSecError, LimitExceeded, StorageFailed, Unavailable
 from dsec.fsmount.composition import naming
@@ -25,11 +24,9 @@ from dsec.fsmount.owners import Owners
 from dsec.fsmount.trees.stored import read_tree
 from dsec.fsmount.unpacking import unpacking_plans
 from dsec.plan import Plan, RunPlan
-from dsec.store.keys import digest_of
-from dsec.store.layers import Descriptor, LayerStore
+from dsec.store.layers import LayerStore
 from dsec.units import format_size
 
-_IMAGE = "erofs"
 _FETCHES_AT_ONCE = 4
 # Apart from the loop's own, which a few large layers would take from every task's output.
 _THREADS = ThreadPoolExecutor(12, "layers")
@@ -59,7 +56,7 @@ class LayerCache:
         self, folder: Path, store: LayerStore, bounds: Bounds, owners: Owners, run: RunPlan
     ) -> None:
         self.folder = folder
-        self.unpacks = False
+        self.fetched_bytes = 0
         # Told of a layer whose entry is about to go.
         self.on_evict: Callable[[str], Awaitable[None]] | None = None
         self._store = store
@@ -67,7 +64,7 @@ class LayerCache:
         self._owners = owners
         self._run = run
         boot = Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
-        self._unpacked_form = f"{boot}-{owners.first}-{owners.count}"
+        self._form = f"{boot}-{owners.first}-{owners.count}"
         # By name, the least recently used first.
         self._entries: dict[str, _Entry] = {}
         self._ready: dict[str, str] = {}
@@ -76,7 +73,14 @@ class LayerCache:
         self._holders: Counter[str] = Counter()
         self._fetching: Once[None] = Once()
         self._turns = asyncio.Semaphore(_FETCHES_AT_ONCE)
-        self._closed = False
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(entry.size_bytes for entry in self._entries.values())
+
+    @property
+    def layers(self) -> frozenset[str]:
+        return frozenset(e.layer for name, e in self._entries.items() if name.endswith(self._form))
 
     async def load(self) -> None:
         """Take over what earlier daemons left, and remove what they had not finished."""
@@ -93,7 +97,6 @@ class LayerCache:
             await self._remove(*folders)
 
     def close(self) -> None:
-        self._closed = True
         self._fetching.cancel()
 
     def hold(self, holder: str, layers: tuple[str, ...]) -> None:
@@ -114,12 +117,8 @@ class LayerCache:
             if name := self._ready.get(layer):
                 self._entries[name] = self._entries.pop(name)
 
-    def doubt(self, layer: str) -> None:
-        """Its image is checked again before its next use."""
-        self._ready.pop(layer, None)
-
     async def path(self, layer: str) -> str:
-        """Of the image or the folder, fetched if need be. The caller holds the layer."""
+        """Of its folder, fetched if need be. The caller holds the layer."""
         if layer not in self._ready:
             await self._fetching.run(layer, partial(self._bring, layer))
         return f"{self.folder}/{self._ready[layer]}"
@@ -128,12 +127,8 @@ class LayerCache:
         async with self._turns:
             with naming(layer):
                 descriptor = await in_thread(partial(self._store.describe, layer))
-                size_bytes, form = descriptor.size_bytes, self._unpacked_form
-                name = f"{layer.partition(':')[2]}.{size_bytes}.{form if self.unpacks else _IMAGE}"
-                is_sound = partial(_is_sound, f"{self.folder}/{name}", descriptor)
-                if name in self._entries and not (self.unpacks or await in_thread(is_sound)):
-                    log.warning("the copy of layer %s is damaged, so it is fetched again", layer)
-                    await self._evict(name)
+                size_bytes = descriptor.size_bytes
+                name = f"{layer.partition(':')[2]}.{size_bytes}.{self._form}"
                 if name not in self._entries:
                     await self._fetch(layer, name, size_bytes)
                 self._ready[layer] = name
@@ -143,24 +138,18 @@ class LayerCache:
         await self._make_room(layer, size_bytes)
         self._coming_bytes += size_bytes
         try:
-            if self.unpacks:
-                await self._unpack(layer, partial_path)
-            else:
-                await in_thread(partial(self._write_image, layer, partial_path))
+            await self._unpack(layer, partial_path)
             os.rename(partial_path, f"{self.folder}/{name}")
             self._entries[name] = _Entry(layer, size_bytes)
+            self.fetched_bytes += size_bytes
         except (OSError, DSecError) as error:
             await self._remove(partial_path, f"{partial_path}.links")
             if isinstance(error, DSecError):
                 raise
-            step = f" ({error.filename!r})" if self.unpacks else ""
-            raise StorageFailed(f"can't keep it on the node: {error.strerror}{step}") from None
+            cause = f"{error.strerror} ({error.filename!r})"
+            raise StorageFailed(f"can't keep it on the node: {cause}") from None
         finally:
             self._coming_bytes -= size_bytes
-
-    def _write_image(self, layer: str, path: str) -> None:
-        with _Interruptible(path, lambda: self._closed) as file:
-            self._store.fetch(layer, file)
 
     async def _unpack(self, layer: str, path: str) -> None:
         tree = await in_thread(partial(read_tree, self._store, layer))
@@ -175,7 +164,7 @@ class LayerCache:
             raise LimitExceeded(f"layer {layer} has {format_size(size_bytes)}, more than {limit}")
         while True:
             wanted_bytes = self._coming_bytes + size_bytes
-            fits = sum(e.size_bytes for e in self._entries.values()) + wanted_bytes <= most_bytes
+            fits = self.size_bytes + wanted_bytes <= most_bytes
             free_bytes = shutil.disk_usage(self.folder).free - self._bounds.min_free_disk_bytes
             if fits and wanted_bytes <= free_bytes:
                 return
@@ -207,22 +196,3 @@ class LayerCache:
             await self._run(plan)
         except OSError as error:
             log.warning("can't %s: %s", error.filename, error.strerror)
-
-
-class _Interruptible(BufferedWriter):
-    """So that a daemon that stops does not wait for a whole layer."""
-
-    def __init__(self, path: str, is_closed: Callable[[], bool]) -> None:
-        super().__init__(FileIO(path, "x"))
-        self._is_closed = is_closed
-
-    def write(self, data: Any, /) -> int:
-        if self._is_closed():
-            raise Unavailable("the node's daemon is stopping")
-        return super().write(data)
-
-
-def _is_sound(path: str, descriptor: Descriptor) -> bool:
-    with suppress(OSError), open(path, "rb") as file:
-        return all(digest_of(file.read(c.size_bytes)) == c.digest for c in descriptor.chunks)
-    return False

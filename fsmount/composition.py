@@ -1,9 +1,9 @@
 """Works out how a stack's layers lie together, and the platform's layer on top. It blocks.
 
-All of it is read from the store: no path of an image is followed on the host.
+All of it is read from the store's chunks: no path of an image is followed on the host.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -52,12 +52,16 @@ class Composition:
 
 
 def compose(
-    store: LayerStore, layers: tuple[str, ...], on_host: bool, etc_files: dict[str, bytes]
+    store: LayerStore,
+    layers: tuple[str, ...],
+    on_host: bool,
+    etc_files: dict[str, bytes],
+    tree_of: Callable[[str], Folder],
 ) -> Composition:
     shown, root, trees, fitted = _base(on_host), IMPLIED, {}, []
     for layer in layers:
         with naming(layer):
-            layer, tree = _fit(store, layer, shown)
+            layer, tree = _fit(store, layer, tree_of(layer), shown)
             shown, trees[layer] = lay_over(shown, tree), tree
             # Now, so that no chain of hundreds of layers is left to be read by recursion.
             _ = shown.children
@@ -111,13 +115,12 @@ def _base(on_host: bool) -> Folder:
     return merge([host_tree()] if on_host else [])
 
 
-def _fit(store: LayerStore, layer: str, below: Folder) -> tuple[str, Folder]:
-    tree = read_tree(store, layer)
+def _fit(store: LayerStore, layer: str, tree: Folder, below: Folder) -> tuple[str, Folder]:
     if (moved := relocate(tree, below)) is tree:
         return layer, tree
     recipe = f"fit 1 {layer} {digest_of(lay_out(moved).metadata)}"
     if (derived := store.recall(recipe)) is None:
-        store.remember(recipe, derived := put_tree(store, moved))
+        store.remember(recipe, derived := put_tree(store, moved), sources=[layer])
     return derived, moved
 
 

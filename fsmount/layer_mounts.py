@@ -16,10 +16,9 @@ from typing import Literal
 from dsec.errors import StorageFailed
 from dsec.fsmount.cache import LayerCache
 from dsec.fsmount.composition import Composition
-from dsec.fsmount.erofs.writer import lay_out
+from dsec.fsmount.on_demand import SERVER_DIED, OnDemand
 from dsec.fsmount.once import Once
 from dsec.fsmount.owners import Owners
-from dsec.fsmount.trees.model import IMPLIED, Folder
 from dsec.fsmount.unpacking import unpacking_plans
 from dsec.plan import Mount, Plan, RunPlan
 
@@ -32,11 +31,21 @@ _MAX_PLATFORM_LAYERS = 256
 
 class LayerMounts:
     def __init__(
-        self, folder: Path, cache: LayerCache, owners: Owners, run: RunPlan, most: int
+        self,
+        folder: Path,
+        cache: LayerCache,
+        on_demand: OnDemand,
+        owners: Owners,
+        *,
+        run: RunPlan,
+        most: int,
     ) -> None:
         """It lives as long as the launcher whose `folder` it fills."""
         self._folder = folder
         self._cache = cache
+        self._on_demand = on_demand
+        # Of the layer server that the mounts lead to.
+        self._generation = ""
         self._owners = owners
         self._run = run
         self._most = most
@@ -47,15 +56,20 @@ class LayerMounts:
         self._starting: Counter[str] = Counter()
         self._placing: Once[None] = Once()
 
-    async def try_way(self, way: Way) -> None:
+    async def try_way(self, way: Way, image: str) -> None:
         """Raises `OSError` unless an image can be mounted so."""
-        image, name = self._cache.folder / "probe", self._new_name()
-        image.write_bytes(lay_out(Folder(IMPLIED)).metadata)
+        name = self._new_name()
         try:
-            await self._run(self._mounting(str(image), name, way))
+            await self._run(self._mounting(image, name, way))
         finally:
-            image.unlink()
             await self._take_away([name])
+
+    async def follow_server(self, generation: str) -> None:
+        """Drop the mounts of a layer server that has died."""
+        if generation != self._generation:
+            self._generation, dead, self._layers = generation, self._layers, {}
+            if dead:
+                await self._take_away(list(dead.values()))
 
     @contextmanager
     def starting(self, layers: tuple[str, ...]) -> Iterator[None]:
@@ -105,14 +119,17 @@ class LayerMounts:
         return f"l{next(self._numbers):x}"
 
     async def _mount(self, layer: str, way: Way) -> None:
-        path, name = await self._cache.path(layer), self._new_name()
+        shown = None if way == "unpacked" else await self._on_demand.show(layer)
+        path, name = shown.path if shown else await self._cache.path(layer), self._new_name()
         try:
             await self._run(self._mounting(path, name, way))
         except OSError as error:
             # Every layer is DSec's own writing, so the fault is the node's.
-            self._cache.doubt(layer)
             await self._take_away([name])
             raise StorageFailed(f"can't mount layer {layer}: {error.strerror}") from None
+        if shown and shown.generation != self._generation:
+            await self._take_away([name])
+            raise StorageFailed(SERVER_DIED)
         self._layers[layer] = name
 
     def _mounting(self, path: str, name: str, way: Way) -> Plan:

@@ -106,25 +106,35 @@ int signal_family(const struct family *family, int number) {
     return for_each_thread(family, send_signal, &number);
 }
 
-static bool is_ready(int folder, const char *path) {
+static bool is_in_state(int folder, const char *path, char state) {
     char line[LINE_BYTES];
     const char *after_name = read_line(folder, path, line) ? strrchr(line, ')') : NULL;
-    return after_name && !strncmp(after_name, ") R", 3);
+    return after_name && after_name[1] && after_name[2] == state;
 }
 
-static void note_readiness(pid_t pid, int thread_folder, void *any) {
+struct search {
+    char state;
+    bool found;
+};
+
+static void look_for_state(pid_t pid, int thread_folder, void *context) {
     (void)pid;
-    *(bool *)any = *(bool *)any || is_ready(thread_folder, "stat");
+    struct search *search = context;
+    search->found = search->found || is_in_state(thread_folder, "stat", search->state);
 }
 
-bool wants_cpu(const struct family *family) {
+static bool has_state(const struct family *family, char state) {
     char path[32];
     snprintf(path, sizeof path, "/proc/%d/stat", family ? family->shell : 0);
-    bool any = is_ready(AT_FDCWD, path);
-    if (!any)
-        for_each_thread(family, note_readiness, &any);
-    return any;
+    struct search search = {state, is_in_state(AT_FDCWD, path, state)};
+    if (!search.found)
+        for_each_thread(family, look_for_state, &search);
+    return search.found;
 }
+
+bool wants_cpu(const struct family *family) { return has_state(family, 'R'); }
+
+bool is_blocked(const struct family *family) { return has_state(family, 'D'); }
 
 struct state_visit {
     state_visitor *visit;

@@ -29,6 +29,8 @@ int open_family_namespace(pid_t pid);
 int signal_family(const struct family *family, int number);
 // Whether one of its threads, or its shell, is running or waiting for a CPU.
 bool wants_cpu(const struct family *family);
+// Whether one is held in the kernel, as by a read that waits.
+bool is_blocked(const struct family *family);
 
 // Visits each thread but the agent's, with its process and the letter of its state.
 typedef void state_visitor(pid_t pid, char state, void *context);

@@ -21,6 +21,7 @@
 
 #include "agent.h"
 #include "kernel.h"
+#include "layers.h"
 #include "plan.h"
 
 enum { CONTROL = STDIN_FILENO };
@@ -139,6 +140,8 @@ int main(int argc, char **argv) {
         return run_dsnap(argc, argv);
     if (argc < 2)
         run_launcher();
+    if (!strcmp(argv[1], "--layers") && argc == 2 + LAYER_FILE_COUNT)
+        serve_layers(argv + 2);
     if (!strcmp(argv[1], "--userns")) {
         char mapped;
         if (unshare(CLONE_NEWUSER) < 0)

@@ -128,6 +128,8 @@ class Exit(Struct, frozen=True, kw_only=True):
     duration_s: float
     # With a timeout: the share of its time in which it ran or waited for a CPU, by samples.
     ready_share: float
+    # And in which it was held in the kernel, as by a read. 1 if the samples can't tell.
+    blocked_share: float
     # For the whole sandbox, as far as pid 1 can tell without a cgroup.
     cpu_seconds: float
     max_rss_bytes: int
@@ -191,7 +193,8 @@ def read_exit(fields: Fields) -> Exit:
         cause=Cause(fields.number()),
         started_at=read_time(fields),
         duration_s=fields.count() / 1e3,
-        ready_share=_ready_share(fields.count(), fields.count()),
+        ready_share=_share(samples := fields.count(), fields.count(), unknown=0),
+        blocked_share=_share(samples, fields.count(), unknown=1),
         cpu_seconds=fields.count() / 1e6,
         max_rss_bytes=fields.count(),
         sink_errno=fields.count() & 0xFFF,
@@ -202,8 +205,8 @@ def read_exit(fields: Fields) -> Exit:
     )
 
 
-def _ready_share(samples: int, ready_samples: int) -> float:
-    return ready_samples / samples if samples >= _MIN_SAMPLES else 0
+def _share(samples: int, count: int, unknown: float) -> float:
+    return count / samples if samples >= _MIN_SAMPLES else unknown
 
 
 def _setup_error(report: bytes) -> OSError | None:

@@ -27,10 +27,12 @@ int step_mount(const struct step *step) {
 // The device frees itself when its last user goes, be that this descriptor or a mount.
 static int open_loop_device(const char *file, char device[32]) {
     enum { ATTEMPTS = 64 };
-    scoped_fd backing = open(file, O_RDONLY | O_CLOEXEC);
+    scoped_fd backing = open(file, O_RDONLY | O_DIRECT | O_CLOEXEC);
     scoped_fd control = backing < 0 ? -1 : open("/dev/loop-control", O_RDWR | O_CLOEXEC);
-    struct loop_config config = {.fd = backing,
-                                 .info.lo_flags = LO_FLAGS_READ_ONLY | LO_FLAGS_AUTOCLEAR};
+    // Direct reads run side by side, so one that waits for the store holds up no other.
+    struct loop_config config = {
+        .fd = backing,
+        .info.lo_flags = LO_FLAGS_READ_ONLY | LO_FLAGS_AUTOCLEAR | LO_FLAGS_DIRECT_IO};
     for (int attempt = 0; control >= 0 && attempt < ATTEMPTS; attempt++) {
         int number = ioctl(control, LOOP_CTL_GET_FREE);
         snprintf(device, 32, "/dev/loop%d", number);

@@ -224,6 +224,7 @@ static void advance(struct process *process, int64_t now_ms) {
     if (!process->exited && process->timeout_at_ms && is_due(&process->sample_at_ms, now_ms)) {
         process->samples++;
         process->ready_samples += wants_cpu(family_of(process));
+        process->blocked_samples += is_blocked(family_of(process));
         plan_sample(process, now_ms);
         wake_at(process->sample_at_ms);
     }
@@ -310,6 +311,7 @@ int handle_wait(struct reader *request, struct buffer *reply) {
     put_number(reply, process->duration_ms);
     put_number(reply, process->samples);
     put_number(reply, process->ready_samples);
+    put_number(reply, process->blocked_samples);
     put_number(reply, microseconds(usage.ru_utime) + microseconds(usage.ru_stime));
     put_number(reply, usage.ru_maxrss * INT64_C(1024));
     put_number(reply, process->sinks[0].error ? process->sinks[0].error : process->sinks[1].error);

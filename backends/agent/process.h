@@ -48,9 +48,9 @@ struct process {
     bool exited, finished;
     int status;
     int64_t started_ms, duration_ms, started_realtime_ns;
-    // On the way to its timeout, how often it was looked at, and how often it wanted a CPU.
+    // On the way to its timeout, how often it was looked at, wanted a CPU, and was blocked.
     int64_t sample_at_ms;
-    int samples, ready_samples;
+    int samples, ready_samples, blocked_samples;
 };
 
 struct process *first_process(void);

@@ -14,6 +14,7 @@ from dsec.backends.agent.protocol import Agent
 from dsec.backends.container.packer import Packer, Subject
 from dsec.backends.container.recipe import command_steps
 from dsec.backends.interface import SnapshotSpec, User
+from dsec.fsmount.on_demand import Reader
 from dsec.plan import Owner, Plan
 from dsec.qos.limits import Limiter, Limits, OomKills, OomWatch, Usage
 from dsec.stacks import Packed
@@ -32,6 +33,7 @@ class Handle(msgspec.Struct, frozen=True, kw_only=True):
     sink_slots: tuple[int, int]
     # What it holds in the node's cache of layers.
     held: tuple[str, ...] = ()
+    reader: Reader | None = None
 
 
 class Container:

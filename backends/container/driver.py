@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 
 from dsec.backends.agent.channel import AgentLost
-from dsec.backends.agent.launcher import Launcher
+from dsec.backends.agent.launcher import PROGRAM, Launcher
 from dsec.backends.container import host_sockets, kernel_folders, recipe, syscalls
 from dsec.backends.container.container import Container, Handle, dismiss, reach
 from dsec.backends.container.idmaps import ID_COUNT, Ids
@@ -23,6 +23,7 @@ from dsec.backends.interface import SandboxSpec, Surroundings
 from dsec.config import NodeConfig
 from dsec.errors import Unsupported
 from dsec.fsmount.host_image import HostAccess, HostImage, View
+from dsec.fsmount.on_demand import OnDemand
 from dsec.fsmount.owners import Owners
 from dsec.fsmount.stacker import Root, Stacker
 from dsec.home import Home, NodeHome
@@ -60,6 +61,8 @@ async def open_containers(
             backend.stacker.close()
             backend.close()
             backend.pool.close()
+            if not os.listdir(node.sandboxes):
+                await backend.stacker.on_demand.stop()
     finally:
         if not os.listdir(node.sandboxes):
             cgroups.release_trees(node.cgroups)
@@ -87,7 +90,10 @@ class ContainerBackend:
         self._remover = Remover(self._run, parents, self._folder)
         owners = Owners(site.ids.privileged, site.ids.first, site.ids.count)
         store = LayerStore(FolderStore(Home(site.home).store))
-        self.stacker = Stacker(node.layers, store, config, owners, self._run)
+        on_demand = OnDemand(site.home, node, PROGRAM, config)
+        self.stacker = Stacker(
+            node.layers, store, config, owners, run=self._run, on_demand=on_demand
+        )
         self._freezer = Freezer(cgroup_name, node.cgroups, self._remover.add_parent)
         self._packer = Packer(self.stacker, self._freezer, self._run)
         self._launcher: Launcher | None = None
@@ -107,8 +113,8 @@ class ContainerBackend:
             "image shows all of its folders that you can read.": not self._site.ids.has_range,
             "No Landlock for Unix sockets: a host job or a bind can reach a socket outside /run "
             "and /tmp that was made after its job started.": not host_sockets.blocks_every_socket(),
-            "No EROFS mounts: a layer is unpacked before its first use on a node, which takes "
-            "longer.": self.stacker.way == "unpacked",
+            "No EROFS mounts on FUSE: layers don't load on demand, but are fetched whole and "
+            "unpacked before their first use on a node.": self.stacker.way == "unpacked",
         }
         return [*self._limiter.lacks, *(text for text, applies in gaps.items() if applies)]
 
@@ -155,6 +161,10 @@ class ContainerBackend:
         except BaseException:
             self._limiter.release(limits)
             raise
+        reader = (
+            view.reader._replace(agent_pid=pid) if isinstance(view, Root) and view.reader else None
+        )
+        self.stacker.on_demand.track(spec.name, reader)
         handle = Handle(
             pid=pid,
             limits=limits,
@@ -162,12 +172,14 @@ class ContainerBackend:
             id_count=self._site.ids.count if seen.stack else 0,
             sink_slots=recipe.sink_slots(spec.output_files),
             held=view.held if isinstance(view, Root) else (),
+            reader=reader,
         )
         return Container(agent, self._socket(spec.name), handle, self._limiter, self._packer)
 
     async def recover(self, name: str, handle: bytes) -> Container:
         saved = msgspec.msgpack.decode(handle, type=Handle)
         self.stacker.cache.hold(name, saved.held)
+        self.stacker.on_demand.track(name, saved.reader)
         self._freezer.thaw(name, saved.limits)
         return await Container.recover(self._socket(name), saved, self._limiter, self._packer)
 
@@ -175,6 +187,7 @@ class ContainerBackend:
         if (agent := await reach(self._socket(name))) and not await dismiss(agent):
             raise AgentLost("its agent does not exit")
         self.stacker.cache.release(name)
+        self.stacker.on_demand.forget(name)
         await self._remover.remove(name)
 
     def close(self) -> None:

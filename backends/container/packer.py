@@ -74,7 +74,7 @@ class Packer:
             return (), "/etc"
         found = await self._stacker.composition(stack, own_network=True)
         derived = set(found.fitted) - set(stack.layers)
-        if derived and not await in_thread(lambda: all(map(self._stacker.store.touch, derived))):
+        if derived and not await in_thread(partial(self._stacker.store.claim, derived)):
             found = await self._stacker.composition(stack, own_network=True, fresh=True)
         return found.fitted, show_path(found.etc)
 

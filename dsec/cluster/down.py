@@ -38,6 +38,8 @@ def clear_node(home: Home, name: str) -> bool:
     """Remove what a stopped node has left. Return whether that took a wipe."""
     node = home.node(name)
     node.socket.unlink(missing_ok=True)
+    # First, since no sandbox can die while its read waits there.
+    programs.stop_holders([node.layer_server_pid_file])
     has_unpacked = any(path.is_dir() for path in node.layers.glob("*"))
     needed = sandbox_count(home, name) > 0 or node.cgroups.exists() or has_unpacked
     if needed:

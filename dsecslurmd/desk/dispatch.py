@@ -21,7 +21,8 @@ async def perform(attempt: Attempt, call: calls.AnyCall) -> object:
     if attempt.outcome and not (attempt.sandbox and isinstance(call, calls.ReadOutput)):
         raise attempt.ended_error()
     with nullcontext() if isinstance(call, calls.History) else attempt.idleness:
-        return await _perform(attempt.commands(), call)
+        async with nullcontext() if attempt.outcome else attempt.layer_faults.checked():
+            return await _perform(attempt.commands(), call)
 
 
 async def _perform(commands: Commands, call: calls.AnyCall) -> object:

@@ -1,0 +1,84 @@
+"""What a read that failed, or that waited for the store, means for an attempt.
+
+A task may ignore the error and exit with 0, so nothing that it gave after one is believed.
+"""
+
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from dsec.backends.agent.messages import Exit
+from dsec.dsecslurmd.verdict import Verdict
+from dsec.errors import DSecError, SandboxEnded
+from dsec.fsmount.on_demand import OnDemand
+from dsec.ids import AttemptId
+from dsec.link import Outcome
+from dsec.states import State
+
+WAITED_FOR_STORE = Verdict(State.PREEMPTED, "spent most of its time limit waiting for the store")
+# Well under a half, since it is sampled. It only tells bystanders from those who waited.
+_LEAST_BLOCKED_SHARE = 0.2
+
+
+class LayerFaults:
+    def __init__(
+        self, on_demand: OnDemand, name: str, stop: Callable[[float, Verdict], None]
+    ) -> None:
+        self._on_demand = on_demand
+        self._name = name
+        self._stop = stop
+        self._reason = ""
+
+    def end_attempt(self, reason: str) -> None:
+        if not self._reason:
+            self._reason = reason
+            self._stop(0, Verdict(State.NODE_FAIL, reason))
+
+    def give_up_reads(self, after_s: float) -> None:
+        self._on_demand.give_up_reads(self._name, after_s)
+
+    @asynccontextmanager
+    async def checked(self) -> AsyncIterator[None]:
+        """What the block returns or raises stands only if no read has failed by then."""
+        try:
+            yield
+        except (DSecError, OSError):
+            await self._check()
+            raise
+        await self._check()
+
+    async def judge(self, outcome: Outcome) -> Outcome:
+        if reason := await self._on_demand.failure(self._name):
+            return replace(
+                outcome, state=State.NODE_FAIL, reason=reason, result=None, snapshot=None
+            )
+        return outcome
+
+    async def took_the_time(self, ended: Exit) -> bool:
+        """Sandboxes wait for each other's reads unseen, so the time is that of their layers."""
+        if ended.blocked_share < _LEAST_BLOCKED_SHARE:
+            return False
+        start, end = ended.started_at, ended.started_at + ended.duration_s
+        return await self._on_demand.waited_s(self._name, start, end) > ended.duration_s / 2
+
+    async def _check(self) -> None:
+        if reason := self._reason or await self._on_demand.failure(self._name):
+            self.end_attempt(reason)
+            raise SandboxEnded(f"the sandbox has ended: {State.NODE_FAIL} {reason}")
+
+
+class _Attempt(Protocol):
+    layer_faults: LayerFaults
+
+
+async def watch_layers(on_demand: OnDemand, attempts: Mapping[AttemptId, _Attempt]) -> None:
+    """Ends the attempts whose reads have failed, without waiting for them to ask."""
+
+    def end(reasons: dict[str, str]) -> None:
+        for key, attempt in attempts.items():
+            if reason := reasons.get(str(key)):
+                attempt.layer_faults.end_attempt(reason)
+
+    await on_demand.watch(end)

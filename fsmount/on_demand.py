@@ -1,0 +1,227 @@
+"""The node's side of the layer server: starts it, asks for layers, and learns of failed reads."""
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import msgspec
+
+from dsec import pidfile
+from dsec.config import NodeConfig
+from dsec.errors import DSecError, StorageFailed, from_code
+from dsec.fsmount.once import Once
+from dsec.fsmount.server import messages
+from dsec.fsmount.server.messages import Counters, Shown, Status
+from dsec.home import NodeHome, socket_address
+
+SERVER_DIED = "the node's layer server died"
+_ROUND_S = 0.5
+# On top of the store's timeout. A server that is silent for longer is killed.
+_SILENCE_S = 10
+_STOP_PATIENCE_S = 5
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+
+class Reader(NamedTuple):
+    """A sandbox with layers from the server. It is saved in the sandbox's handle."""
+
+    generation: str
+    layers: tuple[str, ...]
+    # On the monotonic clock, from before its first read.
+    since: float
+    agent_pid: int = 0
+
+
+class OnDemand:
+    def __init__(self, home: Path, node: NodeHome, program: Path, config: NodeConfig) -> None:
+        self._arguments = str(home), node.path.name, str(program)
+        self._pid_file = node.layer_server_pid_file
+        self._socket = messages.socket_path(node.layer_server)
+        self._settings = messages.Settings(
+            cache_bytes=config.layer_cache_bytes,
+            min_free_disk_bytes=config.min_free_disk_bytes,
+            store_timeout_s=config.store_timeout_s,
+        )
+        self._status: Status | None = None
+        self._child: subprocess.Popen[bytes] | None = None
+        self._starting: Once[Status] = Once()
+        self._readers: dict[str, Reader] = {}
+        # From when on the reads of these sandboxes should not wait.
+        self._leaving: dict[str, float] = {}
+        # Both are at most a round old.
+        self.counters = Counters(cache_bound_bytes=config.layer_cache_bytes)
+        self.warm_layers: frozenset[str] = frozenset()
+
+    async def live_status(self) -> Status:
+        """Of a server that runs, started if need be. It may be a round old."""
+        return self._status_if_alive() or await self._starting.run(None, self._start)
+
+    async def show(self, layer: str) -> Shown:
+        """Wait for the layer's metadata, and for nothing else."""
+        await self.live_status()
+        return await self._ask(messages.Show(layer), messages.Reply[Shown])
+
+    def track(self, name: str, reader: Reader | None) -> None:
+        if reader:
+            self._readers[name] = reader
+
+    def forget(self, name: str) -> None:
+        self._readers.pop(name, None)
+        self._leaving.pop(name, None)
+
+    def give_up_reads(self, name: str, after_s: float) -> None:
+        """For a sandbox that is being stopped, which a read would hold until the timeout."""
+        if name in self._readers:
+            at = time.monotonic() + after_s
+            self._leaving[name] = min(at, self._leaving.get(name, at))
+
+    async def failure(self, name: str) -> str:
+        """Why a read of the sandbox may have failed, up to now. Empty if none has.
+
+        It asks the server only when some read on the node has failed since it last did.
+        """
+        if (reader := self._readers.get(name)) is None:
+            return ""
+        status = self._status_if_alive()
+        if status is None or status.failure_count != self._failure_count():
+            status = await self._refresh()
+        return _failure(reader, status)
+
+    async def waited_s(self, name: str, start: float, end: float) -> float:
+        """For how long between these times anybody waited for one of the sandbox's layers."""
+        if (reader := self._readers.get(name)) is None:
+            return 0
+        return await self._ask(messages.GetWait(reader.layers, start, end), messages.Reply[float])
+
+    async def watch(self, on_failures: Callable[[dict[str, str]], None]) -> None:
+        """Tells of each sandbox that has a `failure`, again and again until it is forgotten."""
+        while True:
+            await asyncio.sleep(_ROUND_S)
+            if self._status or self._readers:
+                # One that starts meanwhile may have a newer server than the status is of.
+                readers, status = dict(self._readers), await self._refresh()
+                if failed := {n: why for n, e in readers.items() if (why := _failure(e, status))}:
+                    on_failures(failed)
+
+    async def stop(self) -> None:
+        """Only when no sandbox is left."""
+        self._starting.cancel()
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            self._signal(number)
+            deadline = time.monotonic() + _STOP_PATIENCE_S
+            while pidfile.holder(self._pid_file) and time.monotonic() < deadline:  # noqa: ASYNC110
+                await asyncio.sleep(0.005)
+        if self._child:
+            self._child.kill()
+            self._child.wait()
+
+    def _signal(self, number: int) -> None:
+        if pid := pidfile.holder(self._pid_file):
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    def _failure_count(self) -> int | None:
+        with suppress(OSError):
+            return self._pid_file.stat().st_size
+        return None
+
+    def _status_if_alive(self) -> Status | None:
+        if self._status and pidfile.holder(self._pid_file) != self._status.pid:
+            log.warning("the layer server has died; its sandboxes end, and the next starts anew")
+            self._status, self.warm_layers = None, frozenset()
+        return self._status
+
+    async def _refresh(self) -> Status | None:
+        """None if no server runs. One that can't be asked is never taken for sound or for dead."""
+        while pidfile.holder(self._pid_file):
+            known, now = self._status_if_alive(), time.monotonic()
+            leaving = (self._readers[name] for name, at in self._leaving.items() if at <= now)
+            question = messages.GetStatus(
+                settings=self._settings,
+                leaving=tuple(reader.agent_pid for reader in leaving),
+                known_warmth=known.warmth if known else -1,
+            )
+            try:
+                status = await self._ask(question, messages.Reply[Status])
+            except StorageFailed:
+                await asyncio.sleep(0.02)  # It is starting or dying.
+                continue
+            self._status, self.counters = status, status.counters
+            if status.warm_layers is not None:
+                self.warm_layers = status.warm_layers
+            return status
+        if self._child:
+            self._child.poll()
+        return self._status_if_alive()
+
+    async def _start(self) -> Status:
+        if status := await self._refresh():
+            return status
+        complaint = await asyncio.to_thread(self._spawn)
+        if status := await self._refresh():
+            return status
+        raise StorageFailed(f"the layer server did not start: {complaint or 'it was killed'}")
+
+    def _spawn(self) -> str:
+        try:
+            self._child = child = subprocess.Popen(
+                [sys.executable, "-P", "-m", "dsec.fsmount.server", *self._arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                cwd="/",
+                start_new_session=True,
+            )
+        except OSError as error:
+            return str(error)
+        assert child.stderr
+        with child.stderr:
+            return child.stderr.read().decode(errors="replace").strip().rpartition("\n")[2]
+
+    async def _ask(self, question: messages.Question, kind: type[messages.Reply[T]]) -> T:
+        try:
+            async with asyncio.timeout(self._settings.store_timeout_s + _SILENCE_S):
+                reply = msgspec.msgpack.decode(await self._exchange(question), type=kind)
+        except TimeoutError:
+            # That fails the reads which it holds, as nothing else can.
+            log.warning("the layer server does not answer, so it is killed")
+            self._signal(signal.SIGKILL)
+            raise StorageFailed(SERVER_DIED) from None
+        except (OSError, msgspec.DecodeError):
+            raise StorageFailed(SERVER_DIED) from None
+        if reply.error:
+            raise from_code(reply.error.code, reply.error.message)
+        if reply.answer is None:
+            raise DSecError("the layer server is of another release; restart it with `dsec down`")
+        return reply.answer
+
+    async def _exchange(self, question: messages.Question) -> bytes:
+        loop, pieces = asyncio.get_running_loop(), []
+        with closing(socket.socket(socket.AF_UNIX)) as connection:
+            connection.setblocking(False)
+            with socket_address(self._socket) as address:
+                connection.connect(address)
+            await loop.sock_sendall(connection, msgspec.msgpack.encode(question))
+            connection.shutdown(socket.SHUT_WR)
+            while piece := await loop.sock_recv(connection, 1 << 16):
+                pieces.append(piece)
+        return b"".join(pieces)
+
+
+def _failure(reader: Reader, status: Status | None) -> str:
+    if status is None or status.generation != reader.generation:
+        return SERVER_DIED
+    failures = [status.failed_agents.get(reader.agent_pid)]
+    failures += map(status.failed_layers.get, reader.layers if status.failed_layers else ())
+    return next((each.reason for each in failures if each and each.at >= reader.since), "")
