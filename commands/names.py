@@ -55,6 +55,7 @@ def show_name(name: str, as_json: bool) -> None:
             "Created": image.created_at,
             "Digest": image.digest,
             "Size": f"{format_size(image.size_bytes)}, {stored} in the store",
+            "Shared": f"{format_size(image.shared_bytes)} of that, with other names",
             "Lies on": "the host image" if image.on_host else None,
             "Folder": image.workdir,
             "Runs as": image.run_as if image.kind == "image" else None,

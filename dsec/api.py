@@ -506,6 +506,8 @@ class ImageDetail(ImageInfo, frozen=True, kw_only=True):
     layers: list[LayerInfo]
     # In the store: compressed, and equal content once.
     stored_bytes: int
+    # The part of that which the caller's other names, or shared ones, use too.
+    shared_bytes: int
     on_host: bool
     env: dict[str, str]
     workdir: str

@@ -14,6 +14,7 @@ from dsec.dsecctld.recent import Recent
 from dsec.dsecctld.watchers import Watchers
 from dsec.home import Home
 from dsec.scheduler.cluster import Cluster
+from dsec.store.interface import Store
 
 
 @dataclass(kw_only=True)
@@ -21,6 +22,7 @@ class Controller:
     home: Home
     config: Config
     database: Database
+    store: Store
     cluster_id: str
     epoch: int
     secret: bytes = field(repr=False)

@@ -15,6 +15,7 @@ from dsec.dsecctld.db.database import Database
 from dsec.dsecctld.db.migrations import upgrade
 from dsec.dsecctld.identity import load_tokens
 from dsec.dsecctld.images.building import run_builds
+from dsec.dsecctld.images.gc import adopt_store, clear_up_after_sweeps
 from dsec.dsecctld.images.snapshots import answer_sandboxes
 from dsec.dsecctld.images.waiting import resume
 from dsec.dsecctld.recovery import recover
@@ -60,6 +61,7 @@ async def serve(home: Home) -> None:
         gc.freeze()
         gc.enable()
         ctl.tokens = tokens
+        await adopt_store(ctl)
         await resume(ctl)
         await _listen(ctl)
     finally:
@@ -83,6 +85,7 @@ async def _listen(ctl: Controller) -> None:
         group.create_task(watch_nodes(ctl))
         group.create_task(run_builds(ctl))
         group.create_task(answer_sandboxes(ctl))
+        group.create_task(clear_up_after_sweeps(ctl))
 
 
 if __name__ == "__main__":

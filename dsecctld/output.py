@@ -1,6 +1,5 @@
 """Serves what an ended attempt kept: its output and its files. A live one's is on its node."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from typing import IO
 
@@ -21,8 +20,9 @@ from dsec.ids import AttemptId
 from dsec.link import KeptOutput
 from dsec.scheduler.model import NO_TRIES, Attempt
 from dsec.states import State
-from dsec.store.folder import FolderStore
+from dsec.store.interface import Store
 from dsec.store.keys import collected_key, output_key
+from dsec.store.threads import off_loop
 from dsec.units import MIB
 
 CHUNK_BYTES = MIB
@@ -40,7 +40,7 @@ async def read_output(ctl: Controller, caller: Caller, query: OutputQuery) -> Ou
             ticket=ticket_for(ctl, caller, running),
         )
 
-    def read(connection: Connection) -> OutputChunk:
+    def read(connection: Connection) -> OutputChunk | tuple[int, KeptOutput]:
         ended = (
             select(attempts.c.number, attempts.c[query.stream])
             .filter_by(job_id=job.id, task_index=query.index)
@@ -51,8 +51,7 @@ async def read_output(ctl: Controller, caller: Caller, query: OutputQuery) -> Ou
         if query.attempt:
             ended = ended.where(attempts.c.number == query.attempt)
         if row := connection.execute(ended).first():
-            kept = msgpack.decode(row[1], type=KeptOutput)
-            return _chunk(FolderStore(ctl.home.store), query, row.number, kept)
+            return row.number, msgpack.decode(row[1], type=KeptOutput)
         task = _task_row(connection, query)
         final = task is not None and task.state != State.PENDING
         if final and query.attempt:
@@ -60,27 +59,28 @@ async def read_output(ctl: Controller, caller: Caller, query: OutputQuery) -> Ou
         return OutputChunk(attempt=0, offset=query.offset, data=b"", end=final)
 
     await ctl.journal.settle()
-    return await ctl.database.read(read)
+    found = await ctl.database.read(read)
+    return found if isinstance(found, OutputChunk) else await _chunk(ctl.store, query, *found)
 
 
 async def read_collected(ctl: Controller, caller: Caller, task: TaskRef) -> web.StreamResponse:
     job = await find_task(ctl, caller.principal, task)
 
-    def open_archive(connection: Connection) -> IO[bytes]:
+    def find_archive(connection: Connection) -> str:
         row = _task_row(connection, task)
         if row is None or not row.collected_files:
             raise NotFound(f"task {job.id_of(task.index)} has no collected files")
-        key = collected_key(AttemptId(job.id, task.index, row.attempts))
-        return FolderStore(ctl.home.store).open(key)
+        return collected_key(AttemptId(job.id, task.index, row.attempts))
 
     await ctl.journal.settle()
-    return stream_file(await ctl.database.read(open_archive), "application/x-tar")
+    key = await ctl.database.read(find_archive)
+    return stream_file(await off_loop(lambda: ctl.store.open(key)), "application/x-tar")
 
 
 def stream_file(file: IO[bytes], content_type: str) -> web.Response:
     async def pieces() -> AsyncIterator[bytes]:
         with file:
-            while piece := await asyncio.to_thread(file.read, CHUNK_BYTES):
+            while piece := await off_loop(lambda: file.read(CHUNK_BYTES)):
                 yield piece
 
     return web.Response(body=pieces(), content_type=content_type)
@@ -110,7 +110,7 @@ def _has_output(ctl: Controller, caller: Caller, query: OutputQuery) -> bool:
     return 0 < query.attempt <= job.tries.get(index, NO_TRIES).attempts
 
 
-def _chunk(store: FolderStore, query: OutputQuery, number: int, kept: KeptOutput) -> OutputChunk:
+async def _chunk(store: Store, query: OutputQuery, number: int, kept: KeptOutput) -> OutputChunk:
     """A chunk never spans the bytes that were dropped."""
     dropped = kept.total_bytes - kept.kept_bytes
     if dropped and query.offset < kept.head_bytes:
@@ -123,9 +123,7 @@ def _chunk(store: FolderStore, query: OutputQuery, number: int, kept: KeptOutput
         data = kept.inline[start : start + size_bytes]
     else:
         key = output_key(AttemptId(query.job_id, query.index, number), query.stream)
-        with store.open(key) as file:
-            file.seek(start)
-            data = file.read(size_bytes)
+        data = await off_loop(lambda: store.read(key, start, size_bytes))
         if len(data) < size_bytes:
             raise NotFound(f"{key} in the store is shorter than what was kept")
     end = offset + len(data) >= kept.total_bytes

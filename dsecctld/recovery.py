@@ -26,6 +26,7 @@ from dsec.scheduler.cluster import Cluster
 from dsec.scheduler.jobs import on_submitted
 from dsec.scheduler.model import Attempt, Node, Purpose, Tries
 from dsec.states import State
+from dsec.store.opening import open_store
 
 _UNFINISHED = jobs.c.ended_at.is_(None)
 
@@ -48,6 +49,7 @@ def recover(connection: Connection, database: Database, home: Home, config: Conf
         home=home,
         config=config,
         database=database,
+        store=open_store(home, config.store),
         cluster_id=identity.id,
         epoch=identity.epoch,
         secret=identity.secret,

@@ -14,7 +14,7 @@ from dsec import link, pidfile
 from dsec.backends.agent.channel import AgentLost
 from dsec.backends.container.driver import open_containers
 from dsec.backends.interface import Backend
-from dsec.config import NodeConfig, load_config
+from dsec.config import NodeConfig, StoreConfig, load_config
 from dsec.daemon import log_to, run_daemon
 from dsec.dsecslurmd import probe
 from dsec.dsecslurmd.admission import Demand
@@ -81,10 +81,11 @@ def _capacity(cpus: float | None, mem: str | None) -> Demand:
 
 async def _serve(home: Home, node_home: NodeHome, capacity: Demand) -> None:
     settings = load_config(home.config)
-    config = settings.node
+    config, store = settings.node, open_store(home, settings.store)
     identity = load_identity(node_home.identity)
     async with AsyncExitStack() as stack:
-        backend = await stack.enter_async_context(open_containers(home.path, node_home, config))
+        containers = open_containers(home.path, node_home, config, store)
+        backend = await stack.enter_async_context(containers)
         try:
             await backend.probe()
         except Unsupported as error:
@@ -97,7 +98,7 @@ async def _serve(home: Home, node_home: NodeHome, capacity: Demand) -> None:
             capacity,
             Pressure(backend.pool, capacity),
             backend=backend,
-            store=open_store(home, settings.store),
+            store=store,
             ledger=ledger,
             tasks=tasks,
         )
@@ -137,7 +138,8 @@ async def _wipe(home: Home, node_home: NodeHome) -> None:
     # First, so that the controller takes the attempts for lost, and not for never started.
     node_home.identity.unlink(missing_ok=True)
     # No setting bears on removal, and a mistake in them must not stop it.
-    async with open_containers(home.path, node_home, NodeConfig()) as backend:
+    store = open_store(home, StoreConfig())
+    async with open_containers(home.path, node_home, NodeConfig(), store) as backend:
         async with asyncio.TaskGroup() as removals:
             for name in os.listdir(node_home.sandboxes):
                 removals.create_task(_destroy(backend, node_home, name))

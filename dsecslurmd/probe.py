@@ -11,6 +11,7 @@ from dsec.backends.container.driver import open_containers
 from dsec.config import NodeConfig
 from dsec.errors import Unsupported
 from dsec.home import Home
+from dsec.store.opening import open_store
 
 _DELEGATE = (
     "Log in through systemd (ssh or a console, not su) on a cgroup v2 host, or run as root. To "
@@ -41,7 +42,7 @@ async def findings(home: Home, config: NodeConfig) -> list[Finding]:
             scratch.create()
             node = scratch.node("probe")
             node.create()
-            async with open_containers(scratch.path, node, config) as backend:
+            async with open_containers(scratch.path, node, config, open_store(scratch)) as backend:
                 await backend.probe()
                 features, lacks = backend.features, backend.lacks
     except (Unsupported, OSError) as error:

@@ -14,11 +14,13 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.harness.seaweedfs import seaweedfs
 from dsec import api
 from dsec.home import Home
 from tests.support.accounts import Account, current_account, public_bin
 from tests.support.cluster import Cluster
 from tests.support.logs import LogWatch
+from tests.support.stores import S3
 from tests.support.terminal import Terminal
 from tests.support.waiting import TIME_SCALE, wait_until
 
@@ -162,6 +164,17 @@ def new_terminal():
             return terminal
 
         yield make
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    with _folder(current_account()) as folder, seaweedfs(folder) as server:
+        yield server
+
+
+@pytest.fixture
+def s3(s3_server):
+    return S3(s3_server)
 
 
 @pytest.fixture(scope="session")

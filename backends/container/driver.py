@@ -26,13 +26,13 @@ from dsec.fsmount.host_image import HostAccess, HostImage, View
 from dsec.fsmount.on_demand import OnDemand
 from dsec.fsmount.owners import Owners
 from dsec.fsmount.stacker import Root, Stacker
-from dsec.home import Home, NodeHome
+from dsec.home import NodeHome
 from dsec.plan import Mount, Plan
 from dsec.qos import cgroups
 from dsec.qos.freezer import Freezer
 from dsec.qos.limits import Allowance, Limiter
 from dsec.spec import Stack
-from dsec.store.folder import FolderStore
+from dsec.store.interface import Store
 from dsec.store.layers import LayerStore
 from dsec.units import MIB
 
@@ -47,14 +47,14 @@ log = logging.getLogger(__name__)
 
 @asynccontextmanager
 async def open_containers(
-    home: Path, node: NodeHome, config: NodeConfig
+    home: Path, node: NodeHome, config: NodeConfig, store: Store
 ) -> AsyncIterator["ContainerBackend"]:
     """Sandboxes that are live at the end go on, and keep their cgroups."""
     name = f"dsec-{node.path.name}-{hashlib.sha256(bytes(node.path)).hexdigest()[:8]}"
     try:
         tree = cgroups.claim_tree(name, node.cgroups)
         site = recipe.Site(Ids.find(config.first_id), home)
-        backend = ContainerBackend(site, node, tree, config, name)
+        backend = ContainerBackend(site, node, tree, config, name, LayerStore(store))
         try:
             yield backend
         finally:
@@ -78,6 +78,7 @@ class ContainerBackend:
         tree: cgroups.CgroupTree,
         config: NodeConfig,
         cgroup_name: str,
+        store: LayerStore,
     ) -> None:
         self._site = site
         self._folder = str(node.sandboxes)
@@ -89,7 +90,6 @@ class ContainerBackend:
         parents = [f"{top}/sandboxes{group}" for top in tops for group in groups]
         self._remover = Remover(self._run, parents, self._folder)
         owners = Owners(site.ids.privileged, site.ids.first, site.ids.count)
-        store = LayerStore(FolderStore(Home(site.home).store))
         on_demand = OnDemand(site.home, node, PROGRAM, config)
         self.stacker = Stacker(
             node.layers, store, config, owners, run=self._run, on_demand=on_demand

@@ -1,10 +1,12 @@
 """Installs what a benchmark needs, if it is missing."""
 
+import fcntl
 import importlib.util
 import os
 import shutil
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 
 import click
 
@@ -31,6 +33,29 @@ def need_programs(packages: Mapping[str, str]) -> None:
     env = {**os.environ, "DEBIAN_FRONTEND": "noninteractive"}
     run(["apt-get", "update"], env=env)
     run(["apt-get", "install", "--yes", "--no-install-recommends", *missing], env=env)
+
+
+def need_conda_program(program: str, package: str) -> Path:
+    """For what Debian lacks. It is installed from conda-forge, into the user's cache."""
+    if found := shutil.which(program, path=SYSTEM_PATH):
+        return Path(found)
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "dsec-dev").expanduser()
+    cache.mkdir(parents=True, exist_ok=True)
+    prefix, stamp = cache / package, cache / f"{package}.installed"
+    with (cache / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not stamp.exists():
+            if not shutil.which("micromamba"):
+                raise Missing(
+                    f"it needs `{program}` on PATH, or micromamba to install {package} from"
+                    " conda-forge"
+                )
+            click.echo(f"installing {package} into {prefix}", err=True)
+            shutil.rmtree(prefix, ignore_errors=True)
+            channel = ("--override-channels", "--channel", "conda-forge")
+            run(["micromamba", "create", "--yes", "--prefix", prefix, *channel, package])
+            stamp.touch()
+    return prefix / "bin" / program
 
 
 def need_module(module: str, *pip_args: str) -> None:

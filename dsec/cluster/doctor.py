@@ -5,7 +5,7 @@ import sys
 import msgspec
 
 from dsec.api import Finding
-from dsec.cluster import programs, systemd
+from dsec.cluster import programs, store, systemd
 from dsec.config import load_config
 from dsec.errors import DSecError
 from dsec.home import Home
@@ -15,7 +15,8 @@ def examine(home: Home) -> list[Finding]:
     """Changes nothing, and works whether or not the cluster runs."""
     config = _config(home)
     # The probe reads the config too, and could only say the same again.
-    return [config, *(_host(home) if config.verdict == "ok" else []), *_logout()]
+    rest = [store.examine(home), *_host(home)] if config.verdict == "ok" else []
+    return [config, *rest, *_logout()]
 
 
 def _config(home: Home) -> Finding:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from dsec import api, pidfile
-from dsec.cluster import layout, programs, systemd, template
+from dsec.cluster import layout, programs, store, systemd, template
 from dsec.cluster.access import Call, exclusive, require_owner
 from dsec.cluster.down import clear_node, stop_everything
 from dsec.cluster.layout import Layout, Size
@@ -41,6 +41,7 @@ def up(home: Home, call: Call, node_count: int | None, size: Size) -> Started:
     size.check()
     config = _prepare(home)
     with exclusive(home):
+        store_notes = store.prepare(home, config.store)
         running = running_nodes(home)
         busy = [name for name in node_folders(home) if sandbox_count(home, name)]
         planned = layout.plan(layout.remembered(home), node_count, size, running, busy)
@@ -55,7 +56,7 @@ def up(home: Home, call: Call, node_count: int | None, size: Size) -> Started:
                 _undo(home, call, started, was_stopped=was_stopped)
             raise
     stale = _older_than_config(home)
-    notes = _notes(nodes, node_count, size) + _config_notes(home, config, stale)
+    notes = _notes(nodes, node_count, size) + _config_notes(home, config, stale) + store_notes
     tcp_url = "" if "dsecctld" in stale else _tcp_url(config.controller.listen)
     return Started([daemon.name for daemon in started], nodes, notes, tcp_url)
 

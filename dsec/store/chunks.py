@@ -6,10 +6,10 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from dsec.errors import NotFound, StorageFailed
+from dsec.errors import NotFound, StorageFailed, Unavailable
 from dsec.store import zstd
-from dsec.store.folder import FolderStore
-from dsec.store.keys import CHUNKS, content_key, digest_of
+from dsec.store.interface import Store
+from dsec.store.keys import CHUNKS, DAMAGED, content_key, digest_of
 from dsec.units import KIB, MIB
 
 # Files start on block boundaries, so one that is added shifts the rest by whole blocks.
@@ -18,7 +18,6 @@ _BLOCK_BYTES = 4 * KIB
 _MIN_BYTES, _MAX_BYTES, _CUT_ONE_IN = 128 * KIB, 2 * MIB, 64
 # The fastest level already removes the padding of small files, and keeps up with a disk.
 _ZSTD_LEVEL = 1
-_DAMAGED = ".damaged"
 
 
 class Chunk(Struct, frozen=True, array_like=True):
@@ -30,6 +29,11 @@ class Chunk(Struct, frozen=True, array_like=True):
     @property
     def key(self) -> str:
         return content_key(CHUNKS, self.digest)
+
+    @property
+    def damage_key(self) -> str:
+        """Of the mark that a read leaves when it finds the chunk damaged."""
+        return content_key(DAMAGED, self.digest)
 
 
 def cut(pieces: Iterable[bytes]) -> Iterator[bytes]:
@@ -51,32 +55,22 @@ def cut(pieces: Iterable[bytes]) -> Iterator[bytes]:
         yield bytes(pending)
 
 
-def put_chunk(store: FolderStore, content: bytes) -> Chunk:
-    """A copy that is already there is used if it is sound, and replaced if not."""
-    chunk = Chunk(digest_of(content), len(content))
-    with store.locked():
-        present = store.touch(chunk.key)
-    if not (present and _unpack(store, chunk) == content):
+def put_chunk(store: Store, chunk: Chunk, content: bytes) -> None:
+    """A copy that is already there is used if it is sound, and replaced if not. Claim it first."""
+    if _unpack(store, chunk) != content:
         store.publish(chunk.key, zstd.compress(content, _ZSTD_LEVEL))
-    store.delete(chunk.key + _DAMAGED)
-    return chunk
 
 
-def read_chunk(store: FolderStore, chunk: Chunk) -> bytes:
+def read_chunk(store: Store, chunk: Chunk) -> bytes:
     content = _unpack(store, chunk)
     if content is not None and digest_of(content) == chunk.digest:
         return content
-    with suppress(StorageFailed):
-        store.publish(chunk.key + _DAMAGED, b"")
+    with suppress(StorageFailed, Unavailable):
+        store.publish(chunk.damage_key, b"")
     raise StorageFailed(f"{chunk.key} in the store is damaged or missing")
 
 
-def seems_sound(store: FolderStore, chunk: Chunk) -> bool:
-    """It is there, and no read has found it damaged."""
-    return store.stat(chunk.key) is not None and store.stat(chunk.key + _DAMAGED) is None
-
-
-def _unpack(store: FolderStore, chunk: Chunk) -> bytes | None:
+def _unpack(store: Store, chunk: Chunk) -> bytes | None:
     with suppress(NotFound, zstd.ZstdError):
         return zstd.ZstdDecompressor().decompress(store.read(chunk.key), chunk.size_bytes)
     return None

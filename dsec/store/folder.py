@@ -1,173 +1,129 @@
-"""A store in a folder. Its calls block, so daemons make them in a thread."""
+"""A store in a folder, local or shared. It takes no lock and sets no time."""
 
-import fcntl
+import errno
 import os
-import shutil
-import zlib
-from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO
 
-from dsec.errors import NotFound, StorageFailed
+from dsec.errors import StorageFailed
+from dsec.store.interface import Draft, Listed, Store
+from dsec.store.keys import DRAFTS, MARK
 
-_LOCK, _TURNS = "sweep.lock", "turns.lock"
-
-
-class Listed(NamedTuple):
-    key: str
-    size_bytes: int
-    # When it was last written or touched, by the store's clock.
-    used_ns: int
+# The filesystem answered. Any other error is taken for its absence, as ESTALE from NFS and
+# ENOTCONN from FUSE are.
+_REFUSALS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM}
 
 
-class Draft:
-    """An object that is being written. Any number of writers may have drafts of one key."""
+class FolderStore(Store):
+    # Hashing, compressing and fsync all release the GIL, and fsyncs that overlap share a commit.
+    concurrency = 4
+    straggle_s = 0
 
-    def __init__(self, root: Path, key: str) -> None:
-        self._key = key
-        self._path = root / key
-        self._partial = self._path.with_name(f".{os.urandom(8).hex()}.partial")
-        with _writing(key):
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._file = self._partial.open("xb")
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.location = str(root)
+
+    def _read(self, key: str, start: int, size_bytes: int | None) -> bytes | None:
+        if (file := self._open(key)) is None:
+            return None
+        with self.trying(f"read {key} from"), file:
+            file.seek(start)
+            return file.read(-1 if size_bytes is None else size_bytes)
+
+    def _open(self, key: str) -> IO[bytes] | None:
+        with self.trying(f"read {key} from"), suppress(FileNotFoundError):
+            return open(f"{self.root}/{key}", "rb")
+        return None
+
+    def _stat(self, key: str) -> Listed | None:
+        # NFS answers a stat from its cache, and asks the server at an open.
+        if (file := self._open(key)) is None:
+            return None
+        with self.trying(f"read {key} from"), file:
+            status = os.fstat(file.fileno())
+        return Listed(key, status.st_size, status.st_mtime_ns)
+
+    def _scan(self, folder: str) -> Iterator[Listed]:
+        with self.trying(f"list {folder} in"):
+            entries = []
+            with suppress(FileNotFoundError):
+                entries = list(os.scandir(self.root / folder))
+            for entry in entries:
+                if entry.is_dir(follow_symlinks=False):
+                    yield from self._scan(f"{folder}/{entry.name}")
+                    continue
+                with suppress(FileNotFoundError):
+                    status = entry.stat(follow_symlinks=False)
+                    yield Listed(f"{folder}/{entry.name}", status.st_size, status.st_mtime_ns)
+
+    def _draft(self, key: str) -> Draft:
+        if key == MARK:
+            with self.trying("make"):
+                self.root.mkdir(mode=0o700, exist_ok=True)
+        return _Draft(self, key)
+
+    def _delete(self, keys: Collection[str]) -> None:
+        for key in keys:
+            with self.trying(f"delete {key} from"):
+                (self.root / key).unlink(missing_ok=True)
+
+    def sync(self, keys: Iterable[str]) -> None:
+        for folder in {folder for key in keys for folder in Path(key).parents}:
+            with self.trying(f"write {folder} to"):
+                descriptor = os.open(self.root / folder, os.O_RDONLY | os.O_DIRECTORY)
+                try:
+                    os.fsync(descriptor)
+                except OSError as error:
+                    # A network filesystem has nothing to sync here, and may say so.
+                    if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+                        raise
+                finally:
+                    os.close(descriptor)
+
+    @contextmanager
+    def trying(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno in _REFUSALS:
+                raise StorageFailed(f"can't {action} the store: {error.strerror}") from error
+            raise self.away(error.strerror or str(error)) from error
+
+
+class _Draft:
+    def __init__(self, store: FolderStore, key: str) -> None:
+        self._root, self._key = store.root, key
+        self._writing = partial(store.trying, f"write {key} to")
+        self._path = store.root / DRAFTS / os.urandom(16).hex()
+        with self._writing():
+            self._make_folder(Path(DRAFTS))
+            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+            self._file = os.fdopen(os.open(self._path, flags, 0o600), "wb")
 
     def write(self, data: bytes) -> None:
-        with _writing(self._key):
+        with self._writing():
             self._file.write(data)
 
     def publish(self) -> None:
-        """The object appears, whole. Its name is on disk only after `FolderStore.sync`."""
-        with _writing(self._key):
+        with self._writing():
             self._file.flush()
             os.fsync(self._file.fileno())
-            self._partial.replace(self._path)
+            # 3FS tells other machines a file's length when it is closed.
+            self._file.close()
+            self._make_folder(Path(self._key).parent)
+            self._path.replace(self._root / self._key)
 
     def close(self) -> None:
-        """Drops the draft, unless it was published."""
         with suppress(OSError):
             self._file.close()
-        self._partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            self._path.unlink()
 
-
-class FolderStore:
-    def __init__(self, root: Path) -> None:
-        self.root = root
-
-    def put(self, key: str, source: IO[bytes]) -> None:
-        """On return the object is whole and on disk. Until then it does not exist."""
-        path = self.root / key
-        # Each key has one writer, so a write that was cut short is replaced by its repeat.
-        partial = path.with_name(f".{path.name}.partial")
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                with partial.open("wb") as target:
-                    shutil.copyfileobj(source, target)
-                    target.flush()
-                    os.fsync(target.fileno())
-                partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
-            for folder in Path(key).parents:
-                _sync_folder(self.root / folder)
-        except OSError as error:
-            raise StorageFailed(f"can't write {key} to the store: {error.strerror}") from error
-
-    def open(self, key: str) -> IO[bytes]:
-        try:
-            return (self.root / key).open("rb")
-        except FileNotFoundError:
-            raise NotFound(f"{key} is not in the store") from None
-
-    def read(self, key: str) -> bytes:
-        try:
-            with self.open(key) as source:
-                return source.read()
-        except OSError as error:
-            raise StorageFailed(f"can't read {key} from the store: {error.strerror}") from error
-
-    def draft(self, key: str) -> Draft:
-        return Draft(self.root, key)
-
-    def publish(self, key: str, data: bytes) -> None:
-        with closing(self.draft(key)) as draft:
-            draft.write(data)
-            draft.publish()
-
-    def sync(self, keys: Iterable[str]) -> None:
-        """Put on disk that these keys were published or deleted."""
-        for folder in {folder for key in keys for folder in Path(key).parents}:
-            with _writing(str(folder)):
-                _sync_folder(self.root / folder)
-
-    def stat(self, key: str) -> Listed | None:
-        try:
-            status = os.stat(f"{self.root}/{key}")
-        except FileNotFoundError:
-            return None
-        return Listed(key, status.st_size, status.st_mtime_ns)
-
-    def scan(self, area: str) -> Iterator[Listed]:
-        """Every object and draft in an area of content keys."""
-        for folder in (self.root / area).glob("??"):
-            for name in os.listdir(folder):
-                if listed := self.stat(f"{area}/{folder.name}/{name}"):
-                    yield listed
-
-    def touch(self, key: str) -> bool:
-        """Mark it as used now, and say whether it exists. Call this inside `locked`."""
-        with _writing(key):
-            try:
-                os.utime(f"{self.root}/{key}")
-            except FileNotFoundError:
-                return False
-        return True
-
-    def delete(self, key: str) -> None:
-        with _writing(key):
-            (self.root / key).unlink(missing_ok=True)
-
-    @contextmanager
-    def locked(self, *, to_delete: bool = False) -> Iterator[None]:
-        """Keeps a sweep from deleting an object between seeing its age and someone's touch."""
-        with _writing(_LOCK):
-            descriptor = os.open(self.root / _LOCK, os.O_RDWR | os.O_CREAT, 0o600)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX if to_delete else fcntl.LOCK_SH)
-            yield
-        finally:
-            os.close(descriptor)
-
-    @contextmanager
-    def turn(self, key: str) -> Iterator[None]:
-        """Wait for other processes' turns at `key`. It saves work, and nothing relies on it."""
-        with _writing(_TURNS):
-            descriptor = os.open(self.root / _TURNS, os.O_RDWR | os.O_CREAT, 0o600)
-        try:
-            fcntl.lockf(descriptor, fcntl.LOCK_EX, 1, zlib.crc32(key.encode()))
-            yield
-        finally:
-            os.close(descriptor)
-
-    def now_ns(self) -> int:
-        """The store's clock, which on a shared folder is not this machine's."""
-        with self.locked(to_delete=True):
-            self.touch(_LOCK)
-            return (self.root / _LOCK).stat().st_mtime_ns
-
-
-@contextmanager
-def _writing(key: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise StorageFailed(f"can't write {key} to the store: {error.strerror}") from error
-
-
-def _sync_folder(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    def _make_folder(self, folder: Path) -> None:
+        """But never the root, which would hide that the store is away."""
+        if folder.name and not (self._root / folder).is_dir():
+            self._make_folder(folder.parent)
+            (self._root / folder).mkdir(mode=0o700, exist_ok=True)

@@ -8,7 +8,10 @@ from dsec.errors import InvalidRequest
 from dsec.ids import AttemptId
 
 CHUNKS, LAYERS, MEMOS, UPLOADS = "chunks", "layers", "memos", "uploads"
-TRACES = "traces"
+TRACES, DAMAGED, DRAFTS, JOBS = "traces", "damaged", "drafts", "jobs"
+CLAIMS, NOTICES, OWNERS = "claims", "notices", "owners"
+AREAS = (CHUNKS, LAYERS, MEMOS, UPLOADS, TRACES, DAMAGED, DRAFTS, JOBS, CLAIMS, NOTICES, OWNERS)
+MARK, CLOCK = "dsec-store", "dsec-clock"
 
 _DIGEST = re.compile(r"sha256:([0-9a-f]{64})")
 
@@ -24,7 +27,7 @@ def content_key(area: str, digest: str) -> str:
 
 
 def digest_in(key: str) -> str | None:
-    """The digest that a content key was made from. None for a write that is not yet whole."""
+    """The digest that a content key was made from. None for any other key."""
     digest = f"sha256:{key.rpartition('/')[2]}"
     return digest if _DIGEST.fullmatch(digest) else None
 
@@ -38,4 +41,4 @@ def collected_key(attempt: AttemptId) -> str:
 
 
 def _prefix(attempt: AttemptId) -> str:
-    return f"jobs/{attempt.job_id}/{attempt.task_index}.{attempt.number}"
+    return f"{JOBS}/{attempt.job_id}/{attempt.task_index}.{attempt.number}"

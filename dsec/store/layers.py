@@ -1,28 +1,30 @@
 """Layers in the store. Each is a descriptor, whose digest names the layer, and the chunks it lists.
 
-All calls block. A layer that is missing raises `NotFound`, and a damaged one `StorageFailed`.
+All calls block. A layer that is missing raises `NotFound`, a damaged one `StorageFailed`, and a
+store that is away `Unavailable`.
 """
 
 from bisect import bisect_right
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache, partial
-from itertools import accumulate, chain
+from itertools import accumulate, chain, islice
 from typing import IO, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Struct
 
 from dsec.errors import NotFound, StorageFailed, Unsupported
-from dsec.store.chunks import Chunk, cut, put_chunk, read_chunk, seems_sound
-from dsec.store.folder import FolderStore
-from dsec.store.keys import LAYERS, MEMOS, TRACES, content_key, digest_of
+from dsec.store.chunks import Chunk, cut, put_chunk, read_chunk
+from dsec.store.claims import claim, holding
+from dsec.store.interface import Store
+from dsec.store.keys import DAMAGED, LAYERS, MEMOS, TRACES, content_key, digest_in, digest_of
+from dsec.store.threads import in_threads
 
 _VERSION = 1
-# Hashing, compressing and fsync all release the GIL, and fsyncs that overlap share a commit.
-_THREADS = 4
+# A build holds so many chunks in memory, to claim them together.
+_CLAIMED_AT_ONCE = 32
+_SWEPT = "the store was swept while a layer was written; try again"
 
 _In = TypeVar("_In")
 _Out = TypeVar("_Out")
@@ -44,17 +46,16 @@ class Descriptor(Struct, frozen=True):
         return sum(chunk.size_bytes for chunk in self.chunks)
 
 
-class Sizes(NamedTuple):
-    # Of the images, as a node holds them.
-    size_bytes: int
-    # In the store: compressed, and each chunk once.
-    stored_bytes: int
+class Memo(NamedTuple):
+    layer: str
+    # The layers that it was made of, if a node may mount it in their place.
+    sources: tuple[str, ...]
 
 
 class LayerReader:
     """Reads any part of a layer's image, and fetches only the chunks that it lies in."""
 
-    def __init__(self, store: FolderStore, descriptor: Descriptor) -> None:
+    def __init__(self, store: Store, descriptor: Descriptor) -> None:
         self._chunks = descriptor.chunks
         self._starts = [0, *accumulate(chunk.size_bytes for chunk in self._chunks)]
         # A walk goes back and forth between inodes, listings and contents.
@@ -71,24 +72,26 @@ class LayerReader:
 
 
 class LayerStore:
-    def __init__(self, objects: FolderStore) -> None:
+    def __init__(self, objects: Store) -> None:
         self.objects = objects
 
     def put(self, metadata: bytes, data: Iterable[bytes]) -> str:
         """Store an image and return its digest. The layer exists only once all of it is on disk."""
         head = list(cut([metadata]))
-        chunks = tuple(_in_threads(partial(put_chunk, self.objects), chain(head, cut(data))))
+        named = self._each(_named, chain(head, cut(data)))
+        chunks = tuple(self._each(self._put_chunk, self._claimed(named)))
         keys = {chunk.key for chunk in chunks}
+        self.objects.delete(*self._damage_marks(chunks))
         self.objects.sync(keys)
         encoded = msgspec.json.encode(
             Descriptor(_VERSION, chunks[: len(head)], chunks[len(head) :])
         )
         layer = digest_of(encoded)
         key = content_key(LAYERS, layer)
-        with self.objects.locked():
-            # A sweep either sees this descriptor, or began before these touches.
-            if not all(map(self.objects.touch, keys)):
-                raise StorageFailed("the store was swept while a layer was written; try again")
+        with holding(self.objects, [key, *keys]):
+            # A sweep either sees the descriptor, or spares its chunks from here on.
+            if not all(self._each(self.objects.stat, keys)):
+                raise StorageFailed(_SWEPT)
             self.objects.publish(key, encoded)
         self.objects.sync([key])
         return layer
@@ -121,56 +124,80 @@ class LayerStore:
 
     def fetch(self, layer: str, target: IO[bytes]) -> None:
         """Write the whole image, each chunk verified. On an error `target` holds only its start."""
-        for content in _in_threads(partial(read_chunk, self.objects), self.describe(layer).chunks):
+        for content in self._each(self.read_chunk, self.describe(layer).chunks):
             target.write(content)
 
-    def touch(self, layer: str) -> bool:
-        """Say whether the layer is there. If so, a sweep takes it as just written."""
-        with self.objects.locked():
-            return self.objects.touch(content_key(LAYERS, layer))
+    def claim(self, layers: Collection[str]) -> bool:
+        """Say whether all of them are there. If so, a sweep takes them as just written."""
+        keys = [content_key(LAYERS, layer) for layer in layers]
+        if keys:
+            claim(self.objects, keys)
+        return all(self._each(self.objects.stat, keys))
 
     def seems_whole(self, layer: str) -> bool:
         """All of it is there, and no read has found it damaged."""
         with suppress(NotFound, StorageFailed):
-            return all(seems_sound(self.objects, chunk) for chunk in self.describe(layer).chunks)
+            chunks = self.describe(layer).chunks
+            found = self._each(self.objects.stat, {chunk.key for chunk in chunks})
+            return all(found) and not self._damage_marks(chunks)
         return False
 
-    def sizes(self, layers: Iterable[str]) -> Sizes:
-        descriptors = [self.describe(layer) for layer in set(layers)]
-        keys = {chunk.key for descriptor in descriptors for chunk in descriptor.chunks}
-        return Sizes(
-            sum(descriptor.size_bytes for descriptor in descriptors),
-            sum(listed.size_bytes for listed in map(self.objects.stat, keys) if listed),
-        )
+    def remember(self, recipe: str, layer: str, sources: Sequence[str] = ()) -> None:
+        """Note that `recipe`, any text that determines a layer, gave this one.
 
-    def making(self, recipe: str) -> AbstractContextManager[None]:
-        """Builders that make the same layer take turns, so that the second can recall it."""
-        return self.objects.turn(_memo_key(recipe))
-
-    def remember(self, recipe: str, layer: str) -> None:
-        """Note that `recipe`, any text that determines a layer, gave this one."""
-        self.objects.publish(_memo_key(recipe), layer.encode())
+        With `sources`, a sweep keeps the layer for as long as it keeps all of those.
+        """
+        key, layer_key = _memo_key(recipe), content_key(LAYERS, layer)
+        text = " ".join([layer, *sources]).encode()
+        if not sources:
+            self.objects.publish(key, text)
+            return
+        with holding(self.objects, [key, layer_key]):
+            if not self.objects.stat(layer_key):
+                raise StorageFailed(_SWEPT)
+            self.objects.publish(key, text)
+        self.objects.sync([key])
 
     def recall(self, recipe: str) -> str | None:
-        """The layer that `recipe` gave, touched. None if it must be made again, as to repair it."""
-        with suppress(NotFound, StorageFailed):
-            layer = self.objects.read(_memo_key(recipe)).decode()
-            if self.touch(layer) and self.seems_whole(layer):
-                return layer
-        return None
+        """The layer that `recipe` gave, claimed. None if it must be made again, as to repair it."""
+        layer = read_memo(self.objects, _memo_key(recipe)).layer
+        return layer if layer and self.claim([layer]) and self.seems_whole(layer) else None
+
+    def _claimed(self, named: Iterable[tuple[Chunk, bytes]]) -> Iterator[tuple[Chunk, bytes]]:
+        for batch in batches(named, _CLAIMED_AT_ONCE):
+            claim(self.objects, {chunk.key for chunk, _ in batch})
+            yield from batch
+
+    def _put_chunk(self, named: tuple[Chunk, bytes]) -> Chunk:
+        put_chunk(self.objects, *named)
+        return named[0]
+
+    def _damage_marks(self, chunks: Iterable[Chunk]) -> set[str]:
+        marks = {listed.key for listed in self.objects.scan(DAMAGED)}
+        return marks and marks & {chunk.damage_key for chunk in chunks}
+
+    def _each(self, work: Callable[[_In], _Out], items: Iterable[_In]) -> Iterator[_Out]:
+        return in_threads(work, items, self.objects.concurrency)
+
+
+def read_memo(store: Store, key: str) -> Memo:
+    """One that is missing or damaged names no layer."""
+    with suppress(NotFound):
+        words = store.read(key).decode(errors="replace").split()
+        if words and all(digest_in(word.removeprefix("sha256:")) == word for word in words):
+            return Memo(words[0], tuple(words[1:]))
+    return Memo("", ())
+
+
+def batches(items: Iterable[_In], size: int) -> Iterator[list[_In]]:
+    rest = iter(items)
+    while batch := list(islice(rest, size)):
+        yield batch
+
+
+def _named(content: bytes) -> tuple[Chunk, bytes]:
+    return Chunk(digest_of(content), len(content)), content
 
 
 def _memo_key(recipe: str) -> str:
     return content_key(MEMOS, digest_of(recipe.encode()))
-
-
-def _in_threads(work: Callable[[_In], _Out], items: Iterable[_In]) -> Iterator[_Out]:
-    """Like `map`, with a few items under way at a time."""
-    with ThreadPoolExecutor(_THREADS) as pool:
-        under_way: deque[Future[_Out]] = deque()
-        for item in items:
-            under_way.append(pool.submit(work, item))
-            if len(under_way) > 2 * _THREADS:
-                yield under_way.popleft().result()
-        for future in under_way:
-            yield future.result()

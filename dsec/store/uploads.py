@@ -5,7 +5,8 @@ from contextlib import closing
 from typing import IO
 
 from dsec.errors import InvalidRequest
-from dsec.store.folder import FolderStore
+from dsec.store.claims import claim
+from dsec.store.interface import Store
 from dsec.store.keys import UPLOADS, content_key
 from dsec.units import MIB
 
@@ -14,16 +15,10 @@ def upload_key(digest: str) -> str:
     return content_key(UPLOADS, digest)
 
 
-def touch_upload(store: FolderStore, digest: str) -> bool:
-    """Say whether the upload is there. If so, a sweep takes it as just written."""
-    with store.locked():
-        return store.touch(upload_key(digest))
-
-
 class Upload:
     """Call `write` for each piece, then `commit`, and in any case `close`."""
 
-    def __init__(self, store: FolderStore, digest: str) -> None:
+    def __init__(self, store: Store, digest: str) -> None:
         self._store = store
         self._digest = digest
         self._hash = hashlib.sha256()
@@ -37,6 +32,8 @@ class Upload:
         """On return the upload is on disk. One that does not match its digest is refused."""
         if (actual := f"sha256:{self._hash.hexdigest()}") != self._digest:
             raise InvalidRequest(f"the upload has the digest {actual}, not {self._digest}")
+        # A sweep may be about to delete an earlier copy.
+        claim(self._store, [upload_key(self._digest)])
         self._draft.publish()
         self._store.sync([upload_key(self._digest)])
 
@@ -44,7 +41,7 @@ class Upload:
         self._draft.close()
 
 
-def put_upload(store: FolderStore, file: IO[bytes]) -> str:
+def put_upload(store: Store, file: IO[bytes]) -> str:
     """Keep a whole file, which must be able to seek, and return its digest."""
     file.seek(0)
     checksum = hashlib.sha256()

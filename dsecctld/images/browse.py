@@ -1,13 +1,10 @@
 """Lists, shows and removes names, for `dimage` and `dsnap`."""
 
-import asyncio
 from datetime import UTC, datetime
-from functools import lru_cache
-from pathlib import Path
 
 from msgspec import msgpack
 from msgspec.structs import asdict, replace
-from sqlalchemy import Connection
+from sqlalchemy import Connection, select
 
 from dsec.api import (
     ImageDetail,
@@ -26,31 +23,25 @@ from dsec.dsecctld.db.tables import imports, names
 from dsec.dsecctld.idempotency import Receipt
 from dsec.dsecctld.identity import Caller
 from dsec.dsecctld.images.names import find_name, plain
-from dsec.errors import InvalidRequest, LimitExceeded, NotFound, PermissionDenied, StorageFailed
+from dsec.errors import InvalidRequest, LimitExceeded, NotFound, PermissionDenied
 from dsec.spec import Stack
 from dsec.stacks import Dropped
-from dsec.store.folder import FolderStore
 from dsec.store.keys import digest_of
-from dsec.store.layers import LayerStore
+from dsec.store.sharing import outline, room
+from dsec.store.threads import off_loop
 
 PAGE_NAMES = 500
 # Of one removal, during which no image can be looked up.
 _MAX_REMOVED = 10_000
+# The first listing after a start reads many descriptors.
+_READ_TIMEOUT_S = 300
 
 _encode = msgpack.Encoder(order="deterministic").encode
 
 
-@lru_cache(maxsize=100_000)
-def _size_bytes(store: Path, layer: str) -> int:
-    return LayerStore(FolderStore(store)).describe(layer).size_bytes
-
-
 def layer_bytes(ctl: Controller, layer: str) -> int:
-    """It blocks. A layer that can't be read counts as empty, so that its name is still listed."""
-    try:
-        return _size_bytes(ctl.home.store, layer)
-    except (NotFound, StorageFailed):
-        return 0
+    """It blocks."""
+    return outline(ctl.store, layer).size_bytes
 
 
 async def list_images(ctl: Controller, caller: Caller, query: ImageQuery) -> ImagePage:
@@ -71,7 +62,7 @@ async def list_images(ctl: Controller, caller: Caller, query: ImageQuery) -> Ima
     await ctl.journal.settle()
     rows = await ctl.database.read(lambda connection: connection.execute(statement).all())
     return ImagePage(
-        images=await asyncio.to_thread(lambda: [_info(ctl, row) for row in rows[:PAGE_NAMES]]),
+        images=await off_loop(lambda: [_info(ctl, r) for r in rows[:PAGE_NAMES]], _READ_TIMEOUT_S),
         cursor=f"{rows[-1].name}\n{rows[-1].user_name}" if len(rows) > PAGE_NAMES else "",
     )
 
@@ -79,12 +70,20 @@ async def list_images(ctl: Controller, caller: Caller, query: ImageQuery) -> Ima
 async def show_image(ctl: Controller, caller: Caller, request: ImageRef) -> ImageDetail:
     row = await ctl.database.read(lambda c: find_name(c, caller.principal.user, request.name))
     stack = msgpack.decode(row.stack, type=Stack)
+    # Only names that the caller can list, or the figure would tell what others have.
+    query = select(names.c.stack).where(
+        (names.c.user_name == caller.principal.user) | names.c.shared,
+        names.c.expires_at.is_(None),
+        (names.c.name != row.name) | (names.c.user_name != row.user_name),
+    )
+    stacks = await ctl.database.read(lambda connection: connection.scalars(query).all())
 
     def describe() -> ImageDetail:
+        others = {layer for each in stacks for layer in msgpack.decode(each, type=Stack).layers}
         return ImageDetail(
             **asdict(_info(ctl, row)),
             layers=[LayerInfo(digest=d, size_bytes=layer_bytes(ctl, d)) for d in stack.layers],
-            stored_bytes=LayerStore(FolderStore(ctl.home.store)).sizes(stack.layers).stored_bytes,
+            **room(ctl.store, stack.layers, others)._asdict(),
             on_host=stack.on_host,
             env=stack.env,
             workdir=stack.workdir,
@@ -92,7 +91,7 @@ async def show_image(ctl: Controller, caller: Caller, request: ImageRef) -> Imag
             dropped=msgpack.decode(row.dropped, type=Dropped) if row.dropped else Dropped(),
         )
 
-    return await asyncio.to_thread(describe)
+    return await off_loop(describe, _READ_TIMEOUT_S)
 
 
 def _info(ctl: Controller, row: AnyRow) -> ImageInfo:

@@ -1,6 +1,5 @@
 """Orders builds, one for each piece of work however many ask, and says how far they have come."""
 
-import asyncio
 import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
@@ -22,7 +21,7 @@ from dsec.dsecctld.output import stream_file
 from dsec.errors import Conflict, NotFound
 from dsec.spec import Stack
 from dsec.stacks import Credentials, FromRegistry, Work
-from dsec.store.folder import FolderStore
+from dsec.store.threads import off_loop
 from dsec.store.uploads import upload_key
 
 _BUILT = select(builds.c.id, builds.c.work_key, builds.c.stack, builds.c.warning).where(
@@ -160,7 +159,7 @@ async def read_built_file(ctl: Controller, caller: Caller, request: BuildRef) ->
     if row.file is None:
         why = row.error or ("it made a stack" if row.ended_at else "it has not ended")
         raise Conflict(f"build {row.id} has no file: {why}")
-    file = await asyncio.to_thread(FolderStore(ctl.home.store).open, upload_key(row.file))
+    file = await off_loop(lambda: ctl.store.open(upload_key(row.file)))
     return stream_file(file, "application/octet-stream")
 
 

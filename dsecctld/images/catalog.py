@@ -87,6 +87,7 @@ class Catalog:
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     holds: set[Hold] = field(default_factory=set)
     sweeping: asyncio.Lock = field(default_factory=asyncio.Lock)
+    sweep_failed: asyncio.Event = field(default_factory=asyncio.Event)
 
     last_build_id: int = 0
     builds: dict[str, Build] = field(default_factory=dict)

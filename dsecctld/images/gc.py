@@ -5,6 +5,7 @@ more to sweep next time.
 """
 
 import asyncio
+import logging
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -20,15 +21,22 @@ from dsec.dsecctld.db.tables import build_users, builds, job_stacks, jobs, names
 from dsec.dsecctld.identity import Caller
 from dsec.dsecctld.images.names import upload_of
 from dsec.dsecctld.images.pins import decode_pin
+from dsec.errors import DSecError, StorageFailed, Unavailable
 from dsec.spec import Stack
 from dsec.stacks import Diff, Export
-from dsec.store.folder import FolderStore
+from dsec.store.claims import lift_notices
+from dsec.store.ownership import adopt, has_adopted
 from dsec.store.sweep import sweep
+from dsec.store.threads import off_loop
 
 # A node's clock says when an attempt started, and may be this much ahead.
 _CLOCK_SKEW_S = 60
+_RETRY_S = 2
+# Then a controller that is restarted goes on without its store.
+_START_PATIENCE_S = 5
 
 _decode_stack = msgpack.Decoder(Stack).decode
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -41,11 +49,37 @@ class _Needed:
     job_ids: set[int] = field(default_factory=set)
 
 
+async def adopt_store(ctl: Controller) -> None:
+    """At the start. A cluster that has had its store goes on while that is away."""
+    adopting = partial(adopt, ctl.home, ctl.store)
+    if not has_adopted(ctl.home, ctl.store):
+        await off_loop(adopting)
+        return
+    try:
+        await off_loop(adopting, _START_PATIENCE_S)
+    except (Unavailable, StorageFailed) as error:
+        log.warning("%s", error)
+
+
+async def clear_up_after_sweeps(ctl: Controller) -> None:
+    """Builds wait for a sweep that was cut off, by an error or with the last controller."""
+    while True:
+        try:
+            async with ctl.catalog.sweeping:
+                await off_loop(partial(adopt, ctl.home, ctl.store))
+                await off_loop(partial(lift_notices, ctl.store), None)
+                ctl.catalog.sweep_failed.clear()
+        except DSecError:
+            await asyncio.sleep(_RETRY_S)
+        else:
+            await ctl.catalog.sweep_failed.wait()
+
+
 async def collect_garbage(ctl: Controller, caller: Caller, request: Nothing) -> Freed:
-    store = FolderStore(ctl.home.store)
+    await off_loop(partial(adopt, ctl.home, ctl.store))
     async with ctl.catalog.sweeping:
+        store_now_ns = await off_loop(ctl.store.now_ns)
         async with ctl.catalog.lock:
-            store_now_ns = await asyncio.to_thread(store.now_ns)
             now = time.time()
             needed = _under_way(ctl, now)
             # Whatever was no longer under way is on disk after this.
@@ -54,9 +88,13 @@ async def collect_garbage(ctl: Controller, caller: Caller, request: Nothing) -> 
             await ctl.database.read(partial(_add_stored_needs, needed, now))
             await ctl.database.write(partial(_forget_the_rest, needed, now))
         idle_s = now - needed.since
-        swept = await asyncio.to_thread(
-            sweep, store, needed.layers, needed.uploads, idle_s, now_ns=store_now_ns
-        )
+        work = partial(sweep, ctl.store, needed.layers, needed.uploads, idle_s, store_now_ns)
+        try:
+            # With no timeout, since the next sweep must not start beside this one.
+            swept = await off_loop(work, None)
+        except DSecError:
+            ctl.catalog.sweep_failed.set()
+            raise
     return Freed(layers=swept.layers, uploads=swept.uploads, freed_bytes=swept.freed_bytes)
 
 

@@ -1,6 +1,6 @@
 """The builds that users ask for by themselves: imports, exports and diffs."""
 
-import asyncio
+from contextlib import suppress
 from functools import partial
 
 from msgspec import msgpack
@@ -17,11 +17,13 @@ from dsec.dsecctld.images.names import find_name, kind_of, plain, upload_of, vet
 from dsec.dsecctld.images.pins import key_of
 from dsec.dsecctld.images.references import resolve_all
 from dsec.dsecctld.images.uploads import find_uploads, no_such_upload
-from dsec.errors import DSecError, InvalidRequest
+from dsec.errors import DSecError, InvalidRequest, Unavailable
 from dsec.spec import HOST_IMAGE, Stack
 from dsec.stacks import SNAPSHOT_PREFIX, AnySource, Diff, Export, FromFolder, Work
-from dsec.store.folder import FolderStore
 from dsec.store.layers import LayerStore
+from dsec.store.threads import off_loop
+
+_CHECK_S = 5
 
 
 async def import_image(
@@ -54,8 +56,11 @@ async def import_image(
 
 async def _seems_whole(ctl: Controller, stack: Stack) -> bool:
     """If not, building it again mends the store."""
-    store = LayerStore(FolderStore(ctl.home.store))
-    return await asyncio.to_thread(all, map(store.seems_whole, stack.layers))
+    store = LayerStore(ctl.store)
+    # A check that outlasts the timeout is left to the build, which holds no lock.
+    with suppress(Unavailable):
+        return await off_loop(lambda: all(map(store.seems_whole, stack.layers)), _CHECK_S)
+    return False
 
 
 async def _source(ctl: Controller, request: Import) -> tuple[AnySource, str]:

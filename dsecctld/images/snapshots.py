@@ -37,6 +37,7 @@ from dsec.scheduler.model import Attempt
 from dsec.spec import InteractiveSpec, JobSpec
 from dsec.stacks import SNAPSHOT_PREFIX, Packed, Packing
 from dsec.states import State
+from dsec.store.threads import off_loop
 
 # Each is matched against every changed file, while the sandbox rests.
 _MAX_EXCLUDES = 256
@@ -95,7 +96,7 @@ async def snapshot(
         await ctl.database.read(check)
     with ctl.catalog.holding(Hold(since=time.time(), job_id=request.job_id)):
         packed = await _pack(ctl, target.attempt, packing)
-        sizes = [await asyncio.to_thread(layer_bytes, ctl, top) for top in packed.stack.layers[-1:]]
+        sizes = await off_loop(lambda: [layer_bytes(ctl, d) for d in packed.stack.layers[-1:]])
         row = snapshot_row(user, name, packing.kind, target.task, packed)
         row["by_itself"] = by_itself
         row["expires_at"] = None if named else time.time() + UNNAMED_KEPT_S

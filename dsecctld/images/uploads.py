@@ -1,8 +1,8 @@
 """Takes the archives that clients send. Only a user who has sent one may build from it."""
 
-import asyncio
 import time
 from collections.abc import Collection
+from functools import partial
 
 from sqlalchemy import Connection, select
 
@@ -15,12 +15,14 @@ from dsec.dsecctld.identity import Caller
 from dsec.dsecctld.images.catalog import Hold
 from dsec.errors import LimitExceeded, NotFound
 from dsec.serving import Body
-from dsec.store.folder import FolderStore
-from dsec.store.uploads import Upload, touch_upload
+from dsec.store.threads import off_loop
+from dsec.store.uploads import Upload, upload_key
 from dsec.units import MIB, format_size
 
 # So much is gathered for each trip to a thread.
 _WRITE_BYTES = MIB
+# A write may wait for gigabytes before it to reach the disk.
+_WRITE_TIMEOUT_S = 600
 
 _SET_UPLOAD = upsert(uploads, "user_name digest fresh_until", updated="fresh_until")
 
@@ -41,10 +43,11 @@ def no_such_upload(digest: str) -> NotFound:
 
 async def show_upload(ctl: Controller, caller: Caller, request: UploadRef) -> UploadInfo:
     user, digest = caller.principal.user, request.digest
+    stored = await off_loop(partial(ctl.store.stat, upload_key(digest)))
     async with ctl.catalog.lock:
+        # gc forgets an upload before it deletes it.
         sent = await ctl.database.read(lambda c: find_uploads(c, user, [digest]), brief=True)
-        store = FolderStore(ctl.home.store)
-        present = bool(sent) and await asyncio.to_thread(touch_upload, store, digest)
+        present = bool(sent and stored)
         if present:
             await _keep_fresh(ctl, user, digest)
     return UploadInfo(present=present, limit_bytes=ctl.config.limits.upload_bytes)
@@ -57,18 +60,18 @@ async def upload(ctl: Controller, caller: Caller, request: UploadRef, body: Body
             f" {format_size(ctl.config.limits.upload_bytes)} (limits.upload_bytes)"
         )
     with ctl.catalog.holding(Hold(upload=request.digest)):
-        draft = await asyncio.to_thread(Upload, FolderStore(ctl.home.store), request.digest)
+        draft = await off_loop(partial(Upload, ctl.store, request.digest))
         try:
             pending = bytearray()
             async for piece in body.pieces:
                 pending += piece
                 if len(pending) >= _WRITE_BYTES:
-                    await asyncio.to_thread(draft.write, bytes(pending))
+                    await off_loop(partial(draft.write, bytes(pending)), _WRITE_TIMEOUT_S)
                     pending.clear()
-            await asyncio.to_thread(draft.write, bytes(pending))
-            await asyncio.to_thread(draft.commit)
+            await off_loop(partial(draft.write, bytes(pending)), _WRITE_TIMEOUT_S)
+            await off_loop(draft.commit, _WRITE_TIMEOUT_S)
         finally:
-            await asyncio.to_thread(draft.close)
+            await off_loop(draft.close)
         async with ctl.catalog.lock:
             await _keep_fresh(ctl, caller.principal.user, request.digest)
     return Nothing()

@@ -1,6 +1,5 @@
 """Makes tasks wait for their stacks: a new job's, those that are retried, and after a restart."""
 
-import asyncio
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from functools import partial
@@ -20,8 +19,8 @@ from dsec.errors import NotFound
 from dsec.indices import IndexSet
 from dsec.scheduler.jobs import on_importing
 from dsec.stacks import Work
-from dsec.store.folder import FolderStore
 from dsec.store.layers import LayerStore
+from dsec.store.threads import off_loop
 
 # By the job's id, and then by the stack's number.
 Pins = dict[int, dict[int, Pin]]
@@ -71,23 +70,26 @@ async def pin_again(ctl: Controller, tasks: list[tuple[LiveJob, Collection[int]]
             if stack in examples
         }
 
-    def touch_layers() -> None:
-        store = LayerStore(FolderStore(ctl.home.store))
-        touched: set[str] = set()
+    def claim_layers() -> None:
+        store = LayerStore(ctl.store)
+        stacks = [part.stack for pin in pins.values() if not pin.error for part in pin.parts]
+        if store.claim({layer for stack in stacks if stack for layer in stack.layers}):
+            return
+        claimed: set[str] = set()
         for stack, pin in pins.items():
             for part in () if pin.error else pin.parts:
-                layers = set(part.stack.layers if part.stack else ()) - touched
-                if not all(map(store.touch, layers)):
+                layers = set(part.stack.layers if part.stack else ()) - claimed
+                if not store.claim(layers):
                     raise NotFound(
                         f"task {examples[stack]} can't run again: dimage gc has deleted"
                         f" {part.name} as it was at submission; submit the job anew"
                     )
-                touched |= layers
+                claimed |= layers
 
     if not examples:
         return {}
     pins = await ctl.database.read(read)
-    await asyncio.to_thread(touch_layers)
+    await off_loop(claim_layers)
     return await _order_builds(ctl, pins)
 
 

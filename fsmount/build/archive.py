@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import IO, TypeVar
 
@@ -32,8 +32,8 @@ from dsec.registry.manifests import (
 from dsec.registry.reference import parse_reference
 from dsec.spec import Stack
 from dsec.stacks import FromArchive, FromFolder
-from dsec.store.uploads import touch_upload, upload_key
-from dsec.units import format_size
+from dsec.store.uploads import upload_key
+from dsec.units import MIB, format_size
 
 NAME_ANNOTATION = "io.containerd.image.name"
 TAG_ANNOTATION = "org.opencontainers.image.ref.name"
@@ -93,13 +93,20 @@ def import_archive(shop: Workshop, source: FromArchive) -> Stack:
 @contextmanager
 def _open_upload(shop: Workshop, digest: str) -> Iterator[tuple[Folder, int]]:
     """Its tree and its size. Reading it is the first half of the progress."""
-    if not touch_upload(shop.store.objects, digest):
+    if not shop.store.objects.stat(upload_key(digest)):
         raise NotFound(f"the upload {digest} is no longer in the store; send it again")
-    with shop.store.objects.open(upload_key(digest)) as file:
+    with shop.store.objects.open(upload_key(digest)) as stored, _seekable(shop, stored) as file:
         size_bytes = os.fstat(file.fileno()).st_size
         shop.expect(size_bytes)
         with _decompressed(shop, file, size_bytes, digest) as tar:
             yield Unpacked(tar, shop).tree, size_bytes
+
+
+def _seekable(shop: Workshop, file: IO[bytes]) -> AbstractContextManager[IO[bytes]]:
+    """What is in S3 is copied to this node."""
+    if file.seekable():
+        return nullcontext(file)
+    return spooled(shop, iter(partial(file.read, MIB), b""))
 
 
 @contextmanager
@@ -107,7 +114,7 @@ def _decompressed(
     shop: Workshop, file: IO[bytes], size_bytes: int, digest: str
 ) -> Iterator[IO[bytes]]:
     read = partial(read_range, file.fileno(), 0, size_bytes)
-    if is_compressed(file.read(16)):
+    if is_compressed(os.pread(file.fileno(), 16, 0)):
         # First, or damage in the store would be taken for a fault of the archive.
         _verify(shop, read(), digest)
         with spooled(shop, decompress(shop.advancing(read(), 1 / 2))) as tar:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import reduce
 from itertools import takewhile
-from pathlib import Path
 
 import msgspec
 
@@ -16,16 +15,17 @@ from dsec.fsmount.trees.changes import changes
 from dsec.fsmount.trees.merge import lay_over
 from dsec.fsmount.trees.model import show_path
 from dsec.fsmount.trees.stored import read_stack, read_tree
+from dsec.home import Home
 from dsec.spec import Stack
 from dsec.stacks import AnySource, Change, Diff, Export, FromArchive, FromFolder
-from dsec.store.folder import FolderStore
 from dsec.store.layers import LayerStore
+from dsec.store.opening import open_store
 from dsec.store.uploads import put_upload
 
 
 def build(request: Request, report: Callable[[Progress], None] = lambda _: None) -> Done:
     """It blocks, and raises a `DSecError` that names the cause."""
-    store, work = LayerStore(FolderStore(Path(request.store))), request.work
+    store, work = LayerStore(open_store(Home(request.home), request.store)), request.work
     shop = Workshop(store, request, report)
     try:
         if not isinstance(work, Diff | Export):

@@ -84,7 +84,7 @@ def _convert(shop: Workshop, source: SourceLayer, diff_id: str, below: list[str]
         shop.advance(source.size_bytes / 2)
         return layer
     content = verified(decompress(source.read()), diff_id, "its content")
-    with spooled(shop, content) as tar, store.making(anywhere):
+    with spooled(shop, content) as tar, shop.making(anywhere):
         if not (layer := recall()):
             unpacked = Unpacked(tar, shop, read_stack(store, below, on_host=False))
             layer = put_counted(shop, unpacked.tree, source.size_bytes / 2)

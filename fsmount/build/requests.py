@@ -6,7 +6,7 @@ It reads one `Request` as JSON, to the end of stdin. It writes a `Reply` a line:
 
 from msgspec import Struct
 
-from dsec.config import Limits, RegistryConfig
+from dsec.config import Limits, RegistryConfig, StoreConfig
 from dsec.spec import Stack
 from dsec.stacks import Credentials, Digest, Work
 
@@ -18,12 +18,13 @@ class Message(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True):
 class Request(Message, frozen=True, kw_only=True):
     work: Work
     credentials: Credentials | None = None
-    # The store's folder, and one with room for a decompressed layer.
-    store: str
+    # The cluster's folder, and one with room for a decompressed layer.
+    home: str
     scratch: str
     min_free_disk_bytes: int = 0
     limits: Limits = Limits()
     registry: RegistryConfig = RegistryConfig()
+    store: StoreConfig = StoreConfig()
 
 
 class Progress(Message, frozen=True, kw_only=True):

@@ -1,9 +1,13 @@
 """What one import works with: the store, scratch files, its limits, and its progress."""
 
+import fcntl
 import shutil
 import tempfile
 import threading
+import zlib
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import IO
 
 from dsec.errors import LimitExceeded, StorageFailed
@@ -22,6 +26,7 @@ class Workshop:
         self.limits = request.limits
         self.warnings: list[str] = []
         self._scratch = request.scratch
+        self._turns = Path(request.home, "builders.lock")
         # Twice the node's own floor, so that the build stops before any task is turned away.
         self._floor_bytes = 2 * request.min_free_disk_bytes
         self._report = report
@@ -32,6 +37,14 @@ class Workshop:
     def scratch_file(self) -> IO[bytes]:
         """It has no name, so it goes with the process."""
         return tempfile.TemporaryFile(dir=self._scratch)
+
+    @contextmanager
+    def making(self, recipe: str) -> Iterator[None]:
+        """This machine's builders take turns at one layer, so that the second can recall it."""
+        self._turns.touch(0o600)
+        with self._turns.open("ab") as file:
+            fcntl.lockf(file, fcntl.LOCK_EX, 1, zlib.crc32(recipe.encode()))
+            yield
 
     def check_room(self) -> None:
         """Call this as a scratch file grows. Sandboxes write to the same disk."""

@@ -20,7 +20,7 @@ def merge_stored(store: LayerStore, layers: Sequence[str]) -> str:
     if (merged := store.recall(recipe)) is None:
         trees = [read_tree(store, layer) for layer in layers]
         merged = put_tree(store, merge(trees, over_unknown=True))
-        store.remember(recipe, merged)
+        store.remember(recipe, merged, sources=layers)
     return merged
 
 

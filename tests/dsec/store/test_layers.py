@@ -6,11 +6,11 @@ import pytest
 
 from dsec.errors import InvalidRequest, NotFound, StorageFailed
 from dsec.store import zstd
-from dsec.store.folder import FolderStore
-from dsec.store.keys import CHUNKS, LAYERS, MEMOS, UPLOADS, content_key, digest_of
+from dsec.store.keys import CHUNKS, LAYERS, MEMOS, TRACES, UPLOADS, content_key, digest_of
 from dsec.store.layers import LayerStore
+from dsec.store.sharing import room
 from dsec.store.sweep import sweep
-from dsec.store.uploads import Upload, put_upload, touch_upload
+from dsec.store.uploads import Upload, put_upload, upload_key
 from tests.support.waiting import wait_until
 
 METADATA = bytes(4096)
@@ -18,8 +18,8 @@ DATA, OTHER = (random.Random(seed).randbytes(3 << 20) for seed in (1, 2))
 
 
 @pytest.fixture
-def store(tmp_path):
-    return LayerStore(FolderStore(tmp_path))
+def store(objects):
+    return LayerStore(objects)
 
 
 def fetched(store, layer):
@@ -53,9 +53,9 @@ def test_a_layer_keeps_the_digest_that_existing_stores_have(store):
 @pytest.mark.parametrize("damage", [b"", b"noise", zstd.compress(OTHER), None], ids=range(4))
 def test_a_damaged_chunk_is_an_error_until_the_layer_is_put_again(store, damage):
     layer = store.put(METADATA, [DATA])
-    path = store.objects.root / store.describe(layer).data[1].key
-    path.unlink() if damage is None else path.write_bytes(damage)
-    with pytest.raises(StorageFailed, match=path.name):
+    key = store.describe(layer).data[1].key
+    store.objects.delete(key) if damage is None else store.objects.publish(key, damage)
+    with pytest.raises(StorageFailed, match=key):
         fetched(store, layer)
     store.remember("recipe", layer)
     assert store.recall("recipe") is None
@@ -65,7 +65,7 @@ def test_a_damaged_chunk_is_an_error_until_the_layer_is_put_again(store, damage)
 
 def test_a_damaged_descriptor_is_an_error_and_stops_a_sweep(store):
     layer = store.put(METADATA, [DATA])
-    (store.objects.root / content_key(LAYERS, layer)).write_bytes(b'{"version":1}')
+    store.objects.publish(content_key(LAYERS, layer), b'{"version":1}')
     with pytest.raises(StorageFailed, match=r"damaged.*no chunk was deleted"):
         sweep_now(store, [layer])
 
@@ -77,23 +77,43 @@ def test_an_upload_must_match_its_digest(store):
             upload.commit()
     assert list(store.objects.scan(UPLOADS)) == []
     with pytest.raises(InvalidRequest, match="not a SHA-256 digest"):
-        touch_upload(store.objects, "sha256:../../token")
+        upload_key("sha256:../../token")
 
 
 def test_a_sweep_keeps_only_what_is_needed_or_recent(store):
     kept, dropped = store.put(METADATA, [DATA]), store.put(METADATA, [DATA, OTHER])
     uploads = [put_upload(store.objects, io.BytesIO(data)) for data in (b"a", b"b")]
     store.remember("recipe", dropped)
+    store.write_trace(kept, b"0")
+    store.write_trace(dropped, b"0")
     assert sweep(store.objects, [], [], idle_s=3600) == (0, 0, 0)
 
     swept = sweep_now(store, [kept], uploads[:1])
     assert (swept.layers, swept.uploads) == (1, 1)
     assert swept.freed_bytes > len(OTHER)
     assert fetched(store, kept) == METADATA + DATA
-    assert [touch_upload(store.objects, upload) for upload in uploads] == [True, False]
+    assert [bool(store.objects.stat(upload_key(each))) for each in uploads] == [True, False]
     assert (store.recall("recipe"), list(store.objects.scan(MEMOS))) == (None, [])
+    assert [each.key for each in store.objects.scan(TRACES)] == [content_key(TRACES, kept)]
     with pytest.raises(NotFound):
         store.describe(dropped)
+
+
+def test_a_layer_that_a_node_derived_stays_while_its_sources_do(store):
+    one, two, moved, merged = (store.put(METADATA, [bytes([n])]) for n in range(4))
+    store.remember("fit", moved, sources=[one])
+    store.remember("merge", merged, sources=[moved, two])
+    assert sweep_now(store, [one, two]).layers == 0
+    assert sweep_now(store, [one]).layers == 2
+    assert (store.recall("fit"), store.recall("merge")) == (moved, None)
+
+
+def test_layers_share_only_what_others_have_too(store):
+    one, both = store.put(b"one".ljust(4096), [DATA]), store.put(METADATA, [DATA, OTHER])
+    assert room(store.objects, [both], []).shared_bytes == 0
+    stored_bytes, shared_bytes = room(store.objects, [both], [one, digest_of(b"missing")])
+    assert stored_bytes == pytest.approx(len(DATA + OTHER), rel=0.01)
+    assert 0.8 * len(DATA) < shared_bytes < 1.01 * len(DATA)
 
 
 @pytest.mark.parametrize("area", [LAYERS, CHUNKS])
@@ -116,7 +136,7 @@ def test_what_a_build_reuses_after_a_sweep_has_listed_it_stays(store, monkeypatc
 
 def test_a_layer_whose_chunks_are_swept_under_it_does_not_appear(store):
     def data():
-        yield DATA * 4
+        yield DATA * 20
         wait_until(lambda: sweep_now(store).freed_bytes)
 
     with pytest.raises(StorageFailed, match="swept while"):

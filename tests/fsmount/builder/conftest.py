@@ -6,21 +6,20 @@ from dsec.fsmount.build.builder import build
 from dsec.fsmount.build.requests import Request
 from dsec.fsmount.trees.stored import read_stack
 from dsec.stacks import FromArchive
-from dsec.store.folder import FolderStore
 from dsec.store.layers import LayerStore
 from dsec.store.uploads import put_upload, upload_key
+from tests.support.stores import folder_store
 
 
 class Builder:
     def __init__(self, folder):
         self.scratch = folder / "scratch"
         self.scratch.mkdir()
-        (folder / "store").mkdir()
-        self.store = LayerStore(FolderStore(folder / "store"))
+        self.home = folder
+        self.store = LayerStore(folder_store(folder / "store"))
 
     def request(self, work, **more):
-        store = str(self.store.objects.root)
-        return Request(work=work, store=store, scratch=str(self.scratch), **more)
+        return Request(work=work, home=str(self.home), scratch=str(self.scratch), **more)
 
     def run(self, work, **more):
         return build(self.request(work, **more))

@@ -18,7 +18,7 @@ from dsec.errors import DSecError, InvalidRequest, LimitExceeded, StorageFailed
 from dsec.fsmount.trees.model import find
 from dsec.stacks import FromArchive, FromFolder
 from dsec.store import zstd
-from dsec.store.uploads import touch_upload, upload_key
+from dsec.store.uploads import upload_key
 from tests.support.oci import Blobs, digest, member, tar
 from tests.support.trees import contents, list_folder, list_tree
 
@@ -231,7 +231,7 @@ def test_an_upload_that_the_store_has_damaged_is_dropped_so_that_it_is_sent_agai
     (builder.store.objects.root / upload_key(upload)).write_bytes(ROOT.replace(b"hello", b"jello"))
     with pytest.raises(DSecError, match="damaged in the store; send it again"):
         builder.run(FromArchive(upload=upload))
-    assert not touch_upload(builder.store.objects, upload)
+    assert not builder.store.objects.stat(upload_key(upload))
 
 
 def test_a_build_stops_before_it_fills_the_nodes_disk(builder):

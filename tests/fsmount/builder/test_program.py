@@ -8,6 +8,7 @@ import pytest
 
 from dsec.fsmount.build.requests import Done, Failed, Reply
 from dsec.stacks import FromArchive
+from dsec.store.claims import lift_notices
 from dsec.store.keys import CHUNKS, LAYERS, digest_in
 from tests.support.oci import Blobs, member, tar
 from tests.support.trees import contents
@@ -89,6 +90,7 @@ from dsec.store.sweep import sweep
 sweep(FolderStore(Path({str(builder.store.objects.root)!r})), [], [{source.upload!r}], 0)
 """
     assert was_killed(step, code)
+    lift_notices(builder.store.objects)
     assert list(builder.store.objects.scan(CHUNKS))
     assert_every_layer_is_whole(builder.store)
     assert contents(builder.tree(builder.run(source).stack)) == FILES

@@ -8,9 +8,9 @@ import pytest
 from dsec.errors import Conflict, LimitExceeded
 from dsec.fsmount.trees.model import File, Folder, Metadata, Special, Symlink, walk
 from dsec.fsmount.trees.stored import put_tree, read_tree
-from dsec.store.folder import FolderStore
 from dsec.store.layers import LayerStore
 from tests.support.mounts import with_mounts
+from tests.support.stores import folder_store
 from tests.support.trees import file, folder, list_folder, list_tree, needs_mounts
 
 NAME_BYTES = bytes(set(range(1, 256)) - set(b"/"))
@@ -20,7 +20,7 @@ CAPABILITY = bytes.fromhex("0100000200200000000000000000000000000000")
 
 @pytest.fixture
 def store(tmp_path):
-    return LayerStore(FolderStore(tmp_path))
+    return LayerStore(folder_store(tmp_path))
 
 
 def random_tree(rng, depth=0, files=None):

@@ -12,9 +12,9 @@ from dsec.fsmount.trees.depth import merge_stored
 from dsec.fsmount.trees.merge import lay_over
 from dsec.fsmount.trees.model import WHITEOUT, Folder, walk
 from dsec.fsmount.trees.stored import put_tree, read_stack, read_tree
-from dsec.store.folder import FolderStore
 from dsec.store.layers import LayerStore
 from tests.support.mounts import with_mounts
+from tests.support.stores import folder_store
 from tests.support.trees import folder, list_folder, list_tree, needs_mounts, scan
 
 pytestmark = [pytest.mark.kernel, needs_mounts]
@@ -45,7 +45,7 @@ def change_something(rng, root):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_merging_shows_what_overlayfs_shows(tmp_path, seed):
-    rng, store = random.Random(seed), LayerStore(FolderStore(tmp_path))
+    rng, store = random.Random(seed), LayerStore(folder_store(tmp_path))
     start = {a: {b: {"c": b"1", "d": {"a": b"2"}} for b in "abc"} for a in "abc"}
     layers = [put_tree(store, folder(start))]
 
@@ -83,7 +83,7 @@ def test_merging_shows_what_overlayfs_shows(tmp_path, seed):
 
 
 def test_a_whiteout_with_nothing_below_it_is_not_listed(tmp_path):
-    store = LayerStore(FolderStore(tmp_path))
+    store = LayerStore(folder_store(tmp_path))
     layer = put_tree(store, folder({"only": {"gone": WHITEOUT, "kept": b""}}))
     names = with_mounts(store, tmp_path, lambda m: os.listdir(m.overlay([layer])[0] / "only"))
     assert names == ["kept"]

@@ -8,8 +8,8 @@ from dsec.fsmount.trees.merge import merge
 from dsec.fsmount.trees.model import WHITEOUT, find
 from dsec.fsmount.trees.relocate import relocate
 from dsec.fsmount.trees.stored import put_tree, read_stack
-from dsec.store.folder import FolderStore
 from dsec.store.layers import LayerStore
+from tests.support.stores import folder_store
 from tests.support.trees import contents, folder, link
 
 DEBIAN = folder(
@@ -25,7 +25,7 @@ DEBIAN = folder(
 
 @pytest.fixture
 def store(tmp_path):
-    return LayerStore(FolderStore(tmp_path))
+    return LayerStore(folder_store(tmp_path))
 
 
 def over_debian(layer):
