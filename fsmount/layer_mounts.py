@@ -119,7 +119,7 @@ class LayerMounts:
         return f"l{next(self._numbers):x}"
 
     async def _mount(self, layer: str, way: Way) -> None:
-        shown = None if way == "unpacked" else await self._on_demand.show(layer)
+        shown = None if way == "unpacked" else await self._on_demand.show(layer, way == "loop")
         path, name = shown.path if shown else await self._cache.path(layer), self._new_name()
         try:
             await self._run(self._mounting(path, name, way))

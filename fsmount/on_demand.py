@@ -67,10 +67,10 @@ class OnDemand:
         """Of a server that runs, started if need be. It may be a round old."""
         return self._status_if_alive() or await self._starting.run(None, self._start)
 
-    async def show(self, layer: str) -> Shown:
+    async def show(self, layer: str, for_loop_device: bool) -> Shown:
         """Wait for the layer's metadata, and for nothing else."""
         await self.live_status()
-        return await self._ask(messages.Show(layer), messages.Reply[Shown])
+        return await self._ask(messages.Show(layer, for_loop_device), messages.Reply[Shown])
 
     def track(self, name: str, reader: Reader | None) -> None:
         if reader:

@@ -159,7 +159,7 @@ class Stacker:
 
     async def _show(self, layer: str) -> Shown:
         with naming(layer):
-            return await self.on_demand.show(layer)
+            return await self.on_demand.show(layer, self.way == "loop")
 
     async def _generation(self, mounts: LayerMounts) -> str:
         if self.way == "unpacked":

@@ -59,10 +59,11 @@ async def open_containers(
             yield backend
         finally:
             backend.stacker.close()
+            if not os.listdir(node.sandboxes):
+                # Before the launcher, whose unmounts would wait for the reads that are under way.
+                await backend.stacker.on_demand.stop()
             backend.close()
             backend.pool.close()
-            if not os.listdir(node.sandboxes):
-                await backend.stacker.on_demand.stop()
     finally:
         if not os.listdir(node.sandboxes):
             cgroups.release_trees(node.cgroups)
@@ -161,9 +162,8 @@ class ContainerBackend:
         except BaseException:
             self._limiter.release(limits)
             raise
-        reader = (
-            view.reader._replace(agent_pid=pid) if isinstance(view, Root) and view.reader else None
-        )
+        reader = view.reader if isinstance(view, Root) else None
+        reader = reader and reader._replace(agent_pid=pid)
         self.stacker.on_demand.track(spec.name, reader)
         handle = Handle(
             pid=pid,

@@ -35,6 +35,8 @@ class Layer:
         self.open_count = 0
         self.wanted_at = time.monotonic()
         self.waits = Waits()
+        # Then the kernel reads in its own name, and a failure is that of all who have the layer.
+        self.is_on_loop_device = False
         self.failure: Failure | None = None
         # Whether the last start's trace has been looked for, since it was last unmounted.
         self.is_prefetched = False

@@ -65,6 +65,7 @@ class Show(Struct, frozen=True, tag=True):
     """Fetch the layer's metadata, and begin to prefetch what its last start read."""
 
     layer: str
+    for_loop_device: bool
 
 
 class Shown(Struct, frozen=True, kw_only=True):

@@ -4,15 +4,12 @@ import signal
 from functools import cache
 from pathlib import Path
 
-# For a thread that is in no sandbox.
-OUTSIDE = 0
-_KERNELS_PARENT = "2"
 # Generations of processes, with the climbs that begin again because an ancestor has exited.
 _MAX_STEPS = 16384
 
 
 def agent_of(thread: int) -> int | None:
-    """The pid of its sandbox's agent. None if it reads for someone else, as a loop device does."""
+    """The pid of its sandbox's agent. None if it is in no sandbox, or has gone."""
     pid = str(thread)
     for _ in range(_MAX_STEPS):
         if not (status := _status(pid)):
@@ -22,18 +19,18 @@ def agent_of(thread: int) -> int | None:
             continue
         (parent,), own_pids = status["PPid"], status["NStgid"]
         if len(own_pids) <= _own_depth():
-            return None if parent == _KERNELS_PARENT else OUTSIDE
+            break
         if own_pids[_own_depth() :] == ["1"]:
             return int(own_pids[0])
         pid = parent
     return None
 
 
-def is_being_killed(thread: int) -> bool:
-    """The kernel makes even such a thread wait for its answer."""
+def has_left(thread: int) -> bool:
+    """It has exited, is exiting or is being killed. Its read would still keep its pages locked."""
     status = _status(str(thread))
     masks = [*status.get("SigPnd", ()), *status.get("ShdPnd", ())]
-    return any(int(mask, 16) >> signal.SIGKILL - 1 & 1 for mask in masks)
+    return "VmSize" not in status or any(int(m, 16) >> signal.SIGKILL - 1 & 1 for m in masks)
 
 
 @cache

@@ -40,7 +40,9 @@ class Reads:
         try:
             with layer.waits.waiting():
                 while not (await asyncio.wait([getting], timeout=_LOOK_S))[0]:
-                    if readers.is_being_killed(read.thread):
+                    if layer.is_on_loop_device:
+                        continue
+                    if readers.has_left(read.thread):
                         # Others who wait for the same pages will ask for themselves.
                         return self.session.refuse(read.id, errno.EINTR)
                     if self.leaving and readers.agent_of(read.thread) in self.leaving:
@@ -62,11 +64,12 @@ class Reads:
         return [memoryview(c)[part] for c, part in zip(contents, pieces.values(), strict=True)]
 
     def _record(self, read: Read, layer: Layer, reason: str) -> None:
-        failure, agent = Failure(time.monotonic(), reason), readers.agent_of(read.thread)
+        failure = Failure(time.monotonic(), reason)
         log.warning("%s", reason)
-        if agent is None:
+        if layer.is_on_loop_device:
             layer.failure = failure
-        elif agent != readers.OUTSIDE:
+        elif agent := readers.agent_of(read.thread):
+            # Only the thread that asked can get the error: any other tries again in its own name.
             self.failed_agents[agent] = failure
         self.failure_count += 1
         # By its path, since closing any descriptor of it would drop the lock. It takes no room.

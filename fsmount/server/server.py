@@ -76,7 +76,7 @@ class Server:
                 self._cache.set_bounds(self._settings.cache_bytes, free_bytes)
                 return self._status(question.known_warmth)
             case messages.Show():
-                showing = partial(self._show, question.layer)
+                showing = partial(self._show, question.layer, question.for_loop_device)
                 return await patiently(showing, self._settings.store_timeout_s)
             case messages.GetWait():
                 layers = filter(None, map(self._layers.get, question.layers))
@@ -138,10 +138,11 @@ class Server:
         finally:
             self._storing.discard(layer)
 
-    async def _show(self, digest: str) -> messages.Shown:
+    async def _show(self, digest: str, for_loop_device: bool) -> messages.Shown:
         layer = self._layers.get(digest)
         layer = layer or await self._describing.run(digest, partial(self._describe, digest))
         layer.wanted_at = time.monotonic()
+        layer.is_on_loop_device |= for_loop_device
         if not layer.is_prefetched:
             layer.begin_trace()
             self._tasks.create_task(self._follow_trace(layer))

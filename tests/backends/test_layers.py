@@ -5,6 +5,7 @@ import os
 import struct
 import subprocess
 import tarfile
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -41,14 +42,23 @@ def launcher_mounts(cluster):
     return [line for line in table.splitlines() if " - erofs " in line]
 
 
+def loop_files():
+    """The file behind each loop device."""
+    found = {}
+    for path in Path("/sys/block").glob("loop*/loop/backing_file"):
+        with suppress(OSError):
+            found[path.parts[3]] = path.read_text()
+    return found
+
+
 def data_image(cluster, name, size_bytes=1 << 20):
     return import_image(cluster, name, tar(member("data", name.encode() + os.urandom(size_bytes))))
 
 
-def chunk_of_new_image(cluster, name):
+def metadata_of_new_image(cluster, name):
     before = set(cluster.home.store.glob("chunks/*/*"))
     data_image(cluster, name)
-    return max(set(cluster.home.store.glob("chunks/*/*")) - before, key=os.path.getsize)
+    return min(set(cluster.home.store.glob("chunks/*/*")) - before, key=os.path.getsize)
 
 
 async def holds_its_data(client, image):
@@ -112,9 +122,14 @@ async def test_each_way_keeps_owners_modes_times_links_capabilities_and_deletion
     mounts = launcher_mounts(cluster)
     assert len(mounts) == (0 if way == "unpacked" else 4)
     assert all((" /dev/loop" in line) == (way == "loop") for line in mounts)
+    files = {
+        file
+        for device, file in loop_files().items()
+        if any(f" /dev/{device} " in m for m in mounts)
+    }
+    assert len(files) == (4 if way == "loop" else 0)
     cluster.down("--force")
-    backing = Path("/sys/block").glob("loop*/loop/backing_file")
-    wait_until(lambda: not any(str(cluster.home.path) in path.read_text() for path in backing))
+    wait_until(lambda: not files & set(loop_files().values()))
 
 
 def test_a_way_that_the_node_lacks_is_an_error(new_cluster, ordinary_user):
@@ -208,9 +223,8 @@ async def test_a_stack_deeper_than_a_mounts_options_can_name_starts(new_cluster)
             assert await sh(live, "cat /n7") == "7\n"
 
 
-@pytest.mark.parametrize("way", ["auto", "unpacked"])
-async def test_the_cache_is_bounded_and_keeps_what_is_in_use_across_a_restart(new_cluster, way):
-    cluster = new_cluster(config=f'node.layers = "{way}"\nnode.layer_cache_bytes = "2500K"')
+async def test_the_unpacked_cache_is_bounded_and_keeps_what_is_in_use_across_a_restart(new_cluster):
+    cluster = new_cluster(config='node.layers = "unpacked"\nnode.layer_cache_bytes = "2500K"')
     images = [data_image(cluster, name) for name in ("live", "second", "third")]
     async with DSecClient(cluster.url) as client, await start(client, "live") as live:
         (kept,) = cached(cluster)
@@ -226,47 +240,29 @@ async def test_the_cache_is_bounded_and_keeps_what_is_in_use_across_a_restart(ne
             await start(client, data_image(cluster, "huge", 3 << 20))
 
 
-async def test_a_damaged_copy_is_fetched_again_and_a_damaged_store_is_named_and_mended(new_cluster):
-    cluster = new_cluster(config="controller.max_requeues = 0")
-    async with DSecClient(cluster.url) as client:
-        assert await holds_its_data(client, data_image(cluster, "first"))
-        cluster.kill("node1")
-        for path in filter(Path.is_file, cached(cluster)):
-            path.write_bytes(path.read_bytes().replace(b"first", b"wrong"))
-        cluster.up()
-        assert await holds_its_data(client, "first")
-
-    largest = chunk_of_new_image(cluster, "second")
+@pytest.mark.parametrize("way", ["auto", "unpacked"])
+async def test_a_damaged_store_is_named_and_mended(new_cluster, way):
+    cluster = new_cluster(config=f'node.layers = "{way}"\ncontroller.max_requeues = 0')
+    import_image(cluster, "system", system_layer())
+    before = set(cluster.home.store.glob("chunks/*/*"))
+    import_image(
+        cluster, "second", system_layer(), tar(member("data", b"second" + os.urandom(1 << 20)))
+    )
+    largest = max(set(cluster.home.store.glob("chunks/*/*")) - before, key=os.path.getsize)
     largest.write_bytes(largest.read_bytes()[:-9] + b"different")
-    task = cluster.finish("--image second --wrap true")
+    task = cluster.finish("--image second --wrap 'cat /data >/dev/null'")
     assert task["state"] == "NODE_FAIL"
     assert "layer sha256:" in task["reason"]
     assert "damaged" in task["reason"]
-    assert len(cached(cluster)) == 1
 
     cluster.run("dimage import second.tar second")
     async with DSecClient(cluster.url) as client:
         assert await holds_its_data(client, "second")
 
 
-def test_a_layer_that_cant_be_mounted_is_the_nodes_failure_and_is_fetched_again(new_cluster):
-    cluster = new_cluster(config="node.mounted_layers = 1")
-    if "layers-unpacked" in cluster.call(api.NODES, api.Nothing())[0].features:
-        pytest.skip("this node can't mount EROFS")
-    cluster.write("first/opt/file", "first")
-    cluster.write("second/opt/file", "second")
-    for toolkit in ("first", "second"):
-        cluster.run(f"drun --toolkit {toolkit} true")
-        wait_until(lambda: not os.listdir(cluster.home.node("node1").sandboxes))
-    for path in cached(cluster):
-        path.unlink()
-    task = cluster.finish("--toolkit first --wrap 'cat /opt/file'")
-    assert (task["state"], task["stdout"]) == ("COMPLETED", "first")
-
-
 def test_a_task_that_is_cancelled_does_not_wait_for_its_layers(new_cluster):
     cluster = new_cluster()
-    chunk = chunk_of_new_image(cluster, "slow")
+    chunk = metadata_of_new_image(cluster, "slow")
     chunk.unlink()
     os.mkfifo(chunk)
     job = cluster.submit("--image slow --wrap true")

@@ -1,0 +1,61 @@
+"""What the layer server reads ahead, remembers, evicts and counts as waiting."""
+
+import pytest
+
+from dsec.fsmount.server import waits
+from dsec.fsmount.server.chunk_cache import ChunkCache
+from dsec.fsmount.server.layer import Layer
+from dsec.store.chunks import Chunk
+from dsec.store.keys import digest_of
+from dsec.store.layers import Descriptor
+
+CONTENTS = [bytes([number]) * 4096 for number in range(200)]
+CHUNKS = tuple(Chunk(digest_of(content), 4096) for content in CONTENTS)
+
+
+@pytest.fixture
+def layer():
+    return Layer("", Descriptor(1, CHUNKS[:1], CHUNKS[1:]), 0)
+
+
+def test_only_a_run_of_reads_is_read_ahead_of_and_only_so_far(layer):
+    assert not any(layer.note_read(index) for index in (0, 1, 2, 190, 191, 180, 180, 180))
+    ahead = [layer.note_read(index) for index in range(10, 100)]
+    assert ahead[:3] == [(), (), CHUNKS[13:14]]
+    assert ahead[-1] == CHUNKS[100:116]
+
+
+def test_a_trace_keeps_its_order_and_is_replaced_only_by_one_with_news(layer):
+    assert layer.follow_trace(b"[9,3,-1,200]") == [CHUNKS[9], CHUNKS[3]]
+    layer.note_read(3)
+    assert layer.take_new_trace() is None
+    layer.note_read(2)
+    assert [layer.take_new_trace(), layer.take_new_trace()] == [b"[3,2]", None]
+    assert layer.follow_trace(b'{"not": "a trace"') == layer.follow_trace(b'["a"]') == []
+
+
+def test_the_least_recently_used_chunk_goes_and_all_go_when_the_disk_is_short(tmp_path):
+    cache = ChunkCache(tmp_path)
+    cache.set_bounds(3 * 4096, 0)
+    for number in range(4):
+        assert cache.put(CHUNKS[number], CONTENTS[number])
+        cache.touch(CHUNKS[0])
+    assert [cache.get(chunk) for chunk in CHUNKS[:4]] == [CONTENTS[0], None, *CONTENTS[2:4]]
+    cache.set_bounds(3 * 4096, 2**62)
+    assert not cache.put(CHUNKS[4], CONTENTS[4])
+    assert (cache.size_bytes, list(tmp_path.glob("*/*"))) == (0, [])
+
+
+def test_waits_count_once_where_they_overlap_and_their_sum_outlives_their_bound(monkeypatch):
+    clock = iter([0, 4, 3, 6, *range(100, 100 + 2 * 10_000)])
+    monkeypatch.setattr(waits, "time", type("Clock", (), {"time": clock.__next__}))
+    first, second = waits.Waits(), waits.Waits()
+    for each in (first, second):
+        with each.waiting(), each.waiting():
+            pass
+    assert waits.waited_s([first, second], 1, 5) == 4
+    for _ in range(10_000):
+        with first.waiting():
+            pass
+    assert len(first.spans()) < 5000
+    assert waits.waited_s([first], 0, 10**6) == 4 + 10_000
