@@ -14,11 +14,12 @@ from dsec.errors import DSecError
 
 
 def find_benchmarks() -> dict[str, click.Command]:
-    return {
-        module.name: importlib.import_module(f"benchmarks.{module.name}").benchmark
+    modules = {
+        module.name.replace("_", "-"): importlib.import_module(f"benchmarks.{module.name}")
         for module in pkgutil.iter_modules(benchmarks.__path__)
         if not module.ispkg and not module.name.startswith("_")
     }
+    return {name: each.benchmark for name, each in modules.items() if hasattr(each, "benchmark")}
 
 
 @click.command(context_settings={"ignore_unknown_options": True}, add_help_option=False)
@@ -28,7 +29,7 @@ def main(as_json: bool, words: tuple[str, ...]) -> None:
     commands = find_benchmarks()
     if not words or words[0] in ("-h", "--help"):
         summaries = {name: command.get_short_help_str(90) for name, command in commands.items()}
-        lines = [f"{name:10}{summary}" for name, summary in summaries.items()]
+        lines = [f"{name:11}{summary}" for name, summary in summaries.items()]
         click.echo(json.dumps(summaries) if as_json else "\n".join(lines))
         click.echo("\nRun one with: scripts/bench NAME [--json] [--help]", err=True)
         return

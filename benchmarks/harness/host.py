@@ -44,6 +44,11 @@ def memory_stall_percent() -> float:
         return 0
 
 
+def written_bytes() -> int:
+    """To any disk, since the host started."""
+    return int(Path("/proc/vmstat").read_text().partition("pgpgout ")[2].split()[0]) * KIB
+
+
 def free_pids() -> int:
     threads = int(Path("/proc/loadavg").read_text().split()[3].partition("/")[2])
     return int(Path("/proc/sys/kernel/pid_max").read_text()) - threads

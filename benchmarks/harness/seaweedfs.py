@@ -56,7 +56,8 @@ def seaweedfs(folder: Path) -> Iterator[Server]:
         *(f"-{part}.localSocket={part}.sock" for part in ("filer", "s3")),
         *(f"-{name}={port}" for name, port in ports.items()),
     ]
-    env = {"HOME": str(folder), "TMPDIR": str(folder)}
+    # A new server pauses for 15 seconds before each volume but its first.
+    env = {"HOME": str(folder), "TMPDIR": str(folder), "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
     with (
         (log := folder / "weed.log").open("wb") as output,
         subprocess.Popen(argv, cwd=folder, env=env, stdout=output, stderr=output) as process,

@@ -34,6 +34,14 @@ _WRITE_REQUEST_S = 60
 _MARK_TRUSTED_S = 1
 # Keys that were replaced in their file are in use after this long.
 _KEYS_TRUSTED = timedelta(minutes=1)
+_CAUSES = (
+    ("ConnectionRefused", "connection refused"),
+    ("TimedOut|Timeout,", "timed out"),
+    ("dns error", "its name is unknown"),
+    ("(?i)certificate", "its certificate is not trusted"),
+    ("(?i)redirect", "the region may be wrong"),
+    ("(?i)credential", "no credentials could be had"),
+)
 
 
 class S3Store(Store):
@@ -149,10 +157,9 @@ class S3Store(Store):
             return StorageFailed(f"can't {action} the store {self.location}: {answer}")
         if status or code:
             return self.away(answer)
-        causes = "connection refused|timed ?out|dns error|certificate|redirect|credential"
-        cause = re.search(causes, text.replace("ConnectionRefused", "connection refused"), re.I)
+        cause = next((f" ({words})" for sign, words in _CAUSES if re.search(sign, text)), "")
         server = re.sub(r"//.*@", "//", self._endpoint or "AWS")
-        return self.away(f"no answer from {server}{f' ({cause[0].lower()})' if cause else ''}")
+        return self.away(f"no answer from {server}{cause}")
 
 
 class _Draft:

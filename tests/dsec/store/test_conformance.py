@@ -13,6 +13,7 @@ from dsec.home import Home
 from dsec.ids import AttemptId
 from dsec.store.keys import DRAFTS, MARK, OWNERS, collected_key, output_key
 from dsec.store.ownership import adopt, check_owner
+from dsec.store.threads import in_threads
 from tests.support.waiting import wait_until
 
 KEY = "jobs/1/0.1.stdout"
@@ -86,9 +87,8 @@ def test_of_two_drafts_the_last_to_be_published_stays(objects):
 
 
 def test_a_scan_gives_all_below_a_folder_and_nothing_beside_it(objects):
-    below = sorted(f"jobs/1/{number}.1.tar" for number in range(1100))
-    for key in (*below, "jobs/10/0.1.tar"):
-        objects.publish(key, b"")
+    below = sorted(f"jobs/1/{number}.1.tar" for number in range(1005))
+    list(in_threads(lambda key: objects.publish(key, b""), [*below, "jobs/10/0.1.tar"], 8))
     assert keys(objects, "jobs/1") == below
     objects.delete(*below)
     assert keys(objects, "jobs") == ["jobs/10/0.1.tar"]

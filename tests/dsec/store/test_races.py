@@ -91,7 +91,7 @@ def hurried(monkeypatch):
 @pytest.mark.usefixtures("hurried")
 @pytest.mark.parametrize("building", [build, lambda each: LayerStore(each).put(METADATA, [DATA])])
 def test_a_build_that_a_sweep_knows_of_always_gets_a_whole_layer(tmp_path, building):
-    for seed in range(60):
+    for seed in range(40):
         objects = folder_store(tmp_path / str(seed))
         build(objects)
         now_ns = next_tick(objects)

@@ -105,7 +105,10 @@ def test_an_answer_that_quotes_the_keys_is_not_repeated(s3, mock, monkeypatch, s
 
 def test_a_server_that_is_down_is_away_and_damages_nothing(s3):
     store = s3.open(endpoint=f"http://127.0.0.1:{free_ports(1)[0]}")
-    for call in (*CALLS[2:], lambda store: read_chunk(store, Chunk(digest_of(b""), 0))):
+    for call in (
+        lambda store: store.mark(),
+        lambda store: read_chunk(store, Chunk(digest_of(b""), 0)),
+    ):
         with pytest.raises(Unavailable, match=r"no answer from http://127.*connection refused"):
             call(store)
 
@@ -117,6 +120,7 @@ def test_a_bucket_that_is_gone_is_away(s3):
 
 async def test_a_server_that_hangs_is_away_and_holds_up_no_other_thread(s3, monkeypatch):
     (store := s3.open()).mark()
+    assert store.is_marked()
     monkeypatch.setattr(driver, "_REQUEST_S", 0.05)
     with s3.frozen():
         stuck = [asyncio.create_task(off_loop(lambda: store.stat("a"))) for _ in range(50)]

@@ -117,3 +117,17 @@ async def test_a_diff_and_an_export_are_built_on_a_node_and_read_from_the_store(
     await rig.restart()
     await rig.call(api.GC)
     assert await rig.call(api.BUILT_FILE, build_id=export.build_id) == b"oci"
+
+
+async def test_shared_bytes_count_only_names_that_the_caller_can_list(rig):
+    await rig.add_users("ann", "eve")
+    node = await rig.node()
+
+    async def shared_bytes(user):
+        return (await rig.call(api.IMAGE, name="app", token=user)).shared_bytes
+
+    await imported(rig, node, "app", token="ann")
+    await start_import(rig, "app", token="eve")
+    assert await shared_bytes("eve") == 0
+    await start_import(rig, "copy", b"app", token="ann")
+    assert (await shared_bytes("eve"), await shared_bytes("ann") > 8192) == (0, True)
