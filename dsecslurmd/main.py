@@ -14,13 +14,14 @@ from dsec import link, pidfile
 from dsec.backends.agent.channel import AgentLost
 from dsec.backends.container.driver import open_containers
 from dsec.backends.interface import Backend
-from dsec.config import NodeConfig, NodeTraits, load_config
+from dsec.config import NodeConfig, NodeTraits, StoreConfig, load_config
 from dsec.daemon import log_to, run_daemon
 from dsec.dsecslurmd import probe
 from dsec.dsecslurmd.admission import Demand
 from dsec.dsecslurmd.desk.ledger import Ledger
 from dsec.dsecslurmd.desk.server import Desk
 from dsec.dsecslurmd.identity import load_identity
+from dsec.dsecslurmd.layer_faults import watch_layers
 from dsec.dsecslurmd.node import Node
 from dsec.dsecslurmd.pressure import Pressure
 from dsec.dsecslurmd.record import load_record
@@ -29,7 +30,7 @@ from dsec.errors import InvalidRequest, Unsupported
 from dsec.home import UNIX_SCHEME, Home, NodeHome, own_home
 from dsec.machine import offered_memory_bytes, usable_cpu_millis
 from dsec.serving import serving
-from dsec.store.folder import FolderStore
+from dsec.store.opening import open_store
 from dsec.units import parse_size
 
 log = logging.getLogger(__name__)
@@ -80,10 +81,11 @@ def _capacity(cpus: float | None, mem: str | None) -> Demand:
 
 async def _serve(home: Home, node_home: NodeHome, capacity: Demand) -> None:
     settings = load_config(home.config)
-    config = settings.node
+    config, store = settings.node, open_store(home, settings.store)
     identity = load_identity(node_home.identity)
     async with AsyncExitStack() as stack:
-        backend = await stack.enter_async_context(open_containers(home.path, node_home, config))
+        containers = open_containers(home.path, node_home, config, store)
+        backend = await stack.enter_async_context(containers)
         try:
             await backend.probe()
         except Unsupported as error:
@@ -96,12 +98,13 @@ async def _serve(home: Home, node_home: NodeHome, capacity: Demand) -> None:
             capacity,
             Pressure(backend.pool, capacity),
             backend=backend,
-            store=FolderStore(home.store),
+            store=store,
             ledger=ledger,
             tasks=tasks,
         )
         await node.recover()
         tasks.create_task(node.watch_pressure())
+        tasks.create_task(watch_layers(backend.stacker.on_demand, node.attempts))
         app = Desk(node.attempts, identity).app()
         tcp_url = await stack.enter_async_context(serving(app, node_home.socket, config.listen))
         hello = link.Hello(
@@ -139,7 +142,8 @@ async def _wipe(home: Home, node_home: NodeHome) -> None:
     # First, so that the controller takes the attempts for lost, and not for never started.
     node_home.identity.unlink(missing_ok=True)
     # No setting bears on removal, and a mistake in them must not stop it.
-    async with open_containers(home.path, node_home, NodeConfig()) as backend:
+    store = open_store(home, StoreConfig())
+    async with open_containers(home.path, node_home, NodeConfig(), store) as backend:
         async with asyncio.TaskGroup() as removals:
             for name in os.listdir(node_home.sandboxes):
                 removals.create_task(_destroy(backend, node_home, name))

@@ -11,6 +11,7 @@ from dsec.backends.container.driver import open_containers
 from dsec.config import NodeConfig
 from dsec.errors import Unsupported
 from dsec.home import Home
+from dsec.store.opening import open_store
 
 _DELEGATE = (
     "Log in through systemd (ssh or a console, not su) on a cgroup v2 host, or run as root. To "
@@ -33,7 +34,7 @@ _FIXES = {
         "Install uidmap, then as root: "
         "usermod --add-subuids 200000-265535 --add-subgids 200000-265535 USER",
     ),
-    "EROFS": ("layers", "Run as root, on Linux 5.19 or later, with the erofs module."),
+    "EROFS": ("layers", "Run as root, on Linux 5.19 or later, with the erofs and fuse modules."),
     "Landlock": ("host sockets", "Use a kernel with version 9 of Landlock, enabled."),
 }
 _MOUNTED = {"layers-file": "straight from their files", "layers-loop": "on loop devices"}
@@ -53,7 +54,7 @@ async def findings(home: Home, config: NodeConfig) -> list[Finding]:
             scratch.create()
             node = scratch.node("probe")
             node.create()
-            async with open_containers(scratch.path, node, config) as backend:
+            async with open_containers(scratch.path, node, config, open_store(scratch)) as backend:
                 await backend.probe()
                 features, lacks, classes = backend.features, backend.lacks, backend.latency_classes
     except (Unsupported, OSError) as error:
@@ -66,7 +67,7 @@ async def findings(home: Home, config: NodeConfig) -> list[Finding]:
         if feature.startswith("cgroup"):
             found.append(Finding(topic="cgroups", verdict="ok", detail=f"Using {feature}."))
         elif feature in _MOUNTED:
-            detail = f"Mounted as EROFS, {_MOUNTED[feature]}."
+            detail = f"Loaded on demand, and mounted as EROFS {_MOUNTED[feature]}."
             found.append(Finding(topic="layers", verdict="ok", detail=detail))
     if classes in _IN_FORCE:
         found.append(Finding(topic=_CLASSES, verdict="ok", detail=_IN_FORCE[classes]))

@@ -16,6 +16,7 @@ from dsec.backends.container.packer import Packer, Subject
 from dsec.backends.container.recipe import command_steps
 from dsec.backends.container.stillness import Stillness
 from dsec.backends.interface import SnapshotSpec, User
+from dsec.fsmount.on_demand import Reader
 from dsec.plan import Owner, Plan, RunPlan
 from dsec.qos import reclaim
 from dsec.qos.classes import Classes
@@ -37,6 +38,7 @@ class Handle(msgspec.Struct, frozen=True, kw_only=True):
     sink_slots: tuple[int, int]
     # What it holds in the node's cache of layers.
     held: tuple[str, ...] = ()
+    reader: Reader | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

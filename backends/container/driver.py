@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 
 from dsec.backends.agent.channel import AgentLost
-from dsec.backends.agent.launcher import Launcher
+from dsec.backends.agent.launcher import PROGRAM, Launcher
 from dsec.backends.container import host_sockets, kernel_folders, recipe, syscalls
 from dsec.backends.container.container import Container, Handle, Services, dismiss, reach
 from dsec.backends.container.idmaps import ID_COUNT, Ids
@@ -23,9 +23,10 @@ from dsec.backends.interface import SandboxSpec, Surroundings
 from dsec.config import NodeConfig
 from dsec.errors import Unsupported
 from dsec.fsmount.host_image import HostAccess, HostImage, View
+from dsec.fsmount.on_demand import OnDemand
 from dsec.fsmount.owners import Owners
 from dsec.fsmount.stacker import Root, Stacker
-from dsec.home import Home, NodeHome
+from dsec.home import NodeHome
 from dsec.plan import Mount, Plan
 from dsec.qos import cgroups
 from dsec.qos.classes import Classes
@@ -33,7 +34,7 @@ from dsec.qos.freezer import Freezer
 from dsec.qos.limits import Allowance, Limiter
 from dsec.qos.siblings import has_core_scheduling, own_cores
 from dsec.spec import Stack
-from dsec.store.folder import FolderStore
+from dsec.store.interface import Store
 from dsec.store.layers import LayerStore
 from dsec.units import MIB
 
@@ -50,7 +51,7 @@ log = logging.getLogger(__name__)
 
 @asynccontextmanager
 async def open_containers(
-    home: Path, node: NodeHome, config: NodeConfig
+    home: Path, node: NodeHome, config: NodeConfig, store: Store
 ) -> AsyncIterator["ContainerBackend"]:
     """Sandboxes that are live at the end go on, and keep their cgroups."""
     name = f"dsec-{node.path.name}-{hashlib.sha256(bytes(node.path)).hexdigest()[:8]}"
@@ -60,11 +61,14 @@ async def open_containers(
         tree = cgroups.claim_tree(name, node.cgroups, with_cpusets)
         classes = Classes(tree, cores, has_cookies)
         site = recipe.Site(Ids.find(config.first_id), home)
-        backend = ContainerBackend(site, node, tree, classes, config, name)
+        backend = ContainerBackend(site, node, tree, classes, config, name, LayerStore(store))
         try:
             yield backend
         finally:
             backend.stacker.close()
+            if not os.listdir(node.sandboxes):
+                # Before the launcher, whose unmounts would wait for the reads that are under way.
+                await backend.stacker.on_demand.stop()
             backend.close()
             backend.pool.close()
     finally:
@@ -83,6 +87,7 @@ class ContainerBackend:
         classes: Classes,
         config: NodeConfig,
         cgroup_name: str,
+        store: LayerStore,
     ) -> None:
         self._site = site
         self._folder = str(node.sandboxes)
@@ -96,8 +101,10 @@ class ContainerBackend:
             self._run, cgroups.parents_in_use(node.cgroups), freezer, self._folder
         )
         owners = Owners(site.ids.privileged, site.ids.first, site.ids.count)
-        store = LayerStore(FolderStore(Home(site.home).store))
-        self.stacker = Stacker(node.layers, store, config, owners, self._run)
+        on_demand = OnDemand(site.home, node, PROGRAM, config)
+        self.stacker = Stacker(
+            node.layers, store, config, owners, run=self._run, on_demand=on_demand
+        )
         self._services = Services(
             limiter=self._limiter,
             classes=classes,
@@ -126,8 +133,8 @@ class ContainerBackend:
             "image shows all of its folders that you can read.": not self._site.ids.has_range,
             "No Landlock for Unix sockets: a host job or a bind can reach a socket outside /run "
             "and /tmp that was made after its job started.": not host_sockets.blocks_every_socket(),
-            "No EROFS mounts: a layer is unpacked before its first use on a node, which takes "
-            "longer.": self.stacker.way == "unpacked",
+            "No EROFS mounts on FUSE: layers don't load on demand, but are fetched whole and "
+            "unpacked before their first use on a node.": self.stacker.way == "unpacked",
         }
         own = [text for text, applies in gaps.items() if applies]
         return [*self._limiter.lacks, *self._classes.lacks, *own]
@@ -177,6 +184,9 @@ class ContainerBackend:
         except BaseException:
             self._limiter.release(limits)
             raise
+        reader = view.reader if isinstance(view, Root) else None
+        reader = reader and reader._replace(agent_pid=pid)
+        self.stacker.on_demand.track(spec.name, reader)
         handle = Handle(
             pid=pid,
             limits=limits,
@@ -184,6 +194,7 @@ class ContainerBackend:
             id_count=self._site.ids.count if seen.stack else 0,
             sink_slots=recipe.sink_slots(spec.output_files),
             held=view.held if isinstance(view, Root) else (),
+            reader=reader,
         )
         if self._classes.cpusets and spec.allowance.latency_class == "ls":
             await self._classes.cpusets.hold(spec.name, spec.allowance.cpu_millis)
@@ -192,12 +203,14 @@ class ContainerBackend:
     async def recover(self, name: str, handle: bytes) -> Container:
         saved = msgspec.msgpack.decode(handle, type=Handle)
         self.stacker.cache.hold(name, saved.held)
+        self.stacker.on_demand.track(name, saved.reader)
         return await Container.recover(self._socket(name), saved, self._services)
 
     async def remove(self, name: str) -> None:
         if (agent := await reach(self._socket(name))) and not await dismiss(agent):
             raise AgentLost("its agent does not exit")
         self.stacker.cache.release(name)
+        self.stacker.on_demand.forget(name)
         if self._classes.cpusets:
             await self._classes.cpusets.release(name)
         await self._remover.remove(name)

@@ -8,6 +8,10 @@ from dsec.errors import InvalidRequest
 from dsec.ids import AttemptId
 
 CHUNKS, LAYERS, MEMOS, UPLOADS = "chunks", "layers", "memos", "uploads"
+TRACES, DAMAGED, DRAFTS, JOBS = "traces", "damaged", "drafts", "jobs"
+CLAIMS, NOTICES, OWNERS = "claims", "notices", "owners"
+AREAS = (CHUNKS, LAYERS, MEMOS, UPLOADS, TRACES, DAMAGED, DRAFTS, JOBS, CLAIMS, NOTICES, OWNERS)
+MARK, CLOCK = "dsec-store", "dsec-clock"
 
 _DIGEST = re.compile(r"sha256:([0-9a-f]{64})")
 
@@ -23,7 +27,7 @@ def content_key(area: str, digest: str) -> str:
 
 
 def digest_in(key: str) -> str | None:
-    """The digest that a content key was made from. None for a write that is not yet whole."""
+    """The digest that a content key was made from. None for any other key."""
     digest = f"sha256:{key.rpartition('/')[2]}"
     return digest if _DIGEST.fullmatch(digest) else None
 
@@ -38,7 +42,7 @@ def collected_key(attempt: AttemptId) -> str:
 
 def job_area(job_id: int) -> str:
     """Holds all of the job's output and collected files."""
-    return f"jobs/{job_id}"
+    return f"{JOBS}/{job_id}"
 
 
 def _prefix(attempt: AttemptId) -> str:

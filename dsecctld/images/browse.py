@@ -1,11 +1,10 @@
 """Lists, shows and removes names, for `dimage` and `dsnap`."""
 
-import asyncio
 from datetime import UTC, datetime
 
 from msgspec import msgpack
 from msgspec.structs import asdict, replace
-from sqlalchemy import Connection, tuple_
+from sqlalchemy import Connection, select, tuple_
 
 from dsec.api import (
     ImageDetail,
@@ -29,13 +28,15 @@ from dsec.dsecctld.images.storage import layer_bytes
 from dsec.errors import InvalidRequest, LimitExceeded, NotFound, PermissionDenied
 from dsec.spec import Stack
 from dsec.stacks import Dropped
-from dsec.store.folder import FolderStore
 from dsec.store.keys import digest_of
-from dsec.store.layers import LayerStore
+from dsec.store.sharing import room
+from dsec.store.threads import off_loop
 
 PAGE_NAMES = 500
 # Of one removal, during which no image can be looked up.
 _MAX_REMOVED = 10_000
+# The first listing after a start reads many descriptors.
+_READ_TIMEOUT_S = 300
 
 _encode = msgpack.Encoder(order="deterministic").encode
 
@@ -59,7 +60,7 @@ async def list_images(ctl: Controller, caller: Caller, query: ImageQuery) -> Ima
         lambda connection: connection.execute(statement, space.key).all()
     )
     return ImagePage(
-        images=await asyncio.to_thread(lambda: [_info(ctl, row) for row in rows[:PAGE_NAMES]]),
+        images=await off_loop(lambda: [_info(ctl, r) for r in rows[:PAGE_NAMES]], _READ_TIMEOUT_S),
         cursor="\n".join(rows[-1]._mapping[c] for c in key) if len(rows) > PAGE_NAMES else "",
     )
 
@@ -68,12 +69,20 @@ async def show_image(ctl: Controller, caller: Caller, request: ImageRef) -> Imag
     space = space_of(ctl, caller, request.project)
     row = await ctl.database.read(lambda c: find_name(c, space, request.name))
     stack = msgpack.decode(row.stack, type=Stack)
+    # Only names that the caller can list, or the figure would tell what others have.
+    query = select(names.c.stack).where(
+        usable(names),
+        names.c.expires_at.is_(None),
+        tuple_(*names.c["name", "project", "owner"]) != (row.name, row.project, row.owner),
+    )
+    stacks = await ctl.database.read(lambda connection: connection.scalars(query, space.key).all())
 
     def describe() -> ImageDetail:
+        others = {layer for each in stacks for layer in msgpack.decode(each, type=Stack).layers}
         return ImageDetail(
             **asdict(_info(ctl, row)),
             layers=[LayerInfo(digest=d, size_bytes=layer_bytes(ctl, d)) for d in stack.layers],
-            stored_bytes=LayerStore(FolderStore(ctl.home.store)).sizes(stack.layers).stored_bytes,
+            **room(ctl.store, stack.layers, others)._asdict(),
             on_host=stack.on_host,
             env=stack.env,
             workdir=stack.workdir,
@@ -81,7 +90,7 @@ async def show_image(ctl: Controller, caller: Caller, request: ImageRef) -> Imag
             dropped=msgpack.decode(row.dropped, type=Dropped) if row.dropped else Dropped(),
         )
 
-    return await asyncio.to_thread(describe)
+    return await off_loop(describe, _READ_TIMEOUT_S)
 
 
 def _info(ctl: Controller, row: AnyRow) -> ImageInfo:

@@ -4,8 +4,6 @@ import time
 from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
-from functools import lru_cache
-from pathlib import Path
 
 from msgspec import msgpack
 from sqlalchemy import ColumnElement, Connection, Table, func, select
@@ -16,22 +14,16 @@ from dsec.dsecctld.db.tables import names, uploads
 from dsec.dsecctld.projects.tree import is_within, lineage
 from dsec.errors import LimitExceeded, NotFound, StorageFailed
 from dsec.spec import Stack
-from dsec.store.folder import FolderStore
-from dsec.store.layers import LayerStore
+from dsec.store.sharing import outline
 from dsec.units import format_size
 
 _decode_stack = msgpack.Decoder(Stack).decode
 
 
-@lru_cache(maxsize=100_000)
-def _size_bytes(store: Path, layer: str) -> int:
-    return LayerStore(FolderStore(store)).describe(layer).size_bytes
-
-
 def layer_bytes(ctl: Controller, layer: str) -> int:
     """It blocks. A layer that can't be read counts as empty, so that its name is still listed."""
     try:
-        return _size_bytes(ctl.home.store, layer)
+        return outline(ctl.store, layer).size_bytes
     except (NotFound, StorageFailed):
         return 0
 

@@ -4,7 +4,6 @@ All other commits wait for each of its transactions, so those are small. A kill 
 work that the next pass finds.
 """
 
-import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator
@@ -18,8 +17,9 @@ from dsec.dsecctld.db.database import AnyRow
 from dsec.dsecctld.db.tables import attempts, jobs, metadata, sandbox_keys
 from dsec.dsecctld.timers.chores import done_until, mark_done
 from dsec.ids import AttemptId
-from dsec.store.folder import FolderStore
+from dsec.store.interface import Store
 from dsec.store.keys import collected_key, job_area, output_key
+from dsec.store.threads import off_loop
 
 # Each takes the writer some 5 to 20 ms.
 BATCH_JOBS = 200
@@ -72,13 +72,13 @@ async def _ended_jobs(
 
 
 async def _delete_history(ctl: Controller, until: float) -> None:
-    store, count = FolderStore(ctl.home.store), 0
+    count = 0
     async for batch in _ended_jobs(ctl, 0, until, _HAS_NO_KEY):
         async with ctl.ending:  # So that none is being retried, or given a dependent.
             awaited = ctl.cluster.targets
             idle = [job.id for job in batch if job.id not in ctl.jobs and job.id not in awaited]
             ids = await ctl.database.write(partial(_hide, idle, until))
-        await asyncio.to_thread(_delete_areas, store, ids)
+        await off_loop(partial(_delete_areas, ctl.store, ids), None)
         while not await ctl.database.write(partial(_delete_some_rows, ids)):
             pass
         count += len(ids)
@@ -92,9 +92,9 @@ def _hide(ids: list[int], until: float, connection: Connection) -> list[int]:
     return list(connection.scalars(hidden.returning(jobs.c.id)))
 
 
-def _delete_areas(store: FolderStore, ids: list[int]) -> None:
+def _delete_areas(store: Store, ids: list[int]) -> None:
     for job_id in ids:
-        store.delete_area(job_area(job_id))
+        store.delete_folder(job_area(job_id))
 
 
 def _delete_some_rows(ids: list[int], connection: Connection) -> bool:
@@ -119,7 +119,7 @@ async def _delete_output(ctl: Controller, until: float) -> None:
         ids = [job.id for job in batch]
         after = AttemptId(0, 0, 0)
         while found := await ctl.database.read(partial(_attempts_with_output, ids, after, until)):
-            await asyncio.to_thread(_delete_files, FolderStore(ctl.home.store), found)
+            await off_loop(partial(_delete_files, ctl.store, found), None)
             await ctl.database.write(partial(_mark_expired, found))
             after = found[-1]
         await mark_done(ctl, _OUTPUT, batch[-1].ended_at)
@@ -142,11 +142,10 @@ def _attempts_with_output(
     return found
 
 
-def _delete_files(store: FolderStore, found: list[AttemptId]) -> None:
+def _delete_files(store: Store, found: list[AttemptId]) -> None:
     for attempt in found:
-        store.delete(output_key(attempt, "stdout"))
-        store.delete(output_key(attempt, "stderr"))
-        store.delete(collected_key(attempt))
+        streams = output_key(attempt, "stdout"), output_key(attempt, "stderr")
+        store.delete(*streams, collected_key(attempt))
 
 
 def _mark_expired(found: list[AttemptId], connection: Connection) -> None:

@@ -50,7 +50,8 @@ async def perform(attempt: Attempt, call: calls.AnyCall) -> object:
     with nullcontext() if isinstance(call, calls.History) else attempt.idleness:
         if isinstance(call, calls.Touch):
             return float(attempt.paused_s)
-        return await _perform(attempt.commands(), call)
+        async with nullcontext() if attempt.outcome else attempt.layer_faults.checked():
+            return await _perform(attempt.commands(), call)
 
 
 async def _perform(commands: Commands, call: calls.AnyCall) -> object:
