@@ -92,7 +92,10 @@ async def test_each_ls_sandbox_has_one_cookie_of_its_own_and_be_has_none(cluster
 @pytest.mark.skipif(cookie_of(0) is not None, reason="this kernel's cookies replace cpusets")
 async def test_without_cookies_be_stays_off_the_siblings_while_an_ls_sandbox_lives(cluster):
     features.require(cluster, "a CPU cgroup")
-    assert "idle+cpusets" in cluster.output("dinfo")
+    described = cluster.output("dinfo")
+    if os.geteuid() and "No core scheduling and no cpusets" in described:
+        pytest.skip("systemd gives this user no cpuset controller")
+    assert "idle+cpusets" in described
 
     def cpus_of(pids):
         return set().union(*map(os.sched_getaffinity, pids))
