@@ -31,8 +31,10 @@ def need_programs(packages: Mapping[str, str]) -> None:
         raise Missing(f"it needs, as root: apt-get install {' '.join(missing)}")
     click.echo(f"installing {' '.join(missing)}", err=True)
     env = {**os.environ, "DEBIAN_FRONTEND": "noninteractive"}
-    run(["apt-get", "update"], env=env)
-    run(["apt-get", "install", "--yes", "--no-install-recommends", *missing], env=env)
+    with open(__file__) as lock:  # Tests run side by side, and apt waits for no other.
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        run(["apt-get", "update"], env=env)
+        run(["apt-get", "install", "--yes", "--no-install-recommends", *missing], env=env)
 
 
 def need_conda_program(program: str, package: str) -> Path:

@@ -117,6 +117,7 @@ async def test_a_command_that_takes_all_the_memory_dies_alone(node, sandbox, new
     assert (await neighbour.run_shell("echo here")).stdout == "here\n"
 
 
+@pytest.mark.alone
 async def test_a_fork_bomb_is_ended_by_its_timeout(new_sandbox):
     sandbox = await new_sandbox(memory_limit_mb=2048)
     bomb = f"{INSIDE} f() {{ f | f & }}; f; while :; do :; done"

@@ -26,6 +26,7 @@ def test_a_task_that_kills_itself_has_failed(sealed):
     assert task["reason"] == "killed by SIGKILL"
 
 
+@pytest.mark.alone
 def test_a_cpu_quota_is_enforced_and_is_not_taken_for_starvation(cluster):
     require(cluster, "a CPU cgroup")
     task = cluster.finish("--image host -c 0.1 -t 2s --wrap 'while :; do :; done'")

@@ -96,6 +96,7 @@ async def test_sensitive_cpus_are_never_overcommitted_and_a_pause_frees_them(cla
         assert (await call).stdout == "awake\n"
 
 
+@pytest.mark.alone
 async def test_a_starved_sandbox_is_not_blamed_and_still_dies(classed):
     """At their own share of the CPU, so many processes would take a minute to exit."""
     cpu = max(os.sched_getaffinity(0))

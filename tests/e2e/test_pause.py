@@ -123,6 +123,7 @@ async def test_the_time_limit_and_timeouts_stand_still(client):
     await becomes(sandbox, State.TIMEOUT)
 
 
+@pytest.mark.alone
 async def test_a_batch_tasks_limit_and_warning_stand_still_and_a_pause_is_no_starvation(
     node, client
 ):
@@ -288,6 +289,7 @@ async def test_a_pause_gives_memory_back_and_the_limit_holds_again_after_it(clus
         assert (await sandbox.exec(["python3", "-c", "b'x' * (150 << 20)"])).oom_killed
 
 
+@pytest.mark.alone
 async def test_a_node_that_runs_short_takes_from_idle_sandboxes_first(new_cluster):
     cluster = new_cluster(mem="256M")
     require(cluster, "a memory cgroup")

@@ -63,6 +63,7 @@ async def test_commands_run_once_and_shells_keep_their_state_while_both_daemons_
         done = True
 
 
+@pytest.mark.alone
 async def test_sandboxes_that_all_grow_at_once_cost_the_node_nothing_and_nobody_is_blamed(
     new_cluster,
 ):
@@ -109,6 +110,7 @@ async def test_a_node_whose_memory_is_in_use_admits_no_more_until_it_frees(new_c
         assert await (await second).state() is State.RUNNING
 
 
+@pytest.mark.alone
 async def test_a_timeout_that_others_caused_is_not_the_commands(new_cluster):
     cluster = new_cluster()
     require(cluster, "a CPU cgroup")

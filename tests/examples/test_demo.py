@@ -14,6 +14,7 @@ CLONE = Path(__file__).parents[2]
 
 
 @pytest.mark.kernel
+@pytest.mark.alone
 def test_every_reference_solution_passes_and_no_bad_one_does(new_terminal):
     output = new_terminal().output(DEMO, cwd=CLONE)
     assert "164 of 164" in output

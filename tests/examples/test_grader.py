@@ -141,6 +141,7 @@ def grade(cluster, samples):
 
 @pytest.mark.kernel
 @pytest.mark.parametrize("owner", ["whoever runs the tests", "an ordinary user"])
+@pytest.mark.alone
 def test_honest_completions_pass_and_no_cheat_does(owner, request, new_cluster, ordinary_user):
     own = owner == "an ordinary user"
     cluster = new_cluster(user=ordinary_user) if own else request.getfixturevalue("cluster")
