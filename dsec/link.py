@@ -8,6 +8,7 @@ the controller sends again every `Start` and `Stop` that is missing, and a `Forg
 It also repeats each `Build` and `Snapshot` that has no answer yet, so an answer may be lost.
 """
 
+import zlib
 from typing import Literal
 
 from msgspec import Struct
@@ -25,6 +26,13 @@ VERSION = 1
 INLINE_OUTPUT_BYTES = 16 * 1024
 # A node hands back a task that it could not start in this time.
 HOLD_S = 0.5
+# How many of its layers a node tells of.
+MAX_WARM_LAYERS = 4096
+
+
+def mark_of(layer: str) -> int:
+    """Stands for a layer in placement, where a rare mix-up does no harm. It is never zero."""
+    return zlib.crc32(layer.encode()) or 1
 
 
 class Message(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True):
@@ -102,6 +110,12 @@ class Heartbeat(Message, frozen=True, kw_only=True):
     pressure: str = ""
     # What such tasks really use. Tasks that reserve memory can't have it.
     shared_memory_bytes: int = 0
+    # Of layers, as in `api.NodeInfo`.
+    fetched_bytes: int = 0
+    cached_bytes: int = 0
+    cache_bound_bytes: int = 0
+    # The `mark_of` each layer that it holds. None if they are as last told on this connection.
+    warm_layers: tuple[int, ...] | None = None
 
 
 class Started(Message, frozen=True, kw_only=True):

@@ -72,6 +72,7 @@ class Node:
         )
         self._pressure = pressure
         self._told: link.Heartbeat | None = None
+        self._told_layers: frozenset[str] | None = None
         self._min_free_disk_bytes = config.min_free_disk_bytes
         self._disk_was_full_at = 0.0
         self._send: Callable[[link.Report], None] | None = None
@@ -132,12 +133,20 @@ class Node:
             await self._pressure.watch(lambda: len(self.attempts), on_round, on_kills)
 
     def beat(self) -> None:
+        stacker = self._facilities.backend.stacker
+        counters, layers = stacker.counters, stacker.warm_layers
+        marks = map(link.mark_of, islice(layers, link.MAX_WARM_LAYERS))
         self._told = link.Heartbeat(
             load=os.getloadavg()[0],
             problem=self.disk_problem(),
             pressure=self._pressure_reason(),
             shared_memory_bytes=self._pressure.shared_memory_bytes(self._admission.shared_count),
+            fetched_bytes=counters.fetched_bytes,
+            cached_bytes=counters.cached_bytes,
+            cache_bound_bytes=counters.cache_bound_bytes,
+            warm_layers=None if layers == self._told_layers else tuple(marks),
         )
+        self._told_layers = layers
         self._report(self._told)
 
     @property
@@ -150,7 +159,7 @@ class Node:
         )
 
     def connected(self, send: Callable[[link.Report], None]) -> None:
-        self._send = send
+        self._send, self._told_layers = send, None
         for attempt in self.attempts.values():
             attempt.report()
         self.beat()
