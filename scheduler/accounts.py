@@ -154,11 +154,6 @@ class Accounts:
         usage_cpu_s = account.usage_cpu_s + faded * (steady_cpu_s - account.usage_cpu_s)
         return usage_cpu_s + account.unsettled_cpu_s
 
-    def beyond_quota(
-        self, project: str, sandboxes: int, cpu_millis: int, memory_bytes: int
-    ) -> Excess | None:
-        return self._find(project).beyond_quota((sandboxes, cpu_millis, memory_bytes))
-
     def standing(self, project: str, now: float) -> Standing:
         found = self._find(project)
         usage_cpu_s = self.usage_cpu_s(found, now)

@@ -1,7 +1,7 @@
 """The room that one pass keeps for those who wait, from all that comes behind them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from dsec.scheduler import room
 from dsec.scheduler.backfill import Claim, Plan
@@ -32,6 +32,13 @@ class Claims:
 
     def promise(self, node: Node, demand: Room, times: int = 1) -> None:
         room.add(self.promised.setdefault(node, Counter()), demand, times)
+
+    def without(self, node: Node, passed_over: Callable[[Room], bool]) -> "Claims":
+        """A copy for this node alone, less the wishes with such a demand. Promises stand."""
+        rest = Claims()
+        rest.promised = self.promised
+        rest._wishes[node] = [w for w in self._wishes.get(node, ()) if not passed_over(w[0])]
+        return rest
 
     def spare(self, node: Node) -> Counter[str]:
         """What would be free if everyone who waits got all that they could use of the node."""

@@ -1,6 +1,7 @@
 """Pauses. The node says which attempts are paused; the scheduler resumes those it preempted."""
 
 import math
+from functools import partial
 
 from dsec.link import Rest
 from dsec.scheduler import ahead, relief, room
@@ -8,6 +9,7 @@ from dsec.scheduler.claims import Claims
 from dsec.scheduler.cluster import Cluster
 from dsec.scheduler.decisions import Decision, Resume
 from dsec.scheduler.model import Attempt, Node
+from dsec.scheduler.room import Room
 
 
 def on_rest(cluster: Cluster, node: str, rest: Rest) -> list[Decision]:
@@ -42,12 +44,27 @@ def resume(cluster: Cluster, priority: int, node: Node, claims: Claims) -> list[
         return []
     resumed: list[Attempt] = []
     displaced = cluster.displaced[priority, node]
+    before = claims.without(node, partial(_awaits_an_end, node))
     while attempt := next((a for a in displaced.values() if not a.stopping), None):
         demand = room.freed_by_preempting(room.demand_of(attempt.needs))
-        if not room.copies(demand, room.free_on(node)) or not claims.admit(node, demand, math.inf):
+        if not room.copies(demand, room.free_on(node)) or not before.admit(node, demand, math.inf):
             claims.add([node], demand, len(displaced))
             break
         with cluster.changing(attempt):
             attempt.ordered = "resume"
         resumed.append(attempt)
     return [Resume(attempt) for attempt in resumed]
+
+
+def _awaits_an_end(node: Node, demand: Room) -> bool:
+    """Preempted tasks keep their gres and the memory that they use, and can end only if they run.
+
+    If a job that waits for those kept the rest of the node from them, neither would ever go on.
+    """
+    if demand.get(room.RESERVED_MEMORY, 0) > max(node.reservable_memory_bytes, 0):
+        return True
+    gres = {pool for pool in demand if node.gres_used[pool]}
+    return bool(gres) and any(
+        attempt.displaced and not gres.isdisjoint(room.demand_of(attempt.needs))
+        for attempt in node.attempts.values()
+    )

@@ -5,6 +5,7 @@ from dsec.scheduler import jobs, projects, relief
 from dsec.scheduler.decisions import Pause, Resume, Stop
 from dsec.scheduler.policy import Project
 from dsec.states import State
+from dsec.units import GIB
 from tests.scheduler.world import World
 
 TIGHT = {"cpu_overcommit": 1, "memory_overcommit": 1}
@@ -232,3 +233,22 @@ def test_a_pause_keeps_reserved_memory(world):
     world.submit(2)
     world.rest(world.run()[0], cause="user")
     assert world.place() == []
+
+
+@pytest.mark.parametrize("kept", ["gres", "memory"])
+def test_a_job_that_waits_for_a_preempted_sandbox_to_end_lets_it_resume(world, kept):
+    gres = {"gres": (("fpga", 1),)}
+    world.join(gres={"fpga": 1})
+    world.create(cpus=2, qos="low", needs=LS | gres)
+    [victim] = world.run()
+    world.beat(shared_memory_bytes=GIB)
+    world.submit(cpus=2, qos="high")
+    world.place()
+    world.rest(victim)
+    [urgent] = world.run()
+    waiting = world.submit(cpus=2, **{"needs": gres} if kept == "gres" else {"gib": 8})
+    world.end(urgent)
+    assert world.place() == []
+    assert world.decided(Resume) == [victim]
+    world.end(victim)
+    assert [attempt.job for attempt in world.place()] == [waiting]
