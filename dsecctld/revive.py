@@ -85,10 +85,20 @@ async def find_ended(
         revival.targets = await find_targets(ctl, [job.tasks.dependencies])
     pins = await pin_again(ctl, [(job, revival.attempts) for job, revival in revivals])
     for job, _ in revivals:
-        ctl.projects.check_may_run(job.header.user, job.header.project)
+        _check_still_allowed(ctl, job.header)
     for job_id in pins:
         found[job_id].pins = pins[job_id]
     return revivals
+
+
+def _check_still_allowed(ctl: Controller, job: Header) -> None:
+    """Or a job that has ended would keep for ever what its project had at its submission."""
+    ctl.projects.check_may_run(job.user, job.project, submitted_at=job.submitted_at)
+    if job.terms.qos not in ctl.projects.allowed_qos(job.project, ctl.config):
+        raise Conflict(
+            f"the project {job.project} may no longer use the QoS {job.terms.qos!r} of job"
+            f" {job.id}; submit the job anew"
+        )
 
 
 def revive(ctl: Controller, revivals: list[tuple[LiveJob, Revival]]) -> int:

@@ -1,4 +1,4 @@
-"""Removes a project with its members, tokens and names. The history of its jobs stays."""
+"""Removes a project with its members, tokens, names and schedules. Its jobs' history stays."""
 
 import logging
 
@@ -14,6 +14,7 @@ from dsec.dsecctld.projects.editing import check_governs
 from dsec.dsecctld.projects.scheduling import tell_scheduler
 from dsec.dsecctld.projects.vacating import vacated
 from dsec.dsecctld.steer import wait_until_over
+from dsec.dsecctld.timers.schedules import delete_schedules
 from dsec.dsecctld.tokens import revoke, valid_tokens, with_descendants
 from dsec.errors import Conflict, InvalidRequest
 from dsec.spec import DEFAULT_PROJECT
@@ -50,7 +51,8 @@ async def remove_project(
 
             def write(connection: Connection) -> None:
                 if not request.force:
-                    _check_no_names(connection, name)
+                    _check_empty(connection, name)
+                delete_schedules(connection, tables.schedules.c.project == name)
                 for table in _TABLES:
                     connection.execute(table.delete().filter_by(project=name))
                 connection.execute(tables.projects.delete().filter_by(name=name))
@@ -74,11 +76,15 @@ def _check(ctl: Controller, caller: Caller, name: str) -> None:
         raise Conflict(f"remove the projects below {name} first, such as {below[-1]}")
 
 
-def _check_no_names(connection: Connection, project: str) -> None:
+def _check_empty(connection: Connection, project: str) -> None:
     names = tables.names
     held = select(func.count()).where(names.c.project == project, names.c.expires_at.is_(None))
     if connection.scalar(held):
         raise Conflict(
             f"{project} has images or snapshots; see `dimage list -A {project}`,"
             " or have them removed with --force"
+        )
+    if connection.scalar(select(func.count()).where(tables.schedules.c.project == project)):
+        raise Conflict(
+            f"{project} has schedules; see `dctl schedule list`, or have them removed with --force"
         )

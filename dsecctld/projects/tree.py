@@ -1,6 +1,7 @@
 """The projects with their members, and what a caller may do in each."""
 
 import asyncio
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -116,9 +117,11 @@ class Projects:
         self._check_not_leaving(principal.user, name)
         return self.by_name[name].name
 
-    def check_may_run(self, user: str, name: str) -> None:
+    def check_may_run(self, user: str, name: str, submitted_at: float = math.inf) -> None:
         """For a job that is to run again, whoever asks for that."""
-        if name not in self.by_name:
+        project = self.by_name.get(name)
+        # One that is newer than the job has only taken the name.
+        if project is None or (name != DEFAULT_PROJECT and project.created_at > submitted_at):
             raise Conflict(f"the project {name} has been removed; submit the job anew")
         if not (self.role_of_user(user, name) or is_admin_user(user)):
             raise Conflict(f"{user} is no longer in the project {name}; submit the job anew")

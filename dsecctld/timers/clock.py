@@ -11,7 +11,7 @@ from apscheduler.jobstores.base import JobLookupError
 from apscheduler.schedulers.asyncio import AsyncIOScheduler
 from apscheduler.triggers.date import DateTrigger
 
-from dsec.errors import StorageFailed
+from dsec.errors import StorageFailed, Unavailable
 
 # Gives the time of its next turn, or None if it has none.
 Action = Callable[[], Awaitable[float | None]]
@@ -63,7 +63,7 @@ class Clock:
     async def _act(self, name: str, action: Action) -> None:
         try:
             again = await action()
-        except StorageFailed as error:
+        except (StorageFailed, Unavailable) as error:
             log.warning("%s is put off for a minute: %s", name, error)
             again = time.time() + _RETRY_S
         except Exception:  # A fault in a chore must not take the queue down, at every start.

@@ -18,7 +18,7 @@ from dsec.dsecctld.db.database import AnyRow
 from dsec.dsecctld.db.tables import scheduled_submissions, schedules
 from dsec.dsecctld.identity import Caller, Principal, holder, listed_account, unix_principal
 from dsec.dsecctld.submit import submit
-from dsec.errors import DSecError, PermissionDenied, StorageFailed, Unauthenticated
+from dsec.errors import DSecError, PermissionDenied, StorageFailed, Unauthenticated, Unavailable
 from dsec.spec import Account
 
 log = logging.getLogger(__name__)
@@ -77,7 +77,7 @@ async def _submit_or_skip(ctl: Controller, row: AnyRow, due_at: float) -> None:
             )
             caller = Caller(principal, False, "", False, row.token_sha256)
             submitted = await submit(ctl, caller, submission, lambda _: [], also=record)
-        except StorageFailed:
+        except (StorageFailed, Unavailable):
             raise  # It stays due.
         except DSecError as error:
             why = str(error)

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 import msgspec
 from msgspec.structs import replace
-from sqlalchemy import Connection, func, select
+from sqlalchemy import ColumnElement, Connection, func, select
 
 from dsec.api import Nothing, ScheduleInfo, ScheduleRef, Scheduling, Submission
 from dsec.cron import Cron
@@ -66,6 +66,7 @@ async def add_schedule(
         return schedule_id
 
     async with ctl.catalog.lock:
+        ctl.projects.choose(principal, project)  # It may have been removed meanwhile.
         ctl.journal.check_writable()
         schedule_id = await ctl.database.write(write)
     arm(ctl, schedule_id, due_at)
@@ -88,15 +89,21 @@ async def remove_schedule(
         raise NotFound(f"you have no schedule {schedule_id}; dctl schedule list shows yours")
 
     def write(connection: Connection) -> None:
-        for table in (schedule_uploads, scheduled_submissions):
-            connection.execute(table.delete().filter_by(schedule_id=schedule_id))
-        connection.execute(schedules.delete().filter_by(id=schedule_id))
+        delete_schedules(connection, schedules.c.id == schedule_id)
         Changes(receipts=receipt(Nothing())).write(connection)
 
     ctl.journal.check_writable()
     await ctl.database.write(write)
     disarm(ctl, schedule_id)
     return Nothing()
+
+
+def delete_schedules(connection: Connection, which: ColumnElement[bool]) -> None:
+    """An alarm that is left set finds nothing, and is not set again."""
+    ids = select(schedules.c.id).where(which)
+    for table in (schedule_uploads, scheduled_submissions):
+        connection.execute(table.delete().where(table.c.schedule_id.in_(ids)))
+    connection.execute(schedules.delete().where(which))
 
 
 def _check_repeatable(spec: JobSpec) -> None:

@@ -6,6 +6,7 @@ from dsec import api, link
 from dsec.errors import Conflict, DSecError, InvalidRequest, PermissionDenied, Unauthenticated
 from dsec.states import State
 from tests.dsecctld.projects.lab import create, enrol, found_lab, issue, listed
+from tests.dsecctld.rig import submission
 
 
 async def test_a_removed_member_loses_tasks_tokens_and_default_but_not_the_history(rig):
@@ -98,3 +99,19 @@ async def test_a_project_goes_once_it_is_empty_and_its_successor_inherits_nothin
     assert seen == [[State.CANCELLED], [State.CANCELLED], []]
     with pytest.raises(Unauthenticated):
         await rig.queue(token="bound")
+
+
+async def test_no_job_or_schedule_of_a_removed_project_runs_in_its_successor(rig):
+    await found_lab(rig)
+    await rig.submit(project="lab/solve", token="eve")
+    nightly = api.Scheduling(cron="17 3 29 2 *", submission=submission(project="lab/solve"))
+    await rig.call(api.ADD_SCHEDULE, nightly, token="eve")
+    await rig.steer("cancel", 1)
+    with pytest.raises(Conflict, match="lab/solve has schedules"):
+        await rig.call(api.REMOVE_PROJECT, project="lab/solve")
+    await rig.call(api.REMOVE_PROJECT, project="lab/solve", force=True)
+    await create(rig, "lab/solve")
+    await enrol(rig, "lab/solve", "eve")
+    assert await rig.call(api.SCHEDULES) == []
+    with pytest.raises(Conflict, match="lab/solve has been removed"):
+        await rig.steer("retry", 1, token="eve")

@@ -97,3 +97,12 @@ async def test_bad_names_and_too_many_projects_are_refused(new_rig):
         await create(rig, "lab")
     with pytest.raises(LimitExceeded):
         await create(rig, "other")
+
+
+async def test_a_qos_that_was_taken_away_does_not_come_back_with_a_requeue(rig):
+    await found_lab(rig)
+    await rig.submit(project="lab/solve", qos="high", token="eve")
+    await rig.steer("cancel", 1)
+    await rig.call(api.SET_PROJECT, project="lab", qos=("normal",))
+    with pytest.raises(Conflict, match="may no longer use the QoS 'high'"):
+        await rig.steer("requeue", 1, token="eve")
