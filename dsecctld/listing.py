@@ -4,8 +4,6 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from functools import partial
-from itertools import starmap
 
 from dsec.api import QueueEntry, TaskFilter
 from dsec.dependencies import format_dependencies
@@ -42,13 +40,13 @@ def _entries(
     entries: list[QueueEntry] = []
     found = sorted(selection.live_jobs(ctl), key=lambda each: priorities.order(each[0].tasks))
     for job, indices in found:
-        entry = partial(_entry, ctl, job, priorities.parts(job.tasks).total, now)
-        entries += starmap(entry, _parts(job, indices, reasons))
+        parts = list(_parts(job, indices, reasons))
         if job.header.id in uncommitted and (ended := uncommitted[job.header.id] & indices):
-            entries += (
-                entry(part, State.RUNNING, NOT_COMMITTED, None) for part in _alike(job, ended)
-            )
-    return [entry for entry in entries if selection.allows(entry.state)]
+            parts += ((part, State.RUNNING, NOT_COMMITTED, None) for part in _alike(job, ended))
+        if parts := [part for part in parts if selection.allows(part[1])]:
+            priority = priorities.parts(job.tasks).total
+            entries += [_entry(ctl, job, priority, now, *part) for part in parts]
+    return entries
 
 
 def _parts(

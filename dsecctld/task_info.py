@@ -1,8 +1,9 @@
 """Describes tasks: how they ended from the database, and what they do now from memory."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
+from functools import cache
 from typing import Any
 
 from msgspec import Raw
@@ -97,11 +98,12 @@ def variable_bytes(info: TaskInfo) -> int:
 
 
 def with_live_states(ctl: Controller, infos: Iterable[TaskInfo]) -> list[TaskInfo]:
-    reasons = Reasons(ctl.cluster, time.time())
+    # It goes through every queue, which only a task that waits has any use for.
+    reasons = cache(lambda: Reasons(ctl.cluster, time.time()))
     return [info if info.state.is_final else _live(ctl, reasons, info) for info in infos]
 
 
-def _live(ctl: Controller, reasons: Reasons, info: TaskInfo) -> TaskInfo:
+def _live(ctl: Controller, reasons: Callable[[], Reasons], info: TaskInfo) -> TaskInfo:
     job, index = ctl.cluster.jobs.get(info.job_id), info.index or 0
     if job is not None:
         attempt = job.placed.get(index)
@@ -116,7 +118,7 @@ def _live(ctl: Controller, reasons: Reasons, info: TaskInfo) -> TaskInfo:
                 started_at=moment(attempt.started_at),
             )
         if attempt or job.waits(index):
-            reason = reason_of(attempt) if attempt else reasons.of_waiting(job, index)
+            reason = reason_of(attempt) if attempt else reasons().of_waiting(job, index)
             return replace(info, reason=reason, attempts=job.tries.get(index, NO_TRIES).attempts)
     # It has ended, but that was not committed when its row was read.
     return replace(info, state=State.RUNNING)
