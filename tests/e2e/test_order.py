@@ -117,3 +117,29 @@ def test_dependencies_updates_and_pauses_outlast_a_kill(new_cluster):
     cluster.output(f"dctl resume {first}")
     cluster.wait(older)
     assert lines(cluster) == ["first", "high", "normal"]
+
+
+def test_only_a_task_that_ends_in_time_passes_a_job_that_waits_for_the_whole_node(new_cluster):
+    cluster = new_cluster(cpus=2)
+    first = cluster.submit("-t 30 --wrap 'until [ -e go ]; do sleep 0.02; done'")
+    cluster.wait_for_state(first, "RUNNING")
+    cluster.submit("-c 2 --wrap 'echo whole >> starts'")
+    long = cluster.submit("-t 60 --wrap 'echo long >> starts'")
+    cluster.finish("-t 10 --wrap 'echo short >> starts'")
+    assert reasons(cluster, long) == ["Priority"]
+    cluster.write("go", "")
+    cluster.wait(long)
+    assert lines(cluster) == ["short", "whole", "long"]
+
+
+def test_the_project_that_has_used_less_goes_first_though_it_came_later(new_cluster):
+    cluster = new_cluster(cpus=1)
+    for project in ("greedy", "modest"):
+        cluster.output(f"dproject create {project}")
+    first = cluster.submit("-A greedy --wrap 'until [ -e go ]; do sleep 0.02; done'")
+    cluster.wait_for_state(first, "RUNNING")
+    older = cluster.submit("-A greedy --wrap 'echo greedy >> starts'")
+    cluster.submit("-A modest --wrap 'echo modest >> starts'")
+    cluster.write("go", "")
+    cluster.wait(older)
+    assert lines(cluster) == ["modest", "greedy"]
