@@ -1,6 +1,5 @@
 """What unread data costs a cold start, and what a warm read costs beside a local folder's."""
 
-import asyncio
 import os
 import shutil
 import sysconfig
@@ -9,10 +8,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import click
-
 from benchmarks.harness import sandboxes
-from benchmarks.harness.cluster import Cluster, private_cluster
+from benchmarks.harness.cluster import Cluster
 from benchmarks.harness.report import Report, ratios
 from benchmarks.harness.sandboxes import ARGS, expect
 from benchmarks.harness.timing import STEP_TIMEOUT_S, Stopwatch, run
@@ -118,23 +115,3 @@ async def warm_reads(client: DSecClient, cluster: Cluster, report: Report, round
         f"A warm read is of every file of this Python's packages, {format_size(tree_bytes(files))}."
         " The local folder is bound into the same sandbox."
     )
-
-
-@click.command(context_settings={"show_default": True})
-@click.option("--unread", type=click.IntRange(200, 100_000), default=2000, help="MiB, at most.")
-@click.option("--rounds", type=click.IntRange(1, 100), default=7, help="Samples of each figure.")
-@click.option("--only", type=click.Choice(["cold", "warm"]), help="Measure just this.")
-def benchmark(unread: int, rounds: int, only: str | None) -> Report:
-    """Cold starts with much and little unread data, and warm reads beside a folder's."""
-    report = Report()
-
-    async def measure(cluster: Cluster) -> None:
-        if only != "warm":
-            await cold_starts(cluster, report, unread * MIB, rounds)
-        if only != "cold":
-            async with sandboxes.bounded_client(cluster, 3 * STEP_TIMEOUT_S) as client:
-                await warm_reads(client, cluster, report, rounds)
-
-    with private_cluster() as cluster:
-        asyncio.run(measure(cluster))
-    return report
