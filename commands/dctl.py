@@ -18,8 +18,16 @@ from dsec.ids import parse_selectors
 from dsec.states import State
 from libdsec.transport.blocking import Connection
 
+_Action = Literal["hold", "release", "requeue", "retry", "pause", "resume"]
 _Item = TypeVar("_Item")
-_Named = TypeVar("_Named", api.NodeInfo, api.PartitionInfo)
+_Named = TypeVar("_Named", api.NodeInfo, api.PartitionInfo, api.QosInfo)
+
+_KINDS = {
+    **dict.fromkeys(("job", "jobid", "task"), "job"),
+    **dict.fromkeys(("node", "nodename"), "node"),
+    **dict.fromkeys(("partition", "partitionname", "part"), "partition"),
+    "qos": "QoS",
+}
 
 _ids_argument = click.argument("ids", nargs=-1, required=True)
 _nodes_argument = click.argument("nodes", nargs=-1, required=True)
@@ -39,10 +47,10 @@ def main() -> None:
 
 
 @main.command()
-@click.argument("words", nargs=-1, required=True, metavar="[job|node|partition] ID|NAME")
+@click.argument("words", nargs=-1, required=True, metavar="[job|node|partition|qos] ID|NAME")
 @selection.json_option
 def show(words: tuple[str, ...], as_json: bool) -> None:
-    """Show a job, a task with its attempts, a node or a partition.
+    """Show a job, a task with its attempts, a node, a partition or a QoS.
 
     \b
     Examples:
@@ -50,11 +58,11 @@ def show(words: tuple[str, ...], as_json: bool) -> None:
       dctl show job 12_3
       dctl show node n1
       dctl show partition
+      dctl show qos
     """
-    kinds = {"job": "job", "jobid": "job", "task": "job", "node": "node"}
-    kinds |= {"partition": "partition", "part": "partition"}
-    kind = kinds.get(words[0].lower().removesuffix("s"))
-    names = words[1:] if kind else words
+    first, equals, value = words[0].partition("=")
+    kind = _KINDS.get(first.lower()) or _KINDS.get(first.lower().removesuffix("s"))
+    names = (*[value] * bool(equals), *words[1:]) if kind else words
     kind = kind or ("job" if re.match(r"\d+($|[_,])", names[0]) else "node")
     if kind == "job" and not names:
         raise click.UsageError("name a job or a task; dq and dacct list them")
@@ -64,6 +72,9 @@ def show(words: tuple[str, ...], as_json: bool) -> None:
         elif kind == "node":
             nodes = connection.call(api.NODES, api.Nothing())
             _show_named(kind, nodes, names, details.print_node, as_json)
+        elif kind == "QoS":
+            known = connection.call(api.QOS, api.Nothing())
+            _show_named(kind, known, names, details.print_qos, as_json)
         else:
             partitions = connection.call(api.PARTITIONS, api.Nothing())
             _show_named(kind, partitions, names, details.print_partition, as_json)
@@ -112,7 +123,8 @@ def _show_named(
     names = parse(texts) if texts else tuple(by_name)
     for name in names:
         if name not in by_name:
-            raise NotFound(f"there is no {kind} {name!r}; dinfo lists them")
+            lister = "`dctl show qos`" if kind == "QoS" else "dinfo"
+            raise NotFound(f"there is no {kind} {name!r}; {lister} lists them")
     found = [by_name[name] for name in names]
     if not as_json:
         _print_each(print_one, found)
@@ -134,9 +146,11 @@ def _print_each(print_one: Callable[[_Item], None], items: Iterable[_Item]) -> N
 def hold(ids: tuple[str, ...]) -> None:
     """Keep pending tasks from starting. Those that run go on.
 
+    A user can't release what an admin or a manager has held.
+
     Example: dctl hold '12_[100-999]'
     """
-    _steer("hold", ids, done="held", eligible="pending")
+    _steer("hold", ids, done="held", eligible="unheld pending")
     started = (State.CONFIGURING, State.RUNNING, State.PAUSED)
     if count := _count(api.TaskFilter(ids=selection.parse_ids(ids), states=started)):
         complain("dctl", f"running tasks go on ({count} now); dcancel stops them")
@@ -196,7 +210,7 @@ def pause(ids: tuple[str, ...], **filters: tuple[str, ...]) -> None:
 
     Example: dctl pause -n run-7
     """
-    _steer("pause", ids, done="paused", eligible="started", **filters)
+    _steer("pause", ids, done="paused", eligible="running", **filters)
 
 
 @main.command()
@@ -206,10 +220,13 @@ def resume(ids: tuple[str, ...], **filters: tuple[str, ...]) -> None:
 
     Example: dctl resume --label step=12
     """
-    _steer("resume", ids, done="resumed", eligible="resumable", **filters)
+    resumed = _changed_by("resume", ids, **filters)
     query = api.TaskFilter(ids=selection.parse_ids(ids), states=(State.PAUSED,))
-    if count := _count(replace(query, **filters)):
-        complain("dctl", f"paused tasks wait for room ({count} now); dq -t paused says why")
+    waiting = _count(replace(query, **filters))
+    if resumed or not waiting:
+        _report("resume", resumed, done="resumed", eligible="paused")
+    if waiting:
+        complain("dctl", f"paused tasks wait for room ({waiting} now); dq -t paused says why")
 
 
 def _count(query: api.TaskFilter) -> int:
@@ -218,18 +235,21 @@ def _count(query: api.TaskFilter) -> int:
 
 
 def _steer(
-    action: Literal["hold", "release", "requeue", "retry", "pause", "resume"],
-    ids: tuple[str, ...],
-    *,
-    done: str,
-    eligible: str,
-    **filters: Any,
+    action: _Action, ids: tuple[str, ...], *, done: str, eligible: str, **filters: Any
 ) -> None:
+    _report(action, _changed_by(action, ids, **filters), done=done, eligible=eligible)
+
+
+def _changed_by(action: _Action, ids: tuple[str, ...], **filters: Any) -> int:
     if not (ids or any(filters.values())):
         raise click.UsageError(f"name what to {action}, by ids or with -n, -u, -A or --label")
     steering = api.Steering(action=action, ids=selection.parse_ids(ids), **filters)
     with Connection() as connection:
-        count = connection.call(api.STEER, steering).task_count
+        reply = connection.call(api.STEER, steering)
+    return reply.task_count - reply.unchanged_count
+
+
+def _report(action: _Action, count: int, *, done: str, eligible: str) -> None:
     if count:
         print(f"{count} task{'s' * (count > 1)} {done}")
     else:

@@ -1,4 +1,4 @@
-"""What `dctl show` prints of a job, a task, a node and a partition."""
+"""What `dctl show` prints of a job, a task, a node, a partition and a QoS."""
 
 import shlex
 from collections.abc import Mapping
@@ -22,7 +22,10 @@ def job_as_json(job: api.JobInfo) -> dict[str, object]:
 
 
 def task_as_json(detail: api.TaskDetail) -> dict[str, object]:
-    return msgspec.structs.asdict(detail.task) | {"attempt_history": detail.attempts}
+    return msgspec.structs.asdict(detail.task) | {
+        "full_quota": detail.full_quota,
+        "attempt_history": detail.attempts,
+    }
 
 
 def print_job(job: api.JobInfo) -> None:
@@ -41,6 +44,7 @@ def print_job(job: api.JobInfo) -> None:
         "Array": f"{spec.array}%{spec.throttle}" if spec.throttle and spec.array else spec.array,
         "Manifest columns": ", ".join(job.manifest_columns),
         "Tasks": ", ".join(counts),
+        "Full quota": spec.array and job.full_quota,
         "Submitted": job.submitted_at,
         "Ended": job.ended_at,
         **_request(spec),
@@ -114,6 +118,7 @@ def print_task(detail: api.TaskDetail) -> None:
             "User": task.user,
             "State": state,
             "Reason": task.reason,
+            "Full quota": detail.full_quota,
             "Exit code": task.exit_code,
             "Node": task.node,
             "Submitted": task.submitted_at,
@@ -138,6 +143,7 @@ def print_task(detail: api.TaskDetail) -> None:
 
 def print_node(node: api.NodeInfo) -> None:
     used_memory, memory = format_size(node.used_memory_bytes), format_size(node.memory_bytes)
+    cached, bound = format_size(node.cached_bytes), format_size(node.cache_bound_bytes)
     print_fields(
         {
             "Node": node.name,
@@ -151,6 +157,8 @@ def print_node(node: api.NodeInfo) -> None:
             "Oversubscribed": _oversubscribed(node),
             "Pressure": node.pressure,
             "Load": f"{node.load:.2f}",
+            "Layers fetched": format_size(node.fetched_bytes),
+            "Layers cached": f"{cached} of {bound}",
             "Backends": ",".join(node.backends),
             "Features": ",".join(node.features),
             "Gres": format_gres(node.gres, node.used_gres),
@@ -172,6 +180,18 @@ def print_partition(partition: api.PartitionInfo) -> None:
             "Default": "yes" if partition.default else "no",
             "Max time": format_duration(limit_s) if limit_s else "UNLIMITED",
             "Nodes": collect_hostlist(partition.nodes) or "none",
+        }
+    )
+
+
+def print_qos(qos: api.QosInfo) -> None:
+    print_fields(
+        {
+            "QoS": qos.name,
+            "Default": "yes" if qos.default else "no",
+            "Priority": qos.priority,
+            "Preempts": ",".join(qos.preempts) or "none",
+            "Grace time": f"{qos.grace_s:g} seconds",
         }
     )
 

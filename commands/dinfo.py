@@ -20,6 +20,8 @@ _TITLES = (
     "MEMORY",
     "SHARED",
     "LOAD",
+    "FETCHED",
+    "CACHE",
     "BACKENDS",
     "FEATURES",
     "GRES",
@@ -35,7 +37,8 @@ def main(noheader: bool, partitions: tuple[str, ...], as_json: bool) -> None:
     """List the nodes, and what their sandboxes go without. CPUS and MEMORY are reserved/offered.
 
     SHARED is the CPUs/memory that the limits of tasks which reserve nothing add up to. PAUSED is
-    how many of the TASKS are. A * marks the default partition.
+    how many of the TASKS are. FETCHED is what the node has read of layers from the store, and
+    CACHE what it keeps of them/may keep. A * marks the default partition.
 
     \b
     Example:
@@ -69,6 +72,8 @@ def _row(node: api.NodeInfo, partition_labels: dict[str, str]) -> list[object]:
         f"{format_size(node.used_memory_bytes)}/{format_size(node.memory_bytes)}",
         f"{node.shared_cpu_millis / 1000:g}/{format_size(node.shared_memory_bytes)}",
         f"{node.load:.2f}",
+        format_size(node.fetched_bytes),
+        f"{format_size(node.cached_bytes)}/{format_size(node.cache_bound_bytes)}",
         ",".join(node.backends) or "-",
         ",".join(node.features) or "-",
         format_gres(node.gres, node.used_gres) or "-",

@@ -9,7 +9,7 @@ import click
 from dsec import api
 from dsec.commands.details import print_fields
 from dsec.commands.display import inert, print_json, print_json_list, print_table
-from dsec.commands.entry import group
+from dsec.commands.entry import complain, group
 from dsec.commands.names import nonempty_project
 from dsec.commands.selection import json_option, parse_words
 from dsec.commands.tokens import token
@@ -149,7 +149,7 @@ def set_(project: str, **terms: Any) -> None:
 
 @main.command()
 @_project_argument
-@click.option("--force", is_flag=True, help="Cancel its tasks and remove its names.")
+@click.option("--force", is_flag=True, help="Cancel its tasks; remove its names and schedules.")
 def rm(project: str, force: bool) -> None:
     """Remove a project, and revoke its tokens. The history of its jobs stays.
 
@@ -169,7 +169,7 @@ def list_(project: str | None, noheader: bool, as_json: bool) -> None:
     """List your projects, or PROJECT and those below it, with their use against their quotas.
 
     SHARE is a project's part of the cluster, and USE its part of all recent use. A * marks your
-    default.
+    default, and a ^ the quota of a project above, which the others below that one use too.
 
     \b
     Example:
@@ -184,12 +184,14 @@ def list_(project: str | None, noheader: bool, as_json: bool) -> None:
         [
             info.name + "*" * info.is_default,
             *(info.shares, f"{info.share_fraction:.0%}", f"{info.use_fraction:.0%}"),
-            *(_use(info, limit, "/") for limit in _LIMITS),
+            *(_use(info, limit, "/") + "^" * _is_inherited(info, limit) for limit in _LIMITS),
             ",".join(info.qos),
         ]
         for info in found
     )
     print_table((*titles, "QOS"), rows, show_headers=not noheader)
+    if not noheader and any(_is_inherited(info, limit) for info in found for limit in _LIMITS):
+        print("\n^ The quota of a project above, which others may fill.")
 
 
 @main.command()
@@ -208,7 +210,7 @@ def show(project: str | None, as_json: bool) -> None:
         return
 
     def use(limit: _Limit) -> str:
-        inherited = info.quota.get(limit.resource) != info.effective_quota.get(limit.resource)
+        inherited = _is_inherited(info, limit)
         return _use(info, limit, " of ") + " (the quota of a project above)" * inherited
 
     def users(role: api.Role) -> str:
@@ -263,7 +265,9 @@ def add(project: str, users: tuple[str, ...], manager: bool, force: bool) -> Non
     role: api.Role = "manager" if manager else "member"
     request = api.Membership(project=project, users=users, role=role, force=force)
     with Connection() as connection:
-        connection.call(api.SET_MEMBERS, request)
+        reply = connection.call(api.SET_MEMBERS, request)
+    for user in reply.without_account:
+        complain("dproject", f"added {user!r}, who has no Unix account here and so needs a token")
 
 
 @main.command()
@@ -305,6 +309,10 @@ def _find(project: str | None) -> list[api.ProjectInfo]:
 
 def _find_one(project: str | None) -> api.ProjectInfo:
     return next(info for info in _find(project) if project or info.is_default)
+
+
+def _is_inherited(info: api.ProjectInfo, limit: _Limit) -> bool:
+    return info.quota.get(limit.resource) != info.effective_quota.get(limit.resource)
 
 
 def _use(info: api.ProjectInfo, limit: _Limit, between: str) -> str:

@@ -77,7 +77,7 @@ def create(
         raise click.UsageError("--expires needs a time above zero; leave it out for no expiry")
     secret = _TOKEN_PREFIX + secrets.token_hex(32)
     grant = api.TokenGrant(
-        sha256=hashlib.sha256(secret.encode()).hexdigest(),
+        sha256=_sha256(secret),
         user=user or "",
         comment=comment,
         project=project or "",
@@ -120,7 +120,8 @@ def list_(users: tuple[str, ...], project: str | None, noheader: bool, as_json: 
 def revoke(ids: tuple[str, ...], users: tuple[str, ...], project: str | None) -> None:
     """Revoke the tokens with these IDS, or all of a user's or a project's.
 
-    The tokens that they issued end too, and so does their way into sandboxes. Jobs go on.
+    A token itself may stand for its id. The tokens that they issued end too, and so does their way
+    into sandboxes. Jobs go on.
 
     \b
     Examples:
@@ -131,10 +132,18 @@ def revoke(ids: tuple[str, ...], users: tuple[str, ...], project: str | None) ->
         raise click.UsageError("-A is empty")
     if not (ids or users or project):
         raise click.UsageError("name tokens by id, or give --user or --account")
-    wanted = api.TokenFilter(ids=ids, users=users, project=project or "")
+    wanted = api.TokenFilter(ids=tuple(map(_id_of, ids)), users=users, project=project or "")
     with Connection() as connection:
         if not connection.call(api.REVOKE_TOKENS, wanted):
             complain("dproject", "there was no token to revoke")
+
+
+def _sha256(secret: str) -> str:
+    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
+
+
+def _id_of(text: str) -> str:
+    return api.token_id(_sha256(text)) if text.startswith(_TOKEN_PREFIX) else text
 
 
 def _row(info: api.TokenInfo) -> list[object]:

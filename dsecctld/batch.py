@@ -84,8 +84,8 @@ class Batch:
             case decided.Revive(job_id, indices):
                 self.changes.revived.append((job_id, indices))
                 self.changes.job_ends[job_id] = None
-            case decided.SetHolds(job_id, indices):
-                self.changes.holds[job_id] = str(indices)
+            case decided.SetHolds(job_id, indices, by_admin):
+                self.changes.holds[job_id] = {"held": str(indices), "admin_held": str(by_admin)}
             case decided.JobEnded(job_id):
                 self.changes.job_ends[job_id] = time.time()
             case _:

@@ -169,8 +169,19 @@ async def dispatch(
         orders = frame.from_memory(ctl.recent)
         if orders is None:
             orders = await ctl.database.read_for_node(partial(frame.from_disk, ctl.config.limits))
+        if frame.stacks:
+            _note_layers(ctl, orders)
         if orders:
             await send(ctl, socket, [_for_node(order, node, ctl.config) for order in orders])
+
+
+def _note_layers(ctl: Controller, orders: list[link.Order]) -> None:
+    """For stacks that were imported after their job came, or that a restart left on disk."""
+    for order in orders:
+        if isinstance(order, link.Start) and order.stack:
+            job_id, index, _ = order.attempt
+            if (job := ctl.jobs.get(job_id)) and not job.tasks.layers_of(index):
+                job.note_layers(job.stack_number(index), order.stack.layers)
 
 
 def _for_node(order: link.Order, node: str, config: Config) -> link.Order:

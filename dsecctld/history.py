@@ -20,12 +20,14 @@ from dsec.dsecctld.task_info import (
     PAGE_BYTES,
     PAGE_TASKS,
     TASK_ROWS,
+    full_quota,
     pick_columns,
     stored_info,
     variable_bytes,
     with_live_states,
 )
 from dsec.indices import MAX_INDEX, IndexSet
+from dsec.scheduler.reasons import QUOTA
 from dsec.states import UNFINISHED, State
 
 # Tasks that one statement reads: some of one job's, or all of several jobs'.
@@ -72,7 +74,8 @@ async def show_task(ctl: Controller, caller: Caller, task: TaskRef) -> TaskDetai
                 ended_at=None,
             )
         )
-    return TaskDetail(task=info, attempts=tried)
+    quota = full_quota(ctl, job.id) if info.reason in QUOTA.values() else ""
+    return TaskDetail(task=info, attempts=tried, full_quota=quota)
 
 
 def _attempt_info(row: AnyRow) -> AttemptInfo:

@@ -17,7 +17,7 @@ from pathlib import Path
 from aiohttp import web
 from sqlalchemy import Connection, select
 
-from dsec.api import IDEMPOTENCY_HEADER
+from dsec.api import IDEMPOTENCY_HEADER, token_id
 from dsec.dsecctld.db import tables
 from dsec.errors import InvalidRequest, PermissionDenied, Unauthenticated
 from dsec.serving import bearer_token
@@ -28,7 +28,6 @@ _SO_PEERGROUPS = 59
 # The most that Python lets `getsockopt` return.
 _MAX_OPTION_BYTES = 1024
 _BRIEF_REQUEST_BYTES = 4096
-_ID_CHARACTERS = 12
 _USER_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._@-]{0,63}")
 
 
@@ -79,10 +78,6 @@ class Tokens:
     holders: dict[str, Principal] = field(default_factory=dict)
     # By id, when each was revoked, for as long as its tickets could last.
     revoked: dict[str, float] = field(default_factory=dict)
-
-
-def token_id(sha256: str) -> str:
-    return sha256[:_ID_CHARACTERS]
 
 
 def identify(tokens: Tokens, scope: Scope, http: web.Request) -> Caller:

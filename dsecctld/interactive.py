@@ -177,6 +177,7 @@ def add_job(
         remember(ctl.recent, recent, sum(map(len, places)) + len(_encode(recent.stacks)))
     job = ctl.jobs[header.id] = LiveJob.without_tasks(header, None, ctl.config)
     job.tasks.ready = IndexSet(range(len(new)))
+    job.note_pins(dict(enumerate(pins)))
     on_submitted(ctl.cluster, job.tasks)
     admit(ctl, job, dict(enumerate(pins)), indices)
     ctl.journal.record_job(rows)

@@ -2,6 +2,7 @@
 
 import sys
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Self
@@ -15,6 +16,7 @@ from dsec.dsecctld.db.database import AnyRow
 from dsec.dsecctld.images.pins import Pin
 from dsec.ids import task_id
 from dsec.indices import IndexSet
+from dsec.scheduler.layers import StackLayers
 from dsec.scheduler.model import Attempt, Job, Needs, PerTask
 from dsec.spec import Account, Dependencies, JobSpec, LatencyClass, Record
 from dsec.states import State
@@ -199,7 +201,6 @@ class LiveJob:
 
     header: Header
     tasks: Job
-    task_stack_number: PerTask | None
     # Counts only what has been committed.
     ended: Tally = field(default_factory=Counter)
     # The last number that was given to the end of a task, and the last one that was committed.
@@ -213,6 +214,7 @@ class LiveJob:
 
         terms, limits = header.terms, limits or RowLimits()
         variants = [terms.variants[place] for place in terms.task_variants]
+        stack_numbers = limits.stack_numbers or [variant.stack_number for variant in variants]
         tasks = Job(
             id=header.id,
             indices=header.indices,
@@ -231,6 +233,7 @@ class LiveJob:
             task_time_limit_s=per_task(limits.time_limit_s or [v.time_limit_s for v in variants]),
             task_cpu_millis=per_task([variant.cpu_millis for variant in variants]),
             task_memory_bytes=per_task(limits.memory_bytes or [v.memory_bytes for v in variants]),
+            task_stack_number=per_task(stack_numbers),
             nice=terms.nice,
             throttle=terms.throttle,
             retries=terms.retries,
@@ -238,11 +241,21 @@ class LiveJob:
             runs_once=terms.runs_once,
             interactive=terms.interactive,
         )
-        stack_numbers = limits.stack_numbers or [variant.stack_number for variant in variants]
-        return cls(header, tasks, per_task(stack_numbers))
+        return cls(header, tasks)
 
     def stack_number(self, index: int) -> int:
-        return self.task_stack_number[index] if self.task_stack_number else 0
+        return self.tasks.stack_number(index)
+
+    def note_layers(self, stack_number: int, layers: Sequence[str]) -> None:
+        """Its tasks with that stack then prefer the nodes that hold them."""
+        if layers:
+            self.tasks.layers = self.tasks.layers or StackLayers(self.header.terms.stack_count)
+            self.tasks.layers.note(stack_number, layers)
+
+    def note_pins(self, pins: Mapping[int, Pin]) -> None:
+        for number, pin in pins.items():
+            if pin.is_ready:
+                self.note_layers(number, pin.layers)
 
     def partition_of(self, attempt: Attempt, config: Config) -> str:
         partitions = self.header.terms.partitions

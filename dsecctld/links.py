@@ -197,7 +197,7 @@ def _on_report(ctl: Controller, name: str, outbox: Outbox, report: link.Report) 
         case link.Refused():
             return attempts.on_refused(ctl.cluster, name, report.attempt)
         case link.Heartbeat():
-            ctl.peers[name].load = report.load
+            ctl.peers[name].heartbeat = replace(report, warm_layers=None)
             ctl.peers[name].caught_up.set()
             outbox.put(link.Pong())
             node = ctl.cluster.nodes[name]

@@ -1,9 +1,9 @@
-"""Lists the nodes and partitions, for `dinfo`."""
+"""Lists the nodes, partitions and QoS, for `dinfo` and `dctl show`."""
 
 from collections import defaultdict
 from typing import Literal
 
-from dsec.api import NodeInfo, Nothing, PartitionInfo
+from dsec.api import NodeInfo, Nothing, PartitionInfo, QosInfo
 from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.identity import Caller
 from dsec.dsecctld.peers import Peer
@@ -32,6 +32,19 @@ async def list_partitions(ctl: Controller, caller: Caller, request: Nothing) -> 
     ]
 
 
+async def list_qos(ctl: Controller, caller: Caller, request: Nothing) -> list[QosInfo]:
+    return [
+        QosInfo(
+            name=name,
+            default=name == ctl.config.defaults.qos,
+            priority=qos.priority,
+            preempts=list(qos.preempts),
+            grace_s=qos.grace_s,
+        )
+        for name, qos in sorted(ctl.config.qos.items(), key=lambda each: -each[1].priority)
+    ]
+
+
 def _info(node: Node, peer: Peer, partitions: list[str]) -> NodeInfo:
     offer, pressure = node.offer, node.pressure if node.connected else ""
     reasons = (
@@ -53,18 +66,35 @@ def _info(node: Node, peer: Peer, partitions: list[str]) -> NodeInfo:
         shared_used_memory_bytes=offer.memory_bytes - node.reservable_memory_bytes,
         pressure=pressure,
         task_count=sum(attempt.state is not State.PENDING for attempt in node.attempts.values()),
-        load=peer.load,
+        load=peer.heartbeat.load,
+        fetched_bytes=peer.heartbeat.fetched_bytes,
+        cached_bytes=peer.heartbeat.cached_bytes,
+        cache_bound_bytes=peer.heartbeat.cache_bound_bytes,
         backends=list(offer.backends),
         features=list(offer.features),
         partitions=partitions,
         gres=offer.gres,
-        used_gres={name: node.gres_used[name] for name in offer.gres},
+        used_gres=_used_gres(node),
         latency_classes=offer.latency_classes,
         paused_count=sum(attempt.state is State.PAUSED for attempt in node.attempts.values()),
         lacks=list(offer.lacks),
         pid=peer.hello.pid if peer.hello and node.connected else None,
         version=peer.hello.release if peer.hello else "",
     )
+
+
+def _used_gres(node: Node) -> dict[str, int]:
+    """What was asked for without a type is shown on the first types that have any left."""
+    used = {key: node.gres_used[key] if ":" in key else 0 for key in node.offer.gres}
+    untyped = node.gres_used.copy()
+    for key, count in used.items():
+        untyped[key.partition(":")[0]] -= count
+    for key, count in node.offer.gres.items():
+        name = key.partition(":")[0]
+        taken = max(min(untyped[name], count - used[key]), 0)
+        used[key] += taken
+        untyped[name] -= taken
+    return used
 
 
 def _state(node: Node) -> Literal["idle", "mixed", "allocated", "draining", "drained", "down"]:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from dsec import link
-from dsec.api import MAX_WAIT_S
+from dsec.api import MAX_WAIT_S, Steered
 from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.selection import Selection
 from dsec.errors import Conflict, DSecError, Unavailable
@@ -20,8 +20,8 @@ from dsec.states import STARTED
 _RETURN_S = 3
 
 
-async def set_paused(ctl: Controller, selection: Selection, paused: bool) -> int:
-    """Returns how many tasks are now so. Those that are yet to start, or end, are passed over."""
+async def set_paused(ctl: Controller, selection: Selection, paused: bool) -> Steered:
+    """Counts the tasks that are now so. Those that are yet to start, or end, are passed over."""
     attempts = [
         attempt
         for job, indices in selection.live_jobs(ctl)
@@ -32,6 +32,7 @@ async def set_paused(ctl: Controller, selection: Selection, paused: bool) -> int
     ctl.journal.check_writable()
     answers: dict[Attempt, asyncio.Future[link.Rest | None]] = {}
     failures: dict[Attempt, DSecError] = {}
+    before = {attempt: (attempt.rest, attempt.pause_cause) for attempt in attempts}
     for attempt in filter(_goes_on, attempts):
         node, peer = attempt.node.name, ctl.peers[attempt.node.name]
         # Until its node has spoken, nobody knows whether it has started, or is preempted.
@@ -49,11 +50,12 @@ async def set_paused(ctl: Controller, selection: Selection, paused: bool) -> int
             failures[attempt] = Conflict("it is preempted, and wakes by itself once there is room")
     if answers:
         await asyncio.wait(answers.values(), timeout=MAX_WAIT_S)
-    count = 0
+    count = unchanged_count = 0
     for attempt, answer in answers.items():
         rest = answer.result() if answer.done() else None
         if rest and not rest.error:
             count += 1
+            unchanged_count += rest.state == "waking" or (rest.state, rest.cause) == before[attempt]
         elif _goes_on(attempt):
             failures[attempt] = (
                 Conflict(rest.error)
@@ -62,7 +64,7 @@ async def set_paused(ctl: Controller, selection: Selection, paused: bool) -> int
             )
     if failures := {attempt: why for attempt, why in failures.items() if _goes_on(attempt)}:
         raise _summary(ctl, failures, count, "pause" if paused else "resume")
-    return count
+    return Steered(task_count=count, unchanged_count=unchanged_count)
 
 
 def _order(attempt: Attempt, paused: bool) -> link.Order:

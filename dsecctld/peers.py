@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from dsec import link
 from dsec.ids import AttemptId
 
+_NO_HEARTBEAT = link.Heartbeat(load=0)
+
 
 class Outbox:
     """The orders for one connection. They end with it: the next `Hello` shows what is missing."""
@@ -54,7 +56,8 @@ class Peer:
     outbox: Outbox | None = None
     # It is connected, and has said how each of its attempts stands.
     caught_up: asyncio.Event = field(default_factory=asyncio.Event)
-    load: float = 0.0
+    # The latest, without its layers.
+    heartbeat: link.Heartbeat = _NO_HEARTBEAT
     # Rounds of the watchdog since the node was last heard.
     silent_rounds: int = 0
     # Other daemons that claimed this name, by incarnation and pid.

@@ -20,6 +20,7 @@ from dsec.dsecctld.task_info import (
     PAGE_BYTES,
     PAGE_TASKS,
     TASK_ROWS,
+    full_quota,
     pick_columns,
     stored_info,
     variable_bytes,
@@ -70,6 +71,7 @@ async def show_job(ctl: Controller, caller: Caller, request: JobRef) -> JobInfo:
         submitted_at=datetime.fromtimestamp(job.submitted_at, UTC),
         ended_at=moment(row.ended_at),
         priority=priority,
+        full_quota=full_quota(ctl, job.id),
     )
 
 

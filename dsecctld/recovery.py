@@ -93,8 +93,8 @@ def _restore_tasks(
     for row in connection.execute(attempts.select().where(attempts.c.ended_at.is_(None))):
         open_rows[row.job_id].append(row)
 
-    holds = select(jobs.c.id, jobs.c.held).where(_UNFINISHED).order_by(jobs.c.id)
-    for job_id, held_text in connection.execute(holds):
+    holds = select(jobs.c.id, jobs.c.held, jobs.c.admin_held).where(_UNFINISHED).order_by(jobs.c.id)
+    for job_id, held_text, admin_held_text in connection.execute(holds):
         job, held = live[job_id].tasks, IndexSet.parse(held_text)
         placed = [
             Attempt(
@@ -115,5 +115,6 @@ def _restore_tasks(
             job.ready -= IndexSet(attempt.id.task_index for attempt in placed)
         if held:
             job.ready, job.held = job.ready - held, job.ready & held
+            job.admin_held = IndexSet.parse(admin_held_text or "")
         targets = [ended[i].tasks for i in target_ids([job.dependencies]) if i in ended]
         on_submitted(cluster, job, placed, targets)

@@ -105,6 +105,7 @@ def revive(ctl: Controller, revivals: list[tuple[LiveJob, Revival]]) -> int:
     for job, revival in revivals:
         ctl.jobs[job.header.id] = job
         job.ended -= revival.ends
+        job.note_pins(revival.pins)
         ctl.journal.record(on_revive(ctl.cluster, job.tasks, revival.attempts, revival.targets))
         admit(ctl, job, revival.pins, IndexSet(revival.attempts))
     return sum(len(revival.attempts) for _, revival in revivals)

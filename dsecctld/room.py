@@ -108,6 +108,7 @@ def _demands(nodes: Mapping[str, Node], needs: Needs, terms: Terms) -> list[tupl
     declared = ", ".join(sorted({name for offer in offers for name in offer.gres}))
     gres = ",".join(f"{name}:{count}" for name, count in needs.gres)
     partition, none = f"partition {' or '.join(terms.partitions)}", "run this: none that it may use"
+    drop = "drop {} or its #SBATCH line".format
     return [
         ("backend", f"{none} has the {needs.backend} backend"),
         ("partition_nodes", f"run this: {partition} has no node that has joined and allows it"),
@@ -120,11 +121,16 @@ def _demands(nodes: Mapping[str, Node], needs: Needs, terms: Terms) -> list[tupl
         ),
         (
             "constraint",
-            f"run this: none has the feature {min(unknown)!r}; dinfo lists their features"
+            f"run this: none has the feature {min(unknown)!r}; dinfo lists their features."
+            f" Choose one with -C, or {drop('the flag')}"
             if unknown
-            else f"{none} meets the constraint {needs.constraint!r}",
+            else f"{none} meets the constraint {needs.constraint!r}; change it, or {drop('-C')}",
         ),
-        ("gres", f"{none} has {gres}; the nodes declare {declared or 'no gres'} in dsec.toml"),
+        (
+            "gres",
+            f"{none} has {gres}; the nodes declare {declared or 'no gres'} in dsec.toml."
+            f" Change it, or {drop('--gres')}",
+        ),
         (
             "latency_sensitive",
             f"{none} can protect the latency class ls; `dsec doctor` there says why",

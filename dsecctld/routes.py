@@ -21,7 +21,7 @@ from dsec.dsecctld.images.snapshots import snapshot
 from dsec.dsecctld.images.uploads import show_upload, upload
 from dsec.dsecctld.links import serve_link
 from dsec.dsecctld.listing import list_queue
-from dsec.dsecctld.nodes import list_nodes, list_partitions
+from dsec.dsecctld.nodes import list_nodes, list_partitions, list_qos
 from dsec.dsecctld.output import read_collected, read_output
 from dsec.dsecctld.progress import list_results, show_job, show_progress
 from dsec.dsecctld.projects.editing import create_project, set_default, set_project
@@ -76,13 +76,14 @@ def build_app(ctl: Controller) -> web.Application:
     serve(api.CREATE_PROJECT, once(create_project, api.Nothing))
     serve(api.SET_PROJECT, once(set_project, api.Nothing))
     serve(api.REMOVE_PROJECT, once(remove_project, api.Nothing))
-    serve(api.SET_MEMBERS, once(set_members, api.Nothing))
+    serve(api.SET_MEMBERS, once(set_members, api.MembersSet))
     serve(api.SET_DEFAULT_PROJECT, once(set_default, api.Nothing))
     serve(api.TOKENS, list_tokens)
     serve(api.ISSUE_TOKEN, once(issue_token, api.TokenInfo))
     serve(api.REVOKE_TOKENS, once(revoke_tokens, list[api.TokenInfo]))
     serve(api.NODES, list_nodes)
     serve(api.PARTITIONS, list_partitions)
+    serve(api.QOS, list_qos)
     serve(api.DRAIN, once(drain, api.Nothing), Scope.ADMIN)
     serve(api.QUIESCE, quiesce, Scope.ADMIN)
     serve(api.UPLOADED, show_upload)

@@ -53,7 +53,7 @@ def check_time_limit(time_limit_s: int, partitions: tuple[str, ...], config: Con
         asked = format_duration(time_limit_s) if time_limit_s else "unlimited"
         raise InvalidRequest(
             f"the time limit is {asked}, and partition {name} allows"
-            f" {format_duration(config.partitions[name].max_time_s)} at most"
+            f" {format_duration(config.partitions[name].max_time_s)} at most; set a limit with -t"
         )
 
 

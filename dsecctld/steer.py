@@ -8,7 +8,7 @@ from dsec import link
 from dsec.api import MAX_WAIT_S, Steered, Steering, TaskFilter
 from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.idempotency import Receipt
-from dsec.dsecctld.identity import Caller
+from dsec.dsecctld.identity import Caller, Principal
 from dsec.dsecctld.jobs import LiveJob
 from dsec.dsecctld.pause import set_paused
 from dsec.dsecctld.projects.view import View
@@ -29,7 +29,7 @@ async def steer(ctl: Controller, caller: Caller, request: Steering, receipt: Rec
     own = request.action in ("stop", "pause", "resume")
     selection = await Selection.of(ctl, caller.principal, request, own=own)
     if request.action in ("pause", "resume"):
-        reply = Steered(task_count=await set_paused(ctl, selection, request.action == "pause"))
+        reply = await set_paused(ctl, selection, request.action == "pause")
         await ctl.journal.commit(receipt(reply))
         return reply
     stopped: list[Attempt] = []
@@ -38,10 +38,13 @@ async def steer(ctl: Controller, caller: Caller, request: Steering, receipt: Rec
         revivals = await find_ended(ctl, selection, _ends_to_revive(request)) if revives else []
         ctl.journal.check_writable()
         count = 0
-        for live, indices in _live_targets(ctl, request, selection):
+        targets = _live_targets(ctl, request, selection)
+        for live, indices in targets if request.action == "release" else ():
+            _check_may_release(caller.principal, live, indices, selection)
+        for live, indices in targets:
             job = live.tasks
             if chosen := _unfinished(job, indices, selection):
-                count += _act(ctl, request, job, chosen)
+                count += _act(ctl, caller.principal, request, job, chosen)
                 if request.action in ("cancel", "stop", "requeue"):
                     stopped += [a for a in events.placed_among(job, chosen) if a.stopping]
         count += revive(ctl, revivals)
@@ -78,6 +81,19 @@ def _check(view: View, request: Steering) -> None:
             raise PermissionDenied(f"only admins and projects' managers may steer {user!r}'s jobs")
 
 
+def _check_may_release(
+    principal: Principal, live: LiveJob, indices: IndexSet, selection: Selection
+) -> None:
+    job = live.tasks
+    if principal.is_admin or principal.user != job.user or not job.admin_held:
+        return
+    if barred := _unfinished(job, indices & job.admin_held, selection):
+        raise PermissionDenied(
+            f"an admin or a manager has held task {live.header.id_of(barred.first)}, and only one"
+            " of them may release it; nothing was released"
+        )
+
+
 def _live_targets(
     ctl: Controller, request: Steering, selection: Selection
 ) -> list[tuple[LiveJob, IndexSet]]:
@@ -104,7 +120,9 @@ def _unfinished(job: Job, indices: IndexSet, selection: Selection) -> IndexSet:
     return found & indices
 
 
-def _act(ctl: Controller, request: Steering, job: Job, indices: IndexSet) -> int:
+def _act(
+    ctl: Controller, principal: Principal, request: Steering, job: Job, indices: IndexSet
+) -> int:
     """Returns how many of these unfinished tasks the action applied to."""
     match request.action:
         case "cancel":
@@ -112,7 +130,11 @@ def _act(ctl: Controller, request: Steering, job: Job, indices: IndexSet) -> int
         case "stop":
             ctl.journal.record(events.on_finish(ctl.cluster, job, indices))
         case "hold":
-            ctl.journal.record(events.on_hold(ctl.cluster, job, indices))
+            by_admin = principal.user != job.user
+            begun = IndexSet(attempt.id.task_index for attempt in _begun(job, indices))
+            changed = indices - begun - (job.admin_held if by_admin else events.holds(job))
+            ctl.journal.record(events.on_hold(ctl.cluster, job, indices, by_admin=by_admin))
+            return len(changed)
         case "release":
             if indices := indices & events.holds(job):
                 ctl.journal.record(events.on_release(ctl.cluster, job, indices))

@@ -108,7 +108,9 @@ async def _enqueue(
         Changes(receipts=receipt(reply)).write(connection)
         if also:
             also(connection, header.id)
-        return LiveJob.without_tasks(header, vetted.row_limits, ctl.config)
+        job = LiveJob.without_tasks(header, vetted.row_limits, ctl.config)
+        job.note_pins(dict(enumerate(pins)))
+        return job
 
     ctl.arriving.append(task_count)
     try:

@@ -16,6 +16,7 @@ from dsec.dsecctld.db.database import AnyRow
 from dsec.dsecctld.db.tables import attempts, tasks
 from dsec.dsecctld.jobs import Header
 from dsec.dsecctld.listing import moment, reason_of
+from dsec.dsecctld.projects.tree import format_amount
 from dsec.dsecctld.vetting import decode_row
 from dsec.ids import task_id
 from dsec.scheduler.model import NO_TRIES
@@ -95,6 +96,16 @@ def pick_columns(row: bytes | None, names: Sequence[str]) -> dict[str, Any]:
 def variable_bytes(info: TaskInfo) -> int:
     size_bytes = len(info.name) + len(info.reason) + len(info.result or b"")
     return size_bytes + sum(len(name) + len(value or b"") for name, value in info.columns.items())
+
+
+def full_quota(ctl: Controller, job_id: int) -> str:
+    """The one that the job's next task waits for, if that is its reason."""
+    job = ctl.cluster.jobs.get(job_id)
+    if job is None or not job.account.limited:
+        return ""
+    if (excess := Reasons(ctl.cluster, time.time()).quota_of(job)) is None:
+        return ""
+    return f"{format_amount(excess.resource, excess.limit)}, of the project {excess.project!r}"
 
 
 def with_live_states(ctl: Controller, infos: Iterable[TaskInfo]) -> list[TaskInfo]:

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 
 from dsec import link
-from dsec.api import Ticket
+from dsec.api import Ticket, token_id
 from dsec.dsecctld.controller import Controller
-from dsec.dsecctld.identity import Caller, check_still_valid, token_id
+from dsec.dsecctld.identity import Caller, check_still_valid
 from dsec.dsecctld.peers import ticket_key
 from dsec.dsecctld.projects.view import View
 from dsec.scheduler.model import Attempt

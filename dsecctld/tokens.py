@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 
 from sqlalchemy import ColumnElement, Connection, func, select
 
-from dsec.api import TokenFilter, TokenGrant, TokenInfo
+from dsec.api import TokenFilter, TokenGrant, TokenInfo, token_id
 from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.db.changes import Changes
 from dsec.dsecctld.db.database import AnyRow, chunks
@@ -22,7 +22,6 @@ from dsec.dsecctld.identity import (
     Scope,
     check_still_valid,
     listed_account,
-    token_id,
     vet_user,
 )
 from dsec.dsecctld.projects.tree import is_within

@@ -18,6 +18,8 @@ from libdsec.submission import scheduling, values
 from libdsec.submission.stack import name_or_folder
 
 _Value = TypeVar("_Value")
+# Seconds, or text as `dsub --time` takes it.
+_Time = float | timedelta | str
 
 _MAX_SECONDS = 10 * 365 * 86400
 
@@ -36,11 +38,11 @@ class DSecContainerRunArgs:
     # Limits, not reservations. A megabyte is 2**20 bytes.
     memory_limit_mb: float | None = None
     cpu_cores_limit: float | None = None
-    # Seconds without a call, after which the sandbox is stopped, or paused. Zero is never.
-    ttl_running_stop: float | None = None
-    ttl_running_pause: float | None = None
-    # Seconds in one pause, after which it is stopped.
-    ttl_paused_stop: float | None = None
+    # The time without a call after which the sandbox is stopped, or paused. Zero is never.
+    ttl_running_stop: _Time | None = None
+    ttl_running_pause: _Time | None = None
+    # The time in one pause after which it is stopped.
+    ttl_paused_stop: _Time | None = None
     network_rules: Mapping[str, bool] = field(default_factory=dict)
     # NAME or UID, with :GROUP if wanted.
     init_user: str | int | None = None
@@ -48,8 +50,8 @@ class DSecContainerRunArgs:
     workdir: checks.StrPath | None = None
     name: str = ""
     labels: Mapping[str, str] = field(default_factory=dict)
-    # Of all the time that it runs: seconds, or text as `dsub --time` takes it. Zero is no limit.
-    time_limit: float | timedelta | str | None = None
+    # Of all the time that it runs. Zero is no limit.
+    time_limit: _Time | None = None
     # Best effort, or latency sensitive: then its CPUs are reserved, and others give way to it.
     latency_class: LatencyClass = "be"
     # As `dsub` takes -A, -q, -p, -C and --gres.
@@ -133,6 +135,11 @@ def _scaled(what: str, value: object, low: float, high: float, unit: int) -> int
 
 
 def _seconds(what: str, value: object) -> float | None:
+    if isinstance(value, str):
+        try:
+            value = parse_time_limit(value)
+        except InvalidRequest as error:
+            raise InvalidRequest(f"{what}: {error}") from None
     if isinstance(value, timedelta):
         value = value.total_seconds()
     if value is None or value == math.inf:
@@ -141,7 +148,7 @@ def _seconds(what: str, value: object) -> float | None:
 
 
 def _time_limit_s(value: object) -> int | None:
-    seconds = _seconds("time_limit", parse_time_limit(value) if isinstance(value, str) else value)
+    seconds = _seconds("time_limit", value)
     return None if seconds is None else math.ceil(seconds)
 
 

@@ -6,6 +6,6 @@
 always true, and `reasons.py` why a task waits.
 
 Who may start: `dependencies.py`, `accounts.py` (quotas). In which order: `priority.py`,
-`fairshare.py`, `lanes.py`. Where: `choosing.py`, `sharing.py`, `ahead.py`, `groups.py`. And when
-there is no room: `claims.py`, `backfill.py`, `preemption.py`, `relief.py`.
+`fairshare.py`, `lanes.py`. Where: `choosing.py`, `layers.py`, `sharing.py`, `ahead.py`,
+`groups.py`. And when there is no room: `claims.py`, `backfill.py`, `preemption.py`, `relief.py`.
 """

@@ -7,10 +7,13 @@ from collections.abc import Callable
 from random import Random
 from typing import TypeVar
 
+from dsec.scheduler.layers import Marks
 from dsec.scheduler.model import Needs, Node
 
 # Few enough that a choice costs the same on any cluster. A smaller cluster is searched whole.
 CHOICES = 8
+# How much more load a node may have, and still be preferred for holding a task's layers.
+WARMTH = 0.25
 
 Cost = TypeVar("Cost", float, tuple[int, int, float])
 
@@ -38,8 +41,12 @@ def cheapest(
 
 
 def load(node: Node, needs: Needs) -> float:
-    """The one measure by which nodes with room are compared. Any preference belongs here."""
+    """The measure by which nodes with room are compared, less their `warmth`."""
     if needs.reserves_cpus:
         return node.used.cpu_millis / node.offer.cpu_millis
     cpu = (node.shared.cpu_millis + node.used.cpu_millis) / node.offer.cpu_millis
     return cpu + (node.shared.memory_bytes + node.used.memory_bytes) / node.offer.memory_bytes
+
+
+def warmth(node: Node, layers: Marks) -> float:
+    return WARMTH * len(layers & node.layers) / len(layers)

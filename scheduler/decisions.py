@@ -110,6 +110,7 @@ class SetHolds:
 
     job_id: int
     indices: IndexSet
+    by_admin: IndexSet
 
 
 @dataclass(slots=True)

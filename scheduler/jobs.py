@@ -88,15 +88,19 @@ def on_finish(cluster: Cluster, job: Job, indices: IndexSet) -> list[Decision]:
     return stops + on_cancel(cluster, job, rest)
 
 
-def on_hold(cluster: Cluster, job: Job, indices: IndexSet) -> list[Decision]:
+def on_hold(
+    cluster: Cluster, job: Job, indices: IndexSet, *, by_admin: bool = False
+) -> list[Decision]:
     """As in Slurm, a running task goes on, and is held if it is requeued."""
     taken = job.take(indices)
     job.held |= taken
+    if by_admin:
+        job.admin_held |= indices
     cluster.lanes.update(job)
     attempts = placed_among(job, indices)
     for attempt in attempts:
         attempt.held = True
-    return [SetHolds(job.id, holds(job)), *_recall(attempts)]
+    return [_set_holds(job), *_recall(attempts)]
 
 
 def _recall(attempts: list[Attempt]) -> list[Decision]:
@@ -106,10 +110,11 @@ def _recall(attempts: list[Attempt]) -> list[Decision]:
 
 def on_release(cluster: Cluster, job: Job, indices: IndexSet) -> list[Decision]:
     job.put(job.take(job.held & indices))
+    job.admin_held -= indices
     cluster.lanes.update(job)
     for attempt in placed_among(job, indices):
         attempt.held = False
-    return [SetHolds(job.id, holds(job))]
+    return [_set_holds(job)]
 
 
 def on_requeue(job: Job, indices: IndexSet) -> list[Decision]:
@@ -127,18 +132,24 @@ def on_revive(
         cluster.enter(job, [], ended)
     cluster.unfinished += len(indices)
     job.failed -= indices
+    job.admin_held -= indices
     job.put(indices)
     cluster.watches.touch_many(job, indices)
     fresh = {count: Tries(count) for count in set(attempts.values())}
     job.tries.update((index, fresh[count]) for index, count in attempts.items() if count)
     cluster.lanes.update(job)
-    return [Revive(job.id, indices), SetHolds(job.id, holds(job))]
+    return [Revive(job.id, indices), _set_holds(job)]
 
 
 def placed_among(job: Job, indices: IndexSet) -> list[Attempt]:
     if len(indices) < len(job.placed):
         return [job.placed[index] for index in indices if index in job.placed]
     return [attempt for index, attempt in job.placed.items() if index in indices]
+
+
+def _set_holds(job: Job) -> SetHolds:
+    held = holds(job)
+    return SetHolds(job.id, held, held & job.admin_held)
 
 
 def holds(job: Job) -> IndexSet:

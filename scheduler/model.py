@@ -12,6 +12,7 @@ from dsec import constraints
 from dsec.ids import AttemptId
 from dsec.indices import IndexSet
 from dsec.link import Offer, PauseCause
+from dsec.scheduler.layers import NO_MARKS, Marks, StackLayers
 from dsec.spec import Dependencies
 from dsec.states import State
 
@@ -150,6 +151,10 @@ class Job:
     task_time_limit_s: PerTask | None = None
     task_cpu_millis: PerTask | None = None
     task_memory_bytes: PerTask | None = None
+    # None where all have the stack 0.
+    task_stack_number: PerTask | None = None
+    # None until one of its stacks is known to have any.
+    layers: StackLayers | None = None
     nice: int = 0
     throttle: int = 0
     retries: int = 0
@@ -165,6 +170,8 @@ class Job:
 
     ready: IndexSet = field(default_factory=IndexSet)
     held: IndexSet = field(default_factory=IndexSet)
+    # Those whose hold their user can't release, placed ones too. It may name ended tasks.
+    admin_held: IndexSet = field(default_factory=IndexSet)
     importing: IndexSet = field(default_factory=IndexSet)
     # By a dependency.
     blocked: IndexSet = field(default_factory=IndexSet)
@@ -244,6 +251,12 @@ class Job:
         if self.task_memory_bytes:
             needs = needs._replace(memory_bytes=self.task_memory_bytes[index])
         return needs
+
+    def stack_number(self, index: int) -> int:
+        return self.task_stack_number[index] if self.task_stack_number else 0
+
+    def layers_of(self, index: int) -> Marks:
+        return self.layers.of(self.stack_number(index)) if self.layers else NO_MARKS
 
     def time_limit_of(self, index: int) -> int:
         return self.task_time_limit_s[index] if self.task_time_limit_s else self.time_limit_s
@@ -345,6 +358,8 @@ class Node:
     # It has just joined, and may not yet have said which of its attempts are paused.
     catching_up: bool = False
     relief: Relief | None = None
+    # Those that it holds, as it last said.
+    layers: Marks = NO_MARKS
 
     attempts: dict[AttemptId, Attempt] = field(default_factory=dict)
     # What is reserved, and how much of that by short attempts.

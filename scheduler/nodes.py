@@ -1,6 +1,6 @@
 """What can happen to a node: it joins, drops its link, is lost, is drained, or says how it is."""
 
-from dsec.link import Heartbeat, Hello
+from dsec.link import MAX_WARM_LAYERS, Heartbeat, Hello
 from dsec.scheduler import ahead, pauses
 from dsec.scheduler.attempts import lose, withdraw
 from dsec.scheduler.cluster import Cluster
@@ -82,6 +82,8 @@ def on_heartbeat(cluster: Cluster, name: str, heartbeat: Heartbeat) -> bool:
     on_problem(cluster, name, heartbeat.problem)
     node.pressure, node.refusing, node.catching_up = heartbeat.pressure, False, False
     node.shared_memory_bytes, node.plan = heartbeat.shared_memory_bytes, None
+    if heartbeat.warm_layers is not None:
+        node.layers = frozenset(heartbeat.warm_layers[:MAX_WARM_LAYERS])
     if node.relief:
         node.relief.heard = True
         if not node.pressure and node.relief.until <= cluster.now:

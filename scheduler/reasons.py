@@ -12,6 +12,7 @@ from dsec.scheduler.model import Job, Node
 from dsec.scheduler.priority import Priorities
 from dsec.scheduler.quotas import Quotas, wanted_by
 
+ADMIN_HELD = "JobHeldAdmin"
 HELD = "JobHeldUser"
 IMPORTING = "Importing"
 DEPENDENCY = "Dependency"
@@ -27,6 +28,11 @@ NO_NODE = "ReqNodeNotAvail"
 PRESSURE = "NodePressure"
 RESOURCES = "Resources"
 PRIORITY = "Priority"
+
+
+def _set_aside(job: Job) -> dict[str, IndexSet]:
+    by_admin = job.held & job.admin_held
+    return {ADMIN_HELD: by_admin, HELD: job.held - by_admin, IMPORTING: job.importing}
 
 
 class Reasons:
@@ -60,11 +66,11 @@ class Reasons:
     def of_job(self, job: Job) -> dict[str, IndexSet]:
         """All its tasks that wait, by their reason."""
         never = job.blocked & job.gate.never if job.gate else IndexSet()
-        found = {HELD: job.held, IMPORTING: job.importing}
+        found = _set_aside(job)
         if job.blocked:
             found |= {NEVER: never, DEPENDENCY: job.blocked - never}
         ready = job.ready
-        for reason in (HELD, IMPORTING) if job.group_size > 1 else ():
+        for reason in (ADMIN_HELD, HELD, IMPORTING) if job.group_size > 1 else ():
             found[reason] |= ready & with_their_groups(job, found[reason])
             ready -= found[reason]
         if ready:
@@ -73,12 +79,12 @@ class Reasons:
 
     def of_waiting(self, job: Job, index: int) -> str:
         if index in job.held:
-            return HELD
+            return ADMIN_HELD if index in job.admin_held else HELD
         if job.gate and index in job.blocked:
             return NEVER if index in job.gate.never else DEPENDENCY
         if index in job.importing:
             return IMPORTING
-        for reason, tasks in ((HELD, job.held), (IMPORTING, job.importing)):
+        for reason, tasks in _set_aside(job).items() if job.group_size > 1 else ():
             if tasks and any(member in tasks for member in group_of(job, index)):
                 return reason
         return self.of_ready(job)

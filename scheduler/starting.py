@@ -7,6 +7,7 @@ from dsec.scheduler import ahead, choosing, groups, room, sharing
 from dsec.scheduler.claims import Claims
 from dsec.scheduler.cluster import Cluster
 from dsec.scheduler.lanes import Lane
+from dsec.scheduler.layers import Marks
 from dsec.scheduler.model import NO_TRIES, Attempt, Group, Job, Needs, Node
 
 
@@ -26,7 +27,7 @@ class Starter:
         else:
             index = job.ready.first
             needs, depth = job.needs_of(index), ahead.depth(job)
-            free = self._with_room(lane, needs, job.time_limit_of(index))
+            free = self._with_room(lane, needs, job.time_limit_of(index), job.layers_of(index))
             node = free or (self._with_shortest_backlog(lane, needs, depth) if depth else None)
             if node is None:
                 return []
@@ -43,18 +44,24 @@ class Starter:
             return False
         return room.has_room(node, needs)
 
-    def _with_room(self, lane: Lane, needs: Needs, time_limit_s: int) -> Node | None:
+    def _with_room(self, lane: Lane, needs: Needs, time_limit_s: int, layers: Marks) -> Node | None:
         key, demand = (lane, needs, time_limit_s), room.demand_of(needs)
         until = self._cluster.now + (time_limit_s or math.inf)
 
         def load(node: Node) -> float | None:
             if not self._takes(node, needs) or not self._claims.admit(node, demand, until):
                 return None
-            return choosing.load(node, needs)
+            return choosing.load(node, needs) - (choosing.warmth(node, layers) if layers else 0)
 
         if key not in self._open:
             self._open[key] = [node for node in lane.nodes if room.has_room(node, needs)]
-        return choosing.cheapest(self._open[key], load, self._cluster.random)
+        nodes, random = self._open[key], self._cluster.random
+        best = choosing.cheapest(nodes, load, random)
+        if best and layers and len(nodes) > choosing.CHOICES:
+            # A draw among many would seldom meet the few that hold them.
+            warm = choosing.cheapest([n for n in nodes if layers <= n.layers], load, random)
+            return choosing.cheapest([best, warm], load, random) if warm else best
+        return best
 
     def _with_shortest_backlog(self, lane: Lane, needs: Needs, depth: float) -> Node | None:
         """A backlog is topped up only once it is half gone, so that tasks travel in batches."""

@@ -158,6 +158,8 @@ class JobInfo(Report, frozen=True, kw_only=True):
     ended_at: datetime | None
     # None once it has ended.
     priority: PriorityParts | None = None
+    # The quota that its tasks wait for, in words.
+    full_quota: str = ""
 
 
 class JobUpdate(JobRef, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -223,6 +225,8 @@ class AttemptInfo(Report, frozen=True, kw_only=True):
 class TaskDetail(Report, frozen=True, kw_only=True):
     task: TaskInfo
     attempts: list[AttemptInfo]
+    # As in `JobInfo`.
+    full_quota: str = ""
 
 
 class Steering(TaskFilter, frozen=True, kw_only=True):
@@ -238,6 +242,8 @@ class Steering(TaskFilter, frozen=True, kw_only=True):
 
 class Steered(Report, frozen=True, kw_only=True):
     task_count: int
+    # Of those, how many a pause or a resume did not change: they were so, or wait for their CPUs.
+    unchanged_count: int = 0
 
 
 class OutputQuery(TaskRef, frozen=True, kw_only=True):

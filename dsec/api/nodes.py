@@ -1,4 +1,4 @@
-"""Seeing and draining nodes."""
+"""Seeing nodes, partitions and QoS, and draining nodes."""
 
 from typing import Annotated, Literal
 
@@ -31,6 +31,10 @@ class NodeInfo(Report, frozen=True, kw_only=True):
     used_gres: dict[str, int]
     latency_classes: str
     paused_count: int
+    # Of layers, before compression: from the store since the node started, and on its disk.
+    fetched_bytes: int
+    cached_bytes: int
+    cache_bound_bytes: int
     # What this node's sandboxes go without, each as a sentence.
     lacks: list[str]
     pid: int | None
@@ -44,6 +48,15 @@ class PartitionInfo(Report, frozen=True, kw_only=True):
     max_time_s: int
     # Those that have ever joined.
     nodes: list[str]
+
+
+class QosInfo(Report, frozen=True, kw_only=True):
+    name: str
+    default: bool
+    priority: int
+    preempts: list[str]
+    # Between the SIGTERM and the SIGKILL of its batch tasks when they are preempted.
+    grace_s: float
 
 
 class Drain(Record, frozen=True, kw_only=True):
@@ -72,5 +85,7 @@ class Finding(Report, frozen=True, kw_only=True):
 
 NODES = Route("GET", "/v1/nodes", Nothing, list[NodeInfo])
 PARTITIONS = Route("GET", "/v1/partitions", Nothing, list[PartitionInfo])
+# The highest priority first.
+QOS = Route("GET", "/v1/qos", Nothing, list[QosInfo])
 DRAIN = Route("POST", "/v1/nodes/drain", Drain, Nothing)
 QUIESCE = Route("POST", "/v1/quiesce", Quiesce, Nothing)

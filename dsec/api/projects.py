@@ -15,6 +15,10 @@ RESOURCES: tuple[Resource, ...] = get_args(Resource)
 Quota = dict[Resource, int]
 
 
+def token_id(sha256: str) -> str:
+    return sha256[:12]
+
+
 class ProjectQuery(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The projects that the caller may use, each before those below it."""
 
@@ -74,6 +78,11 @@ class Membership(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
     force: bool = False
 
 
+class MembersSet(Report, frozen=True, kw_only=True):
+    # Those who were given a role, and have no Unix account on the controller's host.
+    without_account: list[str]
+
+
 class DefaultChoice(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """Where the caller's jobs and names go unless they say."""
 
@@ -127,7 +136,7 @@ PROJECTS = Route("GET", "/v1/projects", ProjectQuery, list[ProjectInfo])
 CREATE_PROJECT = Route("POST", "/v1/projects", ProjectSettings, Nothing)
 SET_PROJECT = Route("POST", "/v1/projects/set", ProjectSettings, Nothing)
 REMOVE_PROJECT = Route("POST", "/v1/projects/remove", ProjectRemoval, Nothing)
-SET_MEMBERS = Route("POST", "/v1/projects/members", Membership, Nothing)
+SET_MEMBERS = Route("POST", "/v1/projects/members", Membership, MembersSet)
 SET_DEFAULT_PROJECT = Route("POST", "/v1/projects/default", DefaultChoice, Nothing)
 TOKENS = Route("GET", "/v1/tokens", TokenFilter, list[TokenInfo])
 ISSUE_TOKEN = Route("POST", "/v1/tokens", TokenGrant, TokenInfo)

@@ -57,6 +57,7 @@ def up(home: Home, call: Call, node_count: int | None, size: Size) -> Started:
             raise
     stale = _older_than_config(home)
     notes = _notes(nodes, node_count, size) + _config_notes(home, config, stale) + store_notes
+    notes += _unmatched_sections(config, call)
     tcp_url = "" if "dsecctld" in stale else _tcp_url(config.controller.listen)
     return Started([daemon.name for daemon in started], nodes, notes, tcp_url)
 
@@ -159,6 +160,20 @@ def _config_notes(home: Home, config: Config, stale: list[str]) -> list[str]:
             'submit jobs but not reach live sandboxes; set it there too, like "127.0.0.1:0"'
         )
     return notes
+
+
+def _unmatched_sections(config: Config, call: Call) -> list[str]:
+    """Nodes of other machines count too, once they have joined."""
+    if not config.nodes:
+        return []
+    from hostlist import collect_hostlist, expand_hostlist
+
+    names = [node.name for node in call(api.NODES, api.Nothing())]
+    return [
+        f'[nodes."{hosts}"] matches no node; this cluster has {collect_hostlist(names)}'
+        for hosts in config.nodes
+        if set(names).isdisjoint(expand_hostlist("".join(hosts.split())))
+    ]
 
 
 def _older_than_config(home: Home) -> list[str]:

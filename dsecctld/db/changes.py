@@ -135,7 +135,7 @@ class Changes:
     tasks: list[Values] = field(default_factory=list)
     snapshots: list[TaskSnapshot] = field(default_factory=list)
     waiting_ends: list[WaitingEnd] = field(default_factory=list)
-    holds: dict[int, str] = field(default_factory=dict)
+    holds: dict[int, Values] = field(default_factory=dict)
     # None for a job that is unfinished again.
     job_ends: dict[int, float | None] = field(default_factory=dict)
     nodes: dict[str, Values] = field(default_factory=dict)
@@ -163,7 +163,7 @@ class Changes:
         execute(_SET_TASK, self.tasks)
         set_names(connection, [snapshot.name_row(connection) for snapshot in self.snapshots])
         execute(_END_WAITING, self._ended_runs())
-        execute(_SET_JOB, ({"job": job, "held": held} for job, held in self.holds.items()))
+        execute(_SET_JOB, ({"job": job, **holds} for job, holds in self.holds.items()))
         execute(_SET_JOB, ({"job": job, "ended_at": at} for job, at in self.job_ends.items()))
         execute(_SET_NODE, self.nodes.values())
         if self.receipts:

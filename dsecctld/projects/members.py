@@ -1,11 +1,13 @@
 """Adds and removes members, and changes their roles."""
 
+import asyncio
 import logging
+import pwd
 from dataclasses import replace
 
 from sqlalchemy import Connection
 
-from dsec.api import Membership, Nothing
+from dsec.api import Membership, MembersSet
 from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.db.changes import Changes, upsert
 from dsec.dsecctld.db.tables import default_projects, members
@@ -25,7 +27,7 @@ log = logging.getLogger(__name__)
 
 async def set_members(
     ctl: Controller, caller: Caller, request: Membership, receipt: Receipt
-) -> Nothing:
+) -> MembersSet:
     """Where users lose their place, so do their tasks, their tokens and their default."""
     projects = ctl.projects
     async with projects.lock:
@@ -36,6 +38,8 @@ async def set_members(
         if projects.role(caller.principal, name) != "manager":
             raise PermissionDenied(f"only a manager of {name} may change its members")
         changed = _changed(projects.by_name[name], request)
+        added = request.users if request.role else ()
+        reply = MembersSet(without_account=await asyncio.to_thread(_without_account, added))
         lost = _places_lost(projects, changed, set(request.users))
         undefaulted = [user for project, user in lost if projects.defaults.get(user) == project]
         valid = await valid_tokens(ctl)
@@ -50,7 +54,7 @@ async def set_members(
                     connection.execute(members.delete().filter_by(**row))
             for user in undefaulted:
                 connection.execute(default_projects.delete().filter_by(user_name=user))
-            Changes(receipts=receipt(Nothing())).write(connection)
+            Changes(receipts=receipt(reply)).write(connection)
 
         # An admin needs no membership to run tasks.
         barred = {(project, user) for project, user in lost if not is_admin_user(user)}
@@ -61,7 +65,17 @@ async def set_members(
             for user in undefaulted:
                 del projects.defaults[user]
     log.info("%s set %r", caller.principal.user, request)
-    return Nothing()
+    return reply
+
+
+def _without_account(users: tuple[str, ...]) -> list[str]:
+    missing = []
+    for user in dict.fromkeys(users):
+        try:
+            pwd.getpwnam(user)
+        except KeyError:
+            missing.append(user)
+    return missing
 
 
 def _changed(project: Project, request: Membership) -> Project:

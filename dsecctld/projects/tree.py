@@ -177,5 +177,7 @@ class Projects:
                 if asked.get(resource, 0) > limit:
                     raise InvalidRequest(
                         f"this needs {format_amount(resource, asked[resource])} at once, and the"
-                        f" quota of the project {project.name} is {format_amount(resource, limit)}"
+                        f" quota of the project {project.name!r} is"
+                        f" {format_amount(resource, limit)}; choose another project with -A, or"
+                        " for good with `dproject default`"
                     )

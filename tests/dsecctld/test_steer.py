@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from dsec import api, link
-from dsec.errors import Conflict, InvalidRequest, NotFound
+from dsec.errors import Conflict, InvalidRequest, NotFound, PermissionDenied
 from dsec.states import State
 
 
@@ -21,6 +21,30 @@ async def test_a_cancel_ends_what_waits_and_answers_once_what_ran_has_stopped(ri
         ("CANCELLED", None, 0),
         ("CANCELLED", None, 0),
     ]
+
+
+async def test_a_user_cannot_release_an_admins_hold(rig):
+    await rig.add_users("ada")
+    await rig.submit(token="ada", array="0-2")
+    assert await rig.steer("hold", "1_[0-1]", token="ada") == 2
+    assert await rig.steer("hold", "1_[1-2]") == 2
+    assert await rig.steer("hold", 1, token="ada") == 0
+    await rig.restart()
+    with pytest.raises(PermissionDenied, match="has held task 1_1"):
+        await rig.steer("release", 1, token="ada")
+    assert [task.reason for task in await rig.tasks()] == ["JobHeldUser", *["JobHeldAdmin"] * 2]
+    assert await rig.steer("release", "1_0", token="ada") == 1
+    assert (1, "1-2", "PENDING", "JobHeldAdmin") in await rig.queue()
+    assert await rig.steer("release", 1) == 2
+    assert await rig.steer("hold", 1, token="ada") == 3
+    assert await rig.steer("release", 1, token="ada") == 3
+
+
+async def test_a_hold_counts_no_task_that_runs(rig):
+    node = await rig.node(cpus=1)
+    await rig.submit(array="0-2")
+    await node.start()
+    assert await rig.steer("hold", 1) == 2
 
 
 async def test_a_filter_picks_the_tasks_that_match_every_field(rig):

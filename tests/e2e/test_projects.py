@@ -17,21 +17,26 @@ def test_a_manager_divides_a_project_and_its_quota_holds_tasks_back(cluster):
     assert "can't have 2 CPUs" in cluster.refused(f"{ada} dproject create uni/evals --cpus 2")
     assert "--mem: 'lots' is not" in cluster.refused(f"{ada} dproject create uni/evals --mem lots")
     cluster.run(f"{ada} dproject create uni/evals --sandboxes 0 --description 'Nightly runs'")
-    cluster.run(f"{ada} dproject add uni/evals bob grace")
-    cluster.run(f"{ada} dproject remove uni/evals grace")
+    notes = cluster.run(f"{ada} dproject add uni/evals bob grace root no-such-user").stderr
+    assert "'no-such-user', who has no Unix account" in notes
+    assert "root" not in notes
+    cluster.run(f"{ada} dproject remove uni/evals grace root no-such-user")
     assert cluster.json("dproject members uni/evals --json") == [{"user": "bob", "role": "member"}]
 
     submit = f"{ada} dsub --parsable -A uni/evals --image host -c 0.1 --mem 64M --wrap 'sleep 600'"
-    assert "quota of the project uni/evals is 0 sandboxes" in cluster.refused(submit)
+    assert "project 'uni/evals' is 0 sandboxes; choose another" in cluster.refused(submit)
     cluster.run(f"{ada} dproject set uni/evals --sandboxes 1")
     assert "may not use the QoS 'high'" in cluster.refused(f"{submit} -q high")
     job = cluster.output(f"{submit} --array 0-1").strip()
     cluster.wait_for_state(f"{job}_0", "RUNNING")
     assert "AssocGrp" in cluster.output(f"dq -j {job}_1")
+    for shown in (job, f"{job}_1"):
+        assert "1 sandbox, of the project 'uni/evals'" in cluster.output(f"dctl show {shown}")
+    assert "Full quota" not in cluster.output(f"dctl show {job}_0")
     rows = [line.split() for line in cluster.output(f"{ada} dproject list -h").splitlines()]
     assert [(row[0], *row[4:]) for row in rows] == [
         ("uni*", "1", "0.1/1.5", "64M/2G", "0B", "normal,low"),
-        ("uni/evals", "1/1", "0.1/1.5", "64M/2G", "0B", "normal,low"),
+        ("uni/evals", "1/1", "0.1/1.5^", "64M/2G^", "0B", "normal,low"),
     ]
     assert "64M of 2G (the quota of a project above)" in cluster.output("dproject show uni/evals")
     cluster.run(f"{ada} dproject set uni/evals --sandboxes none")
@@ -41,6 +46,12 @@ def test_a_manager_divides_a_project_and_its_quota_holds_tasks_back(cluster):
     cluster.run(f"{ada} dproject rm uni/evals --force")
     assert {task["state"] for task in cluster.json(f"dacct -j {job} --json")} == {"CANCELLED"}
     assert [each["name"] for each in cluster.json("dproject list uni --json")] == ["uni"]
+
+
+def test_a_token_is_revoked_by_its_value(cluster):
+    token = cluster.output("dproject token create ada").strip()
+    cluster.run(f"DSEC_TOKEN={token} dq; dproject token revoke {token}")
+    assert "token" in cluster.refused(f"DSEC_TOKEN={token} dq")
 
 
 def test_a_solver_gets_what_is_shared_and_nothing_else_of_the_builders(cluster, tmp_path):

@@ -21,7 +21,10 @@ from tests.support.waiting import wait_until
 SITE = """
 [nodes.node2]
 features = ["fast"]
-gres = { seat = 2 }
+gres = { seat = 2, "fpga:u50" = 1 }
+
+[nodes.node3]
+features = ["slow"]
 
 [partitions.short]
 nodes = "node1"
@@ -39,10 +42,10 @@ def fields(cluster, job, layout):
 
 def test_partitions_features_and_gres_place_tasks_and_show_everywhere(new_cluster):
     cluster = new_cluster(nodes=2, config=SITE)
-    job = cluster.submit("-p big -C fast --gres seat:2 -q low -a 0-1 --wrap 'sleep 600'")
+    job = cluster.submit("-p big -C fast --gres seat:2,fpga -q low -a 0-1 --wrap 'sleep 600'")
     cluster.wait_for_state(f"{job}_0", "RUNNING")
     assert fields(cluster, f"{job}_0", "%P %q %a %f %b %R") == [
-        *("big", "low", "default", "fast", "seat:2", "node2")
+        *("big", "low", "default", "fast", "seat:2,fpga:1", "node2")
     ]
     assert fields(cluster, f"{job}_1", "%r") == ["Resources"]
     other = cluster.finish("--wrap 'echo $SLURM_JOB_PARTITION $SLURM_JOB_QOS $SLURM_JOB_ACCOUNT'")
@@ -52,7 +55,14 @@ def test_partitions_features_and_gres_place_tasks_and_show_everywhere(new_cluste
     assert [line.split()[:2] for line in table.splitlines()[1:3]] == [
         *(["node1", "short*"], ["node2", "big"])
     ]
-    assert "seat:2/2" in table
+    assert "seat:2/2,fpga:u50:1/1" in table
+    assert '[nodes."node3"] matches no node' in cluster.run("dsec up").stderr
+    assert f"Job:{job}" in cluster.output(f"dctl show job={job}").replace(" ", "")
+    assert "a limit with -t" in cluster.refused(f"dctl update {job} -p short")
+    assert [(each["name"], each["preempts"]) for each in cluster.json("dctl show qos --json")] == [
+        *(("high", ["low"]), ("normal", []), ("low", []))
+    ]
+    assert "Preempts:   low" in cluster.output("dctl show qos high")
     assert "Latency classes:\n  node[1-2]: " in table
     assert [node["name"] for node in cluster.json("dinfo -p big --json")] == ["node2"]
     assert "choose from" in cluster.refused("dinfo -p gpu")
@@ -74,8 +84,8 @@ def test_partitions_features_and_gres_place_tasks_and_show_everywhere(new_cluste
         ("--partition=gpu_long", ("gpu_long", "main", "-p")),
         ("--account=def-smith", ("def-smith", "-A", "dproject list")),
         ("--qos=debug", ("debug", "high", "low")),
-        ("--gres=gpu:1", ("gpu:1", "dsec.toml")),
-        ("--constraint=skylake", ("skylake", "dinfo")),
+        ("--gres=gpu:1", ("gpu:1", "dsec.toml", "drop --gres or its #SBATCH line")),
+        ("--constraint=skylake", ("skylake", "dinfo", "-C", "drop the flag or its #SBATCH line")),
     ],
 )
 def test_a_script_from_another_site_is_told_what_to_change(cluster, directive, advice):
@@ -133,10 +143,12 @@ def test_looking_at_a_paused_task_leaves_it_paused_and_entering_wakes_it(cluster
     wait_until(lambda: cluster.output(f"dlog {job}"))
     assert "name what to pause" in cluster.refused("dctl pause")
     assert cluster.output("dctl pause -n nap") == "1 task paused\n"
+    assert "nothing to pause" in cluster.run("dctl pause -n nap").stderr
     assert cluster.output(f"dlog {job}") == "hi\n"
     assert cluster.json("dinfo --json")[0]["paused_count"] == 1
     assert fields(cluster, job, "%t %R") == ["S", "node1(PausedByUser)"]
     assert cluster.output("dctl resume --label a=1") == "1 task resumed\n"
+    assert "nothing to resume" in cluster.run("dctl resume --label a=1").stderr
     for entering in (f"dexec {job} -- cat /f", f"dcp {job}:/f /dev/stdout"):
         assert cluster.output(f"dctl suspend {job}") == "1 task paused\n"
         assert cluster.output(entering) == "hi\n"

@@ -75,3 +75,8 @@ def test_a_true_network_rule_warns_once(caplog):
         spec_of(network_rules={"pypi": True}) == spec_of(network_rules={"npm": True}) == spec_of()
     )
     assert len(caplog.records) == 1
+
+
+def test_idle_times_take_text_as_the_time_limit_does():
+    spec = spec_of(ttl_running_pause="10m", ttl_paused_stop="1:00:00")
+    assert (spec.idle_pause_s, spec.paused_stop_s) == (600, 3600)

@@ -54,6 +54,8 @@ class JobRow(SQLModel, table=True):
     # The text of an `IndexSet` each. `held` may still name tasks that have ended.
     indices: str
     held: str
+    # Those of `held` that their user can't release.
+    admin_held: str | None
     terms: bytes
 
 

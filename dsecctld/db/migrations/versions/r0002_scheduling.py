@@ -1,4 +1,4 @@
-"""Fair share usage, what an attempt was placed with, and keys for each project."""
+"""Fair share usage, what an attempt was placed with, admins' holds, and keys for each project."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -17,6 +17,7 @@ def upgrade() -> None:
     )
     op.add_column("attempts", sa.Column("partition_name", sa.String))
     op.add_column("attempts", sa.Column("time_limit_s", sa.Integer))
+    op.add_column("jobs", sa.Column("admin_held", sa.String))
     op.rename_table("sandbox_keys", "old_keys")
     op.create_table(
         "sandbox_keys",
