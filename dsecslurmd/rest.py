@@ -26,6 +26,8 @@ _NOTES: list[tuple[link.PauseCause | None, bool]] = [
     (None, False),
     *((cause, waking) for cause in get_args(link.PauseCause) for waking in (False, True)),
 ]
+# How long the end of a sandbox waits for a change that is under way.
+_CLOSING_PATIENCE_S = 2
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +56,7 @@ class Rest:
         # None while it runs.
         self.cause: link.PauseCause | None = None
         self.is_waking = False
-        self.has_offered_memory = False
+        self._has_offered_memory = False
         self._before_s = self._since = 0.0
         self._is_ending = False
         self._change: asyncio.Task[None] | None = None
@@ -103,19 +105,25 @@ class Rest:
         """Call it before the sandbox is stopped, so that no freeze comes after that."""
         self._is_ending = True
         while self._change:
-            await asyncio.wait([self._change])
+            done, _ = await asyncio.wait([self._change], timeout=_CLOSING_PATIENCE_S)
+            if not done:
+                # The agent may hang. This fails what was asked of it, and it is then killed.
+                self._sandbox.agent.channel.close()
         self._leave_off_reclaiming()
         self._spread_news()
 
-    async def awake(self) -> None:
-        """Wake it for a call, or wait until another does. Callers leave in the order they came."""
+    async def awake(self, is_needed: Callable[[], bool]) -> None:
+        """Wake it for a call, or wait until another does. Callers leave in the order they came.
+
+        `is_needed` is asked after each change, since it depends on the cause.
+        """
         async with self._callers:
-            while self._change or (self.cause and not self._is_ending):
+            while self._change or (self.cause and not self._is_ending and is_needed()):
                 if not (self._change or self.is_waking or self.cause == "preempted"):
                     self.rouse()
                 self._news = asyncio.get_running_loop().create_future()
                 await self._news
-        if self.has_offered_memory:
+        if self._has_offered_memory and not self.cause:
             self._leave_off_reclaiming()
             self._keep_memory()
 
@@ -132,7 +140,7 @@ class Rest:
                 self.resume()
 
     def offer_memory(self) -> None:
-        self.has_offered_memory = True
+        self._has_offered_memory = True
         self._sandbox.offer_memory()
 
     def reclaim(self) -> asyncio.Task[None]:
@@ -156,7 +164,7 @@ class Rest:
 
     def _keep_memory(self) -> None:
         self._sandbox.keep_memory()
-        self.has_offered_memory = False
+        self._has_offered_memory = False
 
     def _in_turn(self, change: Callable[[], Awaitable[None]]) -> None:
         self._change = self._room.tasks.create_task(self._make(change, self._change))

@@ -19,7 +19,7 @@ async def reach(attempt: Attempt, call: calls.AnyCall) -> None:
     await attempt.settled.wait()
     if attempt.has_rested and attempt.is_live and _wakes(attempt, call):
         with attempt.idleness:
-            await attempt.rest().awake()
+            await attempt.rest().awake(lambda: _wakes(attempt, call))
 
 
 def _wakes(attempt: Attempt, call: calls.AnyCall) -> bool:

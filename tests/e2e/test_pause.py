@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from libdsec import DSecContainerRunArgs as Args
 from tests.support.features import require
 from tests.support.leftovers import processes, recorded_cgroups
 from tests.support.sandboxes import eventually
+from tests.support.signals import stopped
 from tests.support.sleepers import Sleepers
 from tests.support.waiting import TIME_SCALE, scaled, wait_until
 
@@ -75,6 +77,15 @@ def memory_bytes(cluster, sandbox):
     return int(next(file for file in files if file.exists()).read_text())
 
 
+def agents(cluster):
+    found = set()
+    for pid in processes(cluster.home):
+        with suppress(FileNotFoundError, ProcessLookupError):
+            if Path(f"/proc/{pid}/comm").read_text() == "dsec-agent\n":
+                found.add(pid)
+    return found
+
+
 def has_swap():
     return len(Path("/proc/swaps").read_text().splitlines()) > 1
 
@@ -94,6 +105,25 @@ async def test_nothing_moves_until_a_call_wakes_it_and_looking_does_not(node, cl
     assert (await waiting).stdout == "went\n"
     await becomes(sandbox, State.RUNNING)
     assert await ticks_between(sandbox, paused_at, woken_at) == []
+
+
+async def test_following_a_commands_output_undoes_no_pause_that_is_under_way(client):
+    sandbox = await client.run_container()
+    talker = await sandbox.start("while :; do echo; done")
+
+    async def follow():
+        async for _ in talker.stdout:
+            pass
+
+    following = asyncio.create_task(follow())
+    for _ in range(5):
+        await sandbox.resume()
+        await sandbox.run_shell("true")
+        await sandbox.pause()
+        await let_pass(client, 0.05)
+        assert await sandbox.state() is State.PAUSED
+    await talker.kill()
+    await following
 
 
 async def test_an_http_call_wakes_the_server_and_waiting_writes_keep_their_order(client):
@@ -259,15 +289,27 @@ async def _has_commands(sandbox, count):
     return len(await sandbox.history()) == count
 
 
+async def test_a_pause_that_waits_for_a_hung_agent_holds_up_no_stop(new_cluster):
+    cluster = new_cluster()
+    async with DSecClient(cluster.url) as client:
+        before = agents(cluster)
+        sandbox = await client.run_container(Args(ttl_running_pause=scaled(1)))
+        await sandbox.run_shell("true")
+        (agent,) = agents(cluster) - before
+        with stopped(agent):
+            await let_pass(client, 1.1)
+            await asyncio.wait_for(sandbox.stop(), scaled(15))
+            await eventually(lambda: agent not in agents(cluster))
+
+
 async def test_a_paused_sandbox_whose_agent_dies_with_no_daemon_leaves_nothing(new_cluster):
     cluster = new_cluster()
     async with DSecClient(cluster.url) as client:
         sandbox = await ticking(client)
         await sandbox.pause()
         cluster.kill("node1")
-        for pid in processes(cluster.home):
-            if Path(f"/proc/{pid}/comm").read_text() == "dsec-agent\n":
-                os.kill(pid, signal.SIGKILL)
+        for pid in agents(cluster):
+            os.kill(pid, signal.SIGKILL)
         await asyncio.to_thread(cluster.up)
         await becomes(sandbox, State.NODE_FAIL)
     wait_until(lambda: not os.listdir(cluster.home.node("node1").sandboxes))
