@@ -202,6 +202,7 @@ class Attempt(ABC):
                 on_node_shortage=self.check_memory,
                 disk_problem=self._node.disk_problem,
                 layer_faults=self.layer_faults,
+                paused_s=lambda: self.paused_s,
             )
             book = self._node.ledger.book(str(self.id), self._folder)
             self._commands = Commands(setting, book, self.idleness, self._node.tasks)

@@ -172,7 +172,8 @@ class BatchAttempt(Attempt):
         job, agent, usage = self.job, sandbox.agent, sandbox.usage()
         cpu_seconds = ended.cpu_seconds if usage.cpu_seconds is None else usage.cpu_seconds
         verdict = judge_exit(ended, cpu_seconds, sandbox.oom_kills(), self.allowance)
-        if verdict.state is State.TIMEOUT and await self.layer_faults.took_the_time(ended):
+        timed_out = verdict.state is State.TIMEOUT
+        if timed_out and await self.layer_faults.took_the_time(ended, self.paused_s):
             verdict = WAITED_FOR_STORE
         result, collected, complaint = None, 0, ""
         try:

@@ -50,21 +50,25 @@ class LayerFaults:
         await self._check()
 
     async def judge(self, outcome: Outcome) -> Outcome:
-        if reason := await self._on_demand.failure(self._name):
+        if reason := await self._failure():
             return replace(
                 outcome, state=State.NODE_FAIL, reason=reason, result=None, snapshot=None
             )
         return outcome
 
-    async def took_the_time(self, ended: Exit) -> bool:
+    async def took_the_time(self, ended: Exit, paused_s: float) -> bool:
         """Sandboxes wait for each other's reads unseen, so the time is that of their layers."""
         if ended.blocked_share < _LEAST_BLOCKED_SHARE:
             return False
-        start, end = ended.started_at, ended.started_at + ended.duration_s
+        start, end = ended.started_at, ended.started_at + ended.duration_s + paused_s
         return await self._on_demand.waited_s(self._name, start, end) > ended.duration_s / 2
 
+    async def _failure(self) -> str:
+        """The server forgets one when the sandbox's agent has gone."""
+        return self._reason or await self._on_demand.failure(self._name)
+
     async def _check(self) -> None:
-        if reason := self._reason or await self._on_demand.failure(self._name):
+        if reason := await self._failure():
             self.end_attempt(reason)
             raise SandboxEnded(f"the sandbox has ended: {State.NODE_FAIL} {reason}")
 

@@ -46,6 +46,7 @@ class Setting:
     on_node_shortage: Callable[[], None]
     disk_problem: Callable[[float], str]
     layer_faults: LayerFaults
+    paused_s: Callable[[], float]
 
     def check_disk(self, since: float = math.inf) -> None:
         """Call after a failure inside, which on a full disk is the platform's."""
@@ -118,12 +119,8 @@ class Setting:
         if ended.code:
             self.check_disk(ended.started_at)
         timed_out = ended.cause is Cause.TIMEOUT
-        if timed_out and baseline.cpu_seconds is not None and not killed:
-            used_s = (self.sandbox.usage().cpu_seconds or 0) - baseline.cpu_seconds
-            if was_starved(ended, used_s, self.cpu_millis):
-                raise Starved("the command spent most of its timeout waiting for a busy CPU")
-        if timed_out and not killed and await self.layer_faults.took_the_time(ended):
-            raise Starved("the command spent most of its timeout waiting for the store")
+        if timed_out and not killed:
+            await self._check_starvation(ended, baseline)
         agent = self.sandbox.agent
         return calls.Result(
             exit_code=ended.code,
@@ -133,6 +130,14 @@ class Setting:
             oom_killed=killed and (alone or ended.code != 0),
             duration_s=ended.duration_s,
         )
+
+    async def _check_starvation(self, ended: Exit, baseline: Baseline) -> None:
+        if baseline.cpu_seconds is not None:
+            used_s = (self.sandbox.usage().cpu_seconds or 0) - baseline.cpu_seconds
+            if was_starved(ended, used_s, self.cpu_millis):
+                raise Starved("the command spent most of its timeout waiting for a busy CPU")
+        if await self.layer_faults.took_the_time(ended, self.paused_s()):
+            raise Starved("the command spent most of its timeout waiting for the store")
 
     def _own_oom_kills(self) -> int:
         kills = self.sandbox.oom_kills()

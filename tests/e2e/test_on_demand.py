@@ -17,6 +17,7 @@ from libdsec import DSecClient, DSecError, SandboxEnded, Starved
 from tests.backends.images import sh, start
 from tests.support.layer_server import cached_chunks, counters, server_pid, status
 from tests.support.sandboxes import client, eventually  # noqa: F401
+from tests.support.signals import stopped
 from tests.support.waiting import scaled, wait_until
 
 pytestmark = pytest.mark.kernel
@@ -77,16 +78,6 @@ def store_away(cluster):
         yield
     finally:
         away.rename(cluster.home.store)
-
-
-@contextmanager
-def stopped(pid):
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        with suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGCONT)
 
 
 def blocked_readers(marker):
@@ -179,6 +170,22 @@ async def test_a_read_waits_for_the_store_but_no_timeout_stop_or_snapshot_waits_
         assert not reading.done()
     await reading
     await kit.check(hasty, "stuck")
+
+
+async def test_a_wait_for_the_store_counts_after_a_pause_and_holds_up_none(cluster, client):  # noqa: F811
+    kit = Kit(cluster, late=4)
+    sandbox, witness = await kit.start(client), await start(client)
+    reader = await sandbox.start("read -r go; cat late", timeout=scaled(2))
+    await sandbox.pause()
+    assert (await witness.run_shell("sleep 60", timeout=scaled(2))).timed_out
+    with store_away(cluster):
+        await reader.write(b"\n")
+        await eventually(lambda: blocked_readers("late"))
+        await sandbox.pause()
+        await sandbox.resume()
+        with pytest.raises(Starved, match="waiting for the store"):
+            await reader.wait()
+    await kit.check(sandbox, "late")
 
 
 def test_a_time_limit_spent_waiting_for_the_store_is_not_the_tasks(new_cluster):
