@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+import os
 import statistics
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 import click
 
@@ -152,6 +154,10 @@ async def measure(cluster: Cluster, rounds: int, steps: int) -> dict[tuple[str, 
     return samples
 
 
+def stolen_seconds() -> float:
+    return int(Path("/proc/stat").read_text().split()[8]) / os.sysconf("SC_CLK_TCK")
+
+
 def medians_ms(samples: list[Sample]) -> list[float]:
     return [statistics.median(sample.steps_ms) for sample in samples]
 
@@ -189,7 +195,9 @@ def benchmark(rounds: int, steps: int) -> Report:
     with private_cluster(sandboxes.ROOMY_CONFIG) as cluster:
         with Connection(cluster.home.url) as controller:
             (node,) = controller.call(api.NODES, api.Nothing())
+        stolen_before_s = stolen_seconds()
         samples = asyncio.run(measure(cluster, rounds, steps))
+        stolen_s = stolen_seconds() - stolen_before_s
     report = Report()
     for name in dict.fromkeys(name for name, _ in samples):
         add_figures(report, name, samples)
@@ -200,4 +208,8 @@ def benchmark(rounds: int, steps: int) -> Report:
         'Each loop is a `be` sandbox. "No classes" is the same programs as plain processes.',
         f"p99 is over all {rounds * steps:,} steps. In force on this node: {node.latency_classes}.",
     ]
+    if stolen_s:
+        report.notes.append(
+            f"A hypervisor took {stolen_s:.2f} s of CPU meanwhile, which moves p99."
+        )
     return report
