@@ -10,7 +10,6 @@ import os
 import shutil
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -25,18 +24,19 @@ from dsec.fsmount.trees.stored import read_tree
 from dsec.fsmount.unpacking import unpacking_plans
 from dsec.plan import Plan, RunPlan
 from dsec.store.layers import LayerStore
+from dsec.store.threads import Pool
 from dsec.units import format_size
 
 _FETCHES_AT_ONCE = 4
 # Apart from the loop's own, which a few large layers would take from every task's output.
-_THREADS = ThreadPoolExecutor(12, "layers")
+_THREADS = Pool(12)
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
 async def in_thread(work: Callable[[], T]) -> T:
-    return await asyncio.get_running_loop().run_in_executor(_THREADS, work)
+    return await asyncio.wrap_future(_THREADS.start(work))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,9 @@ import asyncio
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from functools import partial
+from queue import SimpleQueue
 from typing import TypeVar
 
 from dsec.errors import Unavailable
@@ -16,6 +18,36 @@ _slots = threading.BoundedSemaphore(1024)
 
 _In = TypeVar("_In")
 _Out = TypeVar("_Out")
+
+
+class Pool:
+    """Python's own waits for its threads when the process exits. One thread starts the calls."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._threads: list[threading.Thread] = []
+
+    def start(self, call: Callable[[], _Out]) -> Future[_Out]:
+        if len(self._threads) < self._count:
+            thread = threading.Thread(target=self._work, name="store", daemon=True)
+            thread.start()
+            self._threads.append(thread)
+        future: Future[_Out] = Future()
+        self._calls.put(partial(_settle, future, call))
+        return future
+
+    def close(self) -> None:
+        """Waits for every call that has not been cancelled."""
+        for _ in self._threads:
+            self._calls.put(None)
+        for thread in self._threads:
+            thread.join()
+
+    def _work(self) -> None:
+        while call := self._calls.get():
+            call()
+            del call  # Or an idle thread would keep its result.
 
 
 async def off_loop(call: Callable[[], _Out], timeout_s: float | None = PATIENCE_S) -> _Out:
@@ -36,35 +68,36 @@ def bounded(call: Callable[[], _Out]) -> _Out:
 
 def in_threads(work: Callable[[_In], _Out], items: Iterable[_In], count: int) -> Iterator[_Out]:
     """Like `map`, with a few items under way at a time."""
-    pool = ThreadPoolExecutor(count)
+    pool = Pool(count)
+    under_way: deque[Future[_Out]] = deque()
     try:
-        under_way: deque[Future[_Out]] = deque()
         for item in items:
-            under_way.append(pool.submit(work, item))
+            under_way.append(pool.start(partial(work, item)))
             if len(under_way) > 2 * count:
                 yield under_way.popleft().result()
         for future in under_way:
             yield future.result()
     finally:
-        pool.shutdown(cancel_futures=True)
+        for future in under_way:
+            future.cancel()
+        pool.close()
 
 
 def _start(call: Callable[[], _Out]) -> Future[_Out]:
     if not _slots.acquire(blocking=False):
         raise Unavailable("too many calls wait for the store")
     future: Future[_Out] = Future()
-    future.set_running_or_notify_cancel()
+    future.add_done_callback(lambda _: _slots.release())
+    threading.Thread(target=_settle, args=(future, call), name="store", daemon=True).start()
+    return future
 
-    def run() -> None:
+
+def _settle(future: Future[_Out], call: Callable[[], _Out]) -> None:
+    if future.set_running_or_notify_cancel():
         try:
             future.set_result(call())
         except BaseException as error:  # noqa: BLE001
             future.set_exception(error)
-        finally:
-            _slots.release()
-
-    threading.Thread(target=run, name="store", daemon=True).start()
-    return future
 
 
 def _silent() -> Unavailable:
