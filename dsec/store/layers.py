@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import accumulate, chain, islice
-from typing import IO, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -121,11 +121,6 @@ class LayerStore:
 
     def write_trace(self, layer: str, trace: bytes) -> None:
         self.objects.publish(content_key(TRACES, layer), trace)
-
-    def fetch(self, layer: str, target: IO[bytes]) -> None:
-        """Write the whole image, each chunk verified. On an error `target` holds only its start."""
-        for content in self._each(self.read_chunk, self.describe(layer).chunks):
-            target.write(content)
 
     def claim(self, layers: Collection[str]) -> bool:
         """Say whether all of them are there. If so, a sweep takes them as just written."""

@@ -5,6 +5,8 @@ import itertools
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
+from tests.support.stores import whole_image
+
 _CLONE_NEWNS = 0x20000
 
 
@@ -22,7 +24,7 @@ class Mounts:
         if digest not in self._layers:
             self._layers[digest] = target = self.new_folder()
             with open(f"{target}.erofs", "wb") as image:
-                self._store.fetch(digest, image)
+                image.write(whole_image(self._store, digest))
             _run("fsck.erofs", "--extract", image.name)
             _run("mount", "-n", "-t", "erofs", "-o", "loop,ro", image.name, target)
         return self._layers[digest]

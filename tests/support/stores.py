@@ -18,6 +18,11 @@ def folder_store(path):
     return store
 
 
+def whole_image(store, layer):
+    """From a `LayerStore`, with each chunk verified."""
+    return b"".join(map(store.read_chunk, store.describe(layer).chunks))
+
+
 class S3:
     """An empty place of one test's own, in the server that all tests share."""
 

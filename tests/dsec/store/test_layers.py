@@ -11,6 +11,7 @@ from dsec.store.layers import LayerStore
 from dsec.store.sharing import room
 from dsec.store.sweep import sweep
 from dsec.store.uploads import Upload, put_upload, upload_key
+from tests.support.stores import whole_image
 from tests.support.waiting import wait_until
 
 METADATA = bytes(4096)
@@ -20,11 +21,6 @@ DATA, OTHER = (random.Random(seed).randbytes(3 << 20) for seed in (1, 2))
 @pytest.fixture
 def store(objects):
     return LayerStore(objects)
-
-
-def fetched(store, layer):
-    store.fetch(layer, image := io.BytesIO())
-    return image.getvalue()
 
 
 def sweep_now(store, layers=(), uploads=()):
@@ -56,10 +52,10 @@ def test_a_damaged_chunk_is_an_error_until_the_layer_is_put_again(store, damage)
     key = store.describe(layer).data[1].key
     store.objects.delete(key) if damage is None else store.objects.publish(key, damage)
     with pytest.raises(StorageFailed, match=key):
-        fetched(store, layer)
+        whole_image(store, layer)
     store.remember("recipe", layer)
     assert store.recall("recipe") is None
-    assert fetched(store, store.put(METADATA, [DATA])) == METADATA + DATA
+    assert whole_image(store, store.put(METADATA, [DATA])) == METADATA + DATA
     assert store.recall("recipe") == layer
 
 
@@ -91,7 +87,7 @@ def test_a_sweep_keeps_only_what_is_needed_or_recent(store):
     swept = sweep_now(store, [kept], uploads[:1])
     assert (swept.layers, swept.uploads) == (1, 1)
     assert swept.freed_bytes > len(OTHER)
-    assert fetched(store, kept) == METADATA + DATA
+    assert whole_image(store, kept) == METADATA + DATA
     assert [bool(store.objects.stat(upload_key(each))) for each in uploads] == [True, False]
     assert (store.recall("recipe"), list(store.objects.scan(MEMOS))) == (None, [])
     assert [each.key for each in store.objects.scan(TRACES)] == [content_key(TRACES, kept)]
@@ -131,7 +127,7 @@ def test_what_a_build_reuses_after_a_sweep_has_listed_it_stays(store, monkeypatc
     monkeypatch.setattr(store.objects, "scan", scan_then_build)
     sweep_now(store)
     assert reused == [layer]
-    assert fetched(store, layer) == METADATA + DATA
+    assert whole_image(store, layer) == METADATA + DATA
 
 
 def test_a_layer_whose_chunks_are_swept_under_it_does_not_appear(store):

@@ -1,6 +1,5 @@
 """A sweep beside a build of the very layer that it wants to delete, in every order of steps."""
 
-import io
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -14,15 +13,14 @@ from dsec.store.folder import FolderStore
 from dsec.store.keys import CHUNKS, LAYERS, NOTICES, digest_in
 from dsec.store.layers import LayerStore
 from dsec.store.sweep import sweep
-from tests.support.stores import folder_store
+from tests.support.stores import folder_store, whole_image
 from tests.support.waiting import wait_until
 
 METADATA, DATA = bytes(4096), b"data"
 
 
 def is_whole(objects, layer):
-    LayerStore(objects).fetch(layer, image := io.BytesIO())
-    return image.getvalue() == METADATA + DATA
+    return whole_image(LayerStore(objects), layer) == METADATA + DATA
 
 
 def build(objects):

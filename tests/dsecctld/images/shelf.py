@@ -17,6 +17,7 @@ from dsec.store.keys import digest_of
 from dsec.store.layers import LayerStore
 from libdsec.transport.endpoint import Endpoint
 from libdsec.transport.wire import decode_reply
+from tests.support.stores import whole_image
 
 
 def layers(rig):
@@ -28,9 +29,7 @@ def put_layer(rig, seed):
 
 
 def is_whole(rig, layer):
-    with open(os.devnull, "wb") as nowhere:
-        layers(rig).fetch(layer, nowhere)
-    return True
+    return bool(whole_image(layers(rig), layer))
 
 
 def age(rig):

@@ -1,4 +1,3 @@
-import io
 import random
 import subprocess
 import sys
@@ -11,6 +10,7 @@ from dsec.stacks import FromArchive
 from dsec.store.claims import lift_notices
 from dsec.store.keys import CHUNKS, LAYERS, digest_in
 from tests.support.oci import Blobs, member, tar
+from tests.support.stores import whole_image
 from tests.support.trees import contents
 
 # Runs the rest of its arguments, and is killed as it is about to rename or delete the nth time.
@@ -49,8 +49,8 @@ def was_killed(step, code, stdin=b""):
 
 def assert_every_layer_is_whole(store):
     for layer in filter(None, (digest_in(listed.key) for listed in store.objects.scan(LAYERS))):
-        store.fetch(layer, image := io.BytesIO())
-        assert any(data in image.getvalue() for data in FILES.values())
+        image = whole_image(store, layer)
+        assert any(data in image for data in FILES.values())
 
 
 def test_the_program_reports_progress_and_then_its_result(builder, source):

@@ -1,4 +1,3 @@
-import io
 import os
 import random
 import stat
@@ -9,8 +8,9 @@ from dsec.errors import Conflict, LimitExceeded
 from dsec.fsmount.trees.model import File, Folder, Metadata, Special, Symlink, walk
 from dsec.fsmount.trees.stored import put_tree, read_tree
 from dsec.store.layers import LayerStore
+from dsec.store.sharing import room
 from tests.support.mounts import with_mounts
-from tests.support.stores import folder_store
+from tests.support.stores import folder_store, whole_image
 from tests.support.trees import file, folder, list_folder, list_tree, needs_mounts
 
 NAME_BYTES = bytes(set(range(1, 256)) - set(b"/"))
@@ -90,9 +90,9 @@ def test_images_that_differ_by_a_file_at_the_front_share_their_chunks(store):
     files = {f"f{n}": rng.randbytes(int(rng.lognormvariate(9, 1.5))) for n in range(1000)}
     first = put_tree(store, folder(files))
     second = put_tree(store, folder(files | {"a": rng.randbytes(50_001)}))
-    assert store.sizes([first, second]).stored_bytes < 1.1 * store.sizes([first]).stored_bytes
-    store.fetch(second, image := io.BytesIO())
-    assert image.tell() == store.sizes([second]).size_bytes
+    one, both = (room(store.objects, each, ()).stored_bytes for each in ([first], [first, second]))
+    assert one < both < 1.1 * one
+    assert len(whole_image(store, second)) == store.describe(second).size_bytes
 
 
 @pytest.mark.parametrize("claimed", [2, 4])
