@@ -18,8 +18,8 @@ from dsec.dsecctld.db.tables import build_users, builds, imports
 from dsec.dsecctld.images.catalog import Build, Catalog, StackId
 from dsec.dsecctld.images.pins import Pin, key_of
 from dsec.dsecctld.images.spaces import Space
-from dsec.dsecctld.images.storage import Storage
-from dsec.errors import StorageFailed
+from dsec.dsecctld.images.storage import Storage, measuring
+from dsec.errors import StorageFailed, Unavailable
 from dsec.scheduler.jobs import on_built, on_unbuildable
 from dsec.stacks import Diff, Export, FromFolder
 
@@ -111,16 +111,20 @@ def _lose(ctl: Controller, build: Build, error: str) -> None:
 
 async def run_builds(ctl: Controller) -> None:
     catalog = ctl.catalog
+
+    async def catch_up() -> None:
+        async with catalog.lock:
+            await _end_doomed_tasks(ctl)
+            await _record_ends(ctl)
+            await _start_builds(ctl)
+            await _record_ends(ctl)  # Those just dropped, before anyone can wait for them.
+
     while True:
         await catalog.due.wait()
         catalog.due.clear()
         try:
-            async with catalog.lock:
-                await _end_doomed_tasks(ctl)
-                await _record_ends(ctl)
-                await _start_builds(ctl)
-                await _record_ends(ctl)  # Those just dropped, before anyone can wait for them.
-        except StorageFailed:
+            await measuring(ctl, catch_up)
+        except (StorageFailed, Unavailable):
             await asyncio.sleep(_RETRY_S)
             catalog.due.set()
 
@@ -183,7 +187,7 @@ async def _record_ends(ctl: Controller) -> None:
     built = {key: result.stack for key, result in results.items() if result.stack}
     waiting = {stack for build in ended for stack in build.waiters if stack in catalog.waiters}
     pins = {s: catalog.waiters[s].pin.with_built(built, ctl.config.limits) for s in waiting}
-    storage = Storage(ctl)
+    storage = Storage(ctl, coming=built.values())
 
     def write(connection: Connection) -> None:
         for result in results.values():

@@ -91,6 +91,8 @@ class Catalog:
     holds: set[Hold] = field(default_factory=set)
     sweeping: asyncio.Lock = field(default_factory=asyncio.Lock)
     sweep_failed: asyncio.Event = field(default_factory=asyncio.Event)
+    # By digest, for those that `storage.py` has counted.
+    layer_sizes: dict[str, int] = field(default_factory=dict)
 
     last_build_id: int = 0
     builds: dict[str, Build] = field(default_factory=dict)

@@ -99,12 +99,14 @@ async def collect(ctl: Controller) -> Freed:
             ctl.journal.check_writable()
             await ctl.database.read(partial(_add_stored_needs, needed, now))
             await ctl.database.write(partial(_forget_the_rest, needed, now))
+        for layer in ctl.catalog.layer_sizes.keys() - needed.layers:
+            del ctl.catalog.layer_sizes[layer]
         idle_s = now - needed.since
         work = partial(sweep, ctl.store, needed.layers, needed.uploads, idle_s, store_now_ns)
         try:
             # With no timeout, since the next sweep must not start beside this one.
             swept = await off_loop(work, None)
-        except DSecError:
+        except Exception:
             ctl.catalog.sweep_failed.set()
             raise
     return Freed(layers=swept.layers, uploads=swept.uploads, freed_bytes=swept.freed_bytes)

@@ -17,7 +17,7 @@ from dsec.dsecctld.images.names import find_name, kind_of, plain, space_of, uplo
 from dsec.dsecctld.images.pins import key_of
 from dsec.dsecctld.images.references import resolve_all
 from dsec.dsecctld.images.spaces import Space
-from dsec.dsecctld.images.storage import Storage, check_room
+from dsec.dsecctld.images.storage import Storage, check_room, measuring
 from dsec.dsecctld.images.uploads import find_uploads, no_such_upload
 from dsec.errors import DSecError, InvalidRequest, Unavailable
 from dsec.spec import DEFAULT_PROJECT, HOST_IMAGE, Stack
@@ -50,16 +50,16 @@ async def import_image(
             return await _follow(ordering, space, source, receipt)
         reply = BuildInfo(build_id=built[key].id, state="done", warning=built[key].warning or "")
         row = name_row(space, name, kind_of(source), origin, stacks_of(built)[key])
-        storage, refusal = Storage(ctl), None
+        refusal = None
 
         # It commits even so, or the upload would take up room for another hour.
-        def write(connection: Connection) -> None:
+        def write(storage: Storage, connection: Connection) -> None:
             nonlocal refusal
             if not (refusal := storage.give(connection, row)):
                 Changes(receipts=receipt(reply)).write(connection)
 
         ordering.follow(reply.build_id, space)
-        await ordering.commit(write)
+        await measuring(ctl, lambda: ordering.commit(partial(write, Storage(ctl))))
         if refusal:
             raise refusal
         return reply

@@ -21,7 +21,7 @@ from dsec.dsecctld.images.names import find_imports, find_names, place, plain, s
 from dsec.dsecctld.images.pins import HOST_NAMES, HOST_STACK, Part, Pin, key_of
 from dsec.dsecctld.images.references import resolve_all
 from dsec.dsecctld.images.spaces import Space
-from dsec.dsecctld.images.storage import Storage
+from dsec.dsecctld.images.storage import Storage, measuring
 from dsec.dsecctld.images.uploads import find_uploads, no_such_upload
 from dsec.errors import DSecError, InvalidRequest, LimitExceeded, NotFound, from_code
 from dsec.spec import HOST_IMAGE, Stack
@@ -77,14 +77,19 @@ async def pinning(
         yield {project: {HOST_NAMES: Pin()} for project in wanted}
         return
     resolved: _Resolved = {}
+
+    async def find() -> dict[Space, _Pinned]:
+        found, storage = {}, Storage(ctl)
+        for project, stacks in wanted.items():
+            space = Space(project, user)
+            read = partial(_pin, space, stacks, resolved, ctl.config.limits, storage)
+            brief = len(stacks) <= _BRIEF_STACKS and not (resolved and storage.quotas(project))
+            found[space] = await ctl.database.read(read, brief=brief)
+        return found
+
     while True:
         async with ctl.catalog.lock:
-            found, storage = {}, Storage(ctl)
-            for project, stacks in wanted.items():
-                space = Space(project, user)
-                read = partial(_pin, space, stacks, resolved, ctl.config.limits, storage)
-                brief = len(stacks) <= _BRIEF_STACKS and not (resolved and storage.quotas(project))
-                found[space] = await ctl.database.read(read, brief=brief)
+            found = await measuring(ctl, find)
             unresolved = {name for pinned in found.values() for name in pinned.unresolved}
             if not unresolved:
                 if not test_only:
@@ -95,9 +100,9 @@ async def pinning(
 
 
 async def _order(ordering: Ordering, found: dict[Space, _Pinned]) -> None:
-    named, storage = [], Storage(ordering.ctl)
+    ctl, named = ordering.ctl, []
     for space, pinned in found.items():
-        if space.project not in ordering.ctl.projects.by_name:
+        if space.project not in ctl.projects.by_name:
             continue  # It was removed meanwhile, so its job will be refused.
         ordering.used_uploads.update((space, digest) for digest in pinned.fresh_uploads)
         for pin in pinned.pins.values():
@@ -110,11 +115,15 @@ async def _order(ordering: Ordering, found: dict[Space, _Pinned]) -> None:
             elif ordering.has(source):
                 ordering.name_when_built(source, space, name, name)
 
-    def give(connection: Connection) -> None:
+    def give(storage: Storage, connection: Connection) -> None:
         for row in named:
             storage.give(connection, row)  # The job needs no name, so it runs even if refused.
 
-    await ordering.commit(give if named else None)
+    async def commit() -> None:
+        coming = (stack for pinned in found.values() for _, stack in pinned.first_uses.values())
+        await ordering.commit(partial(give, Storage(ctl, coming)) if named else None)
+
+    await measuring(ctl, commit)
 
 
 def _uses(names: StackNames) -> list[_Use]:

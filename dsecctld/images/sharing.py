@@ -1,6 +1,7 @@
 """Gives a project a name for what a name of another project stands for now."""
 
 import time
+from functools import partial
 
 from sqlalchemy import Connection
 
@@ -10,7 +11,7 @@ from dsec.dsecctld.db.changes import Changes
 from dsec.dsecctld.idempotency import Receipt
 from dsec.dsecctld.identity import Caller
 from dsec.dsecctld.images.names import find_name, space_of, vet_name
-from dsec.dsecctld.images.storage import Storage
+from dsec.dsecctld.images.storage import Storage, measuring
 from dsec.errors import InvalidRequest
 
 
@@ -23,9 +24,8 @@ async def share(ctl: Controller, caller: Caller, request: Sharing, receipt: Rece
             raise InvalidRequest(
                 f"this shares from {source.project} to itself; say with -A where the name is"
             )
-        storage = Storage(ctl)
 
-        def write(connection: Connection) -> None:
+        def write(storage: Storage, connection: Connection) -> None:
             original = find_name(connection, source, request.name)
             row = original._asdict() | target.key
             row |= {"name": name, "user_name": target.user, "created_at": time.time()}
@@ -35,5 +35,5 @@ async def share(ctl: Controller, caller: Caller, request: Sharing, receipt: Rece
                 raise refusal
             Changes(receipts=receipt(Nothing())).write(connection)
 
-        await ctl.database.write(write)
+        await measuring(ctl, lambda: ctl.database.write(partial(write, Storage(ctl))))
     return Nothing()

@@ -20,7 +20,7 @@ from dsec.dsecctld.identity import Caller, Principal, Scope
 from dsec.dsecctld.images.catalog import Catalog, Hold, OrderedSnapshot
 from dsec.dsecctld.images.names import check_not_shared, find_imports, find_names, vet_name
 from dsec.dsecctld.images.spaces import Space
-from dsec.dsecctld.images.storage import Storage, check_room, layer_bytes
+from dsec.dsecctld.images.storage import Storage, check_room, layer_bytes, measuring
 from dsec.dsecctld.jobs import Header, LiveJob
 from dsec.dsecctld.projects.view import View
 from dsec.dsecctld.selection import find_task
@@ -130,7 +130,7 @@ async def snapshot(
 
         async with ctl.catalog.lock:
             ctl.projects.check_may_run(space.user, space.project)
-            return await ctl.database.write(partial(write, Storage(ctl)))
+            return await measuring(ctl, lambda: ctl.database.write(partial(write, Storage(ctl))))
 
 
 async def check_task_snapshots(ctl: Controller, space: Space, wanted: list[str]) -> None:

@@ -1,9 +1,15 @@
-"""What projects hold in the store, and whether more fits their quotas."""
+"""What projects hold in the store, and whether more fits their quotas.
+
+Only the store knows a layer's size, and no transaction may wait for the store. So one that meets a
+layer for the first time is rolled back, and `measuring` runs it again once the size is known.
+"""
 
 import time
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeVar
 
 from msgspec import msgpack
 from sqlalchemy import ColumnElement, Connection, Table, func, select
@@ -12,20 +18,50 @@ from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.db.changes import Values, set_names
 from dsec.dsecctld.db.tables import names, uploads
 from dsec.dsecctld.projects.tree import is_within, lineage
-from dsec.errors import LimitExceeded, NotFound, StorageFailed
+from dsec.errors import LimitExceeded
 from dsec.spec import Stack
+from dsec.store.layers import batches
 from dsec.store.sharing import outline
+from dsec.store.threads import bounded, in_threads, off_loop
 from dsec.units import format_size
 
+# For so many layers. It is short, since a request may hold the catalog's lock meanwhile.
+_MEASURED_AT_ONCE, _PATIENCE_S = 64, 5
+
+T = TypeVar("T")
 _decode_stack = msgpack.Decoder(Stack).decode
 
 
 def layer_bytes(ctl: Controller, layer: str) -> int:
     """It blocks. A layer that can't be read counts as empty, so that its name is still listed."""
+    return outline(ctl.store, layer).size_bytes
+
+
+class _Unmeasured(Exception):
+    def __init__(self, layers: set[str]) -> None:
+        self.layers = layers
+
+
+async def measuring(ctl: Controller, work: Callable[[], Awaitable[T]]) -> T:
+    """For work with a `Storage`, which it makes anew each time. It may raise `Unavailable`."""
+    sizes, unreadable = ctl.catalog.layer_sizes, set[str]()
     try:
-        return outline(ctl.store, layer).size_bytes
-    except (NotFound, StorageFailed):
-        return 0
+        while True:
+            try:
+                return await work()
+            except _Unmeasured as lacking:
+                layers = lacking.layers
+            for batch in batches(layers, _MEASURED_AT_ONCE):
+                sizes |= await off_loop(partial(_measure, ctl, batch), _PATIENCE_S)
+                unreadable.update(layer for layer in batch if not sizes[layer])
+    finally:
+        for layer in unreadable:  # It may be mended.
+            sizes.pop(layer, None)
+
+
+def _measure(ctl: Controller, layers: Collection[str]) -> dict[str, int]:
+    found = in_threads(partial(layer_bytes, ctl), layers, ctl.store.concurrency)
+    return dict(zip(layers, found, strict=True))
 
 
 @dataclass(slots=True)
@@ -36,13 +72,16 @@ class _Held:
 
 
 class Storage:
-    """Make one on the event loop, and use it within one transaction. Its methods block.
+    """Make one on the event loop, and use it within one transaction, under `measuring`.
 
     A project with no quota at or above it costs nothing here. Any other has its names read once.
     """
 
-    def __init__(self, ctl: Controller) -> None:
+    def __init__(self, ctl: Controller, coming: Iterable[Stack | None] = ()) -> None:
+        """If many stacks are `coming` to be named, they are measured together."""
         self._ctl = ctl
+        self._known = ctl.catalog.layer_sizes
+        self._coming = {layer for stack in coming if stack for layer in stack.layers}
         self._arriving = [(h.project, h.size_bytes) for h in ctl.catalog.holds if h.size_bytes]
         self._held: dict[str, _Held] = {}
 
@@ -51,7 +90,12 @@ class Storage:
         return {p.name: p.quota["storage_bytes"] for p in above if "storage_bytes" in p.quota}
 
     def used_bytes(self, connection: Connection, projects: Collection[str]) -> dict[str, int]:
-        self._load(connection, projects)
+        try:
+            self._load(connection, projects)
+        except _Unmeasured as lacking:
+            measured = bounded(partial(_measure, self._ctl, lacking.layers))
+            self._known = self._known | measured
+            self._load(connection, projects)
         return {project: self._held[project].total_bytes for project in projects}
 
     def refusal(
@@ -94,11 +138,16 @@ class Storage:
             f" its storage quota is {format_size(limit)}; remove names, or have the quota raised"
         )
 
+    def _sizes(self, layers: Iterable[str]) -> dict[str, int]:
+        found = {layer: self._known.get(layer, -1) for layer in layers}
+        if lacking := {layer for layer, size_bytes in found.items() if size_bytes < 0}:
+            raise _Unmeasured(lacking | self._coming)
+        return found
+
     def _growth(self, held: _Held, change: Counter[str]) -> int:
         return sum(
-            layer_bytes(self._ctl, layer) * (bool(had + count) - bool(had))
-            for layer, count in change.items()
-            if not (had := held.layers[layer]) or not had + count
+            size_bytes * (bool(held.layers[layer] + change[layer]) - bool(held.layers[layer]))
+            for layer, size_bytes in self._sizes(change).items()
         )
 
     def _add(self, held: _Held, change: Counter[str]) -> None:
@@ -115,9 +164,9 @@ class Storage:
             current = names.c.expires_at.is_(None) | (names.c.expires_at > now)
             named = select(names.c.project, names.c.stack).where(_within(names, top), current)
             for project, stack in connection.execute(named):
-                layers = Counter(_decode_stack(stack).layers)
+                layers = _decode_stack(stack).layers
                 for held in holders(project):
-                    self._add(held, layers)
+                    held.layers.update(layers)
             sent = (
                 select(uploads.c.project, func.sum(uploads.c.size_bytes))
                 .where(_within(uploads, top), uploads.c.fresh_until > now)
@@ -127,6 +176,9 @@ class Storage:
             for project, size_bytes in (*connection.execute(sent), *arriving):
                 for held in holders(project):
                     held.total_bytes += size_bytes
+        sizes = self._sizes(layer for held in new.values() for layer in held.layers)
+        for held in new.values():
+            held.total_bytes += sum(sizes[layer] for layer in held.layers)
         self._held |= new
 
 
@@ -137,8 +189,16 @@ def _within(table: Table, top: str) -> ColumnElement[bool]:
 async def check_room(
     ctl: Controller, project: str, what: str, size_bytes: int | None = None
 ) -> None:
-    storage = Storage(ctl)
-    if storage.quotas(project) and (
-        error := await ctl.database.read(lambda c: storage.refusal(c, project, what, size_bytes))
-    ):
-        raise error
+    async def check() -> None:
+        storage = Storage(ctl)
+        refusal = partial(storage.refusal, project=project, what=what, size_bytes=size_bytes)
+        if storage.quotas(project) and (error := await ctl.database.read(refusal)):
+            raise error
+
+    await measuring(ctl, check)
+
+
+async def stored_bytes(ctl: Controller, projects: Collection[str]) -> dict[str, int]:
+    return await measuring(
+        ctl, lambda: ctl.database.read(partial(Storage(ctl).used_bytes, projects=projects))
+    )

@@ -16,6 +16,7 @@ from dsec.dsecctld.db.changes import attempt_key
 from dsec.dsecctld.db.database import AnyRow
 from dsec.dsecctld.db.tables import attempts, jobs, metadata, sandbox_keys
 from dsec.dsecctld.timers.chores import done_until, mark_done
+from dsec.errors import Unavailable
 from dsec.ids import AttemptId
 from dsec.store.interface import Store
 from dsec.store.keys import collected_key, job_area, output_key
@@ -24,6 +25,7 @@ from dsec.store.threads import off_loop
 # Each takes the writer some 5 to 20 ms.
 BATCH_JOBS = 200
 BATCH_ROWS = 1000
+RETRY_S = 60
 _MAX_PAUSE_S = 3600
 _OUTPUT = "output"
 
@@ -47,11 +49,15 @@ async def apply_retention(ctl: Controller) -> float:
     """Returns the time of the next pass."""
     history_s, output_s = ctl.config.retention.history_s, ctl.config.retention.output_s
     now = time.time()
-    if history_s:
-        await _delete_history(ctl, now - history_s)
     # The output of a job that a key keeps goes no later than its history would have.
     shortest_s = min(filter(None, (history_s, output_s)))
-    await _delete_output(ctl, now - shortest_s)
+    try:
+        if history_s:
+            await _delete_history(ctl, now - history_s)
+        await _delete_output(ctl, now - shortest_s)
+    except Unavailable as error:
+        log.warning("retention is put off: %s", error)
+        return time.time() + RETRY_S
     return time.time() + min(shortest_s, _MAX_PAUSE_S)
 
 
@@ -143,9 +149,10 @@ def _attempts_with_output(
 
 
 def _delete_files(store: Store, found: list[AttemptId]) -> None:
+    keys = [collected_key(attempt) for attempt in found]
     for attempt in found:
-        streams = output_key(attempt, "stdout"), output_key(attempt, "stderr")
-        store.delete(*streams, collected_key(attempt))
+        keys += output_key(attempt, "stdout"), output_key(attempt, "stderr")
+    store.delete(*keys)
 
 
 def _mark_expired(found: list[AttemptId], connection: Connection) -> None:

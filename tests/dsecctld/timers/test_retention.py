@@ -110,6 +110,25 @@ async def test_a_job_that_is_half_deleted_is_never_seen_and_goes_after_a_restart
     await until(rig, "SELECT id FROM jobs", [])
 
 
+@pytest.mark.parametrize("setting", ["history_s", "output_s"])
+async def test_files_are_not_forgotten_while_the_store_is_away_and_go_once_it_is_back(
+    new_rig, monkeypatch, caplog, setting
+):
+    monkeypatch.setattr(retention, "RETRY_S", 0.05)
+    rig = await new_rig(f'[retention]\n{setting} = "1d"')
+    await run_job(rig, await rig.node())
+    away = rig.home.store.rename(rig.home.store.with_name("away"))
+    await two_days_pass(rig, 1)
+
+    async def complaints():
+        return [each for each in caplog.records if each.getMessage().startswith("retention")]
+
+    assert not any(each.exc_info for each in await eventually(complaints))
+    away.rename(rig.home.store)
+    await until(rig, "SELECT job_id FROM attempts WHERE stderr IS NOT NULL", [])
+    assert jobs_with_files(rig) == set()
+
+
 async def test_history_stays_while_a_dependency_or_a_key_needs_it(new_rig):
     rig = await new_rig('[retention]\nhistory_s = "1d"')
     node = await rig.node()
