@@ -93,7 +93,8 @@ def test_a_long_chain_stays_shallow_and_is_seldom_rewritten(store, monkeypatch):
         assert (layers[0], layers[-1]) == (image, top)
         assert len(layers) <= MAX_SNAPSHOT_LAYERS
         made.update(layers[1:])
-    assert store.sizes(made).size_bytes < 4 * 600 * store.sizes([top]).size_bytes
+    made_bytes = sum(store.describe(layer).size_bytes for layer in set(made))
+    assert made_bytes < 4 * 600 * store.describe(top).size_bytes
     names = {name.decode() for name in read_stack(store, layers, False).children}
     assert names == {"big", "600", *(f"kept{step}" for step in range(1, 601))}
 
