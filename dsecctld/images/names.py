@@ -89,10 +89,14 @@ def find_name(connection: Connection, space: Space, name: str) -> AnyRow:
         raise InvalidRequest(f"{HOST_IMAGE!r} is each node's own system folders, and has no layers")
     if row := find_names(connection, space, [plain(name)]).get(plain(name)):
         return row
-    hint = (
-        suggestion(connection, space, plain(name)) or "; dimage list and dsnap list show the names"
-    )
+    listings = f"; dimage list{flag_for(space)} and dsnap list{flag_for(space)} show the names"
+    hint = suggestion(connection, space, plain(name)) or listings
     raise NotFound(f"nothing is named {name!r}{place(space)}{hint}")
+
+
+def flag_for(space: Space) -> str:
+    """For a command that an error suggests."""
+    return "" if space.project == DEFAULT_PROJECT else f" -A {space.project}"
 
 
 def place(space: Space) -> str:

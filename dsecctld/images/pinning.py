@@ -17,7 +17,7 @@ from dsec.dsecctld.db.changes import name_row
 from dsec.dsecctld.db.database import AnyRow, chunks
 from dsec.dsecctld.db.tables import builds
 from dsec.dsecctld.images.builds import Ordering, find_built, stacks_of
-from dsec.dsecctld.images.names import find_imports, find_names, place, plain, suggestion
+from dsec.dsecctld.images.names import find_imports, find_names, flag_for, place, plain, suggestion
 from dsec.dsecctld.images.pins import HOST_NAMES, HOST_STACK, Part, Pin, key_of
 from dsec.dsecctld.images.references import resolve_all
 from dsec.dsecctld.images.spaces import Space
@@ -195,7 +195,7 @@ def _find_parts(
         if role != "image":
             return NotFound(
                 f"there is no {role} {name!r}{place(space)}"
-                f"{hint(name) or '; dimage list shows the names'}"
+                f"{hint(name) or f'; dimage list{flag_for(space)} shows the names'}"
             )
         if name == HOST_IMAGE:
             return Part(name=name, stack=HOST_STACK)

@@ -8,7 +8,7 @@ from functools import partial
 from dsec.api import RESOURCES, Member, ProjectInfo, ProjectQuery
 from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.identity import Caller
-from dsec.dsecctld.images.storage import Storage
+from dsec.dsecctld.images.storage import stored_bytes
 from dsec.dsecctld.projects.tree import is_within, parent_of
 
 
@@ -20,7 +20,7 @@ async def list_projects(ctl: Controller, caller: Caller, query: ProjectQuery) ->
         for name in projects.by_name
         if is_within(name, top or name) and projects.role(principal, name)
     ]
-    stored = await ctl.database.read(partial(Storage(ctl).used_bytes, projects=chosen))
+    stored = await stored_bytes(ctl, chosen)
     standing = partial(ctl.cluster.accounts.standing, now=time.time())
     all_use = sum(standing(name).usage_cpu_s for name in projects.by_name if not parent_of(name))
     shares_below = Counter[str]()

@@ -26,6 +26,8 @@ def test_a_manager_divides_a_project_and_its_quota_holds_tasks_back(cluster):
     submit = f"{ada} dsub --parsable -A uni/evals --image host -c 0.1 --mem 64M --wrap 'sleep 600'"
     assert "project 'uni/evals' is 0 sandboxes; choose another" in cluster.refused(submit)
     cluster.run(f"{ada} dproject set uni/evals --sandboxes 1")
+    assert "dimage list -A uni/evals" in cluster.refused(f"{submit} --toolkit unknown:1")
+    assert "dsnap list -A uni/evals" in cluster.refused("dimage show -A uni/evals unknown")
     assert "may not use the QoS 'high'" in cluster.refused(f"{submit} -q high")
     job = cluster.output(f"{submit} --array 0-1").strip()
     cluster.wait_for_state(f"{job}_0", "RUNNING")
