@@ -183,7 +183,10 @@ def _on_report(ctl: Controller, name: str, outbox: Outbox, report: link.Report) 
             at = report.at if 0 <= report.at < _MAX_TIME else time.time()
             decisions = attempts.on_started(ctl.cluster, name, report.attempt, at)
             attempt = ctl.cluster.current(name, report.attempt)
-            if attempt and (attempt.needs.shared or attempt.start_unrecorded):
+            if attempt and attempt.job.shows_starts_early:
+                ctl.journal.record(decisions, hurry=bool(ctl.cluster.lanes.current()))
+                decisions = []
+            elif attempt and (attempt.needs.shared or attempt.start_unrecorded):
                 ctl.journal.record()  # The next may be placed, or a client waits for the commit.
             elif ctl.cluster.targets:
                 ctl.journal.record(hurry=False)  # Another job may have waited for this start.

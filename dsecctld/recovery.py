@@ -106,6 +106,7 @@ def _restore_tasks(
                 time_limit_s=row.time_limit_s or 0,
                 held=row.task_index in held,
                 started_at=row.started_at,
+                maybe_seen=job.shows_starts_early and row.started_at is None,
                 stopping=Purpose(row.stopping) if row.stopping else None,
             )
             for row in open_rows.get(job_id, ())

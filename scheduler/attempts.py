@@ -36,7 +36,7 @@ def on_started(cluster: Cluster, node: str, attempt_id: AttemptId, at: float) ->
     if attempt.forming:
         return forming.on_up(cluster, attempt, at)
     cluster.mark_started(attempt, at)
-    attempt.start_unrecorded = True
+    attempt.start_unrecorded = not job.shows_starts_early
     return [RecordStart(attempt)]
 
 
@@ -101,13 +101,13 @@ def _start_of(attempt: Attempt, outcome: Outcome) -> float | None:
     if attempt.started_at is not None:
         return attempt.started_at
     cut_short = outcome.state is State.CANCELLED or outcome.state in PLATFORM_FAILURES
-    return None if attempt.job.interactive and cut_short else outcome.started_at
+    unseen = attempt.job.interactive and cut_short and not attempt.maybe_seen
+    return None if unseen else outcome.started_at
 
 
 def lose(cluster: Cluster, attempt: Attempt, reason: str, now: float) -> list[Decision]:
-    outcome = Outcome(
-        state=State.NODE_FAIL, reason=reason, started_at=attempt.started_at, ended_at=now
-    )
+    started_at = now if attempt.maybe_seen and attempt.started_at is None else attempt.started_at
+    outcome = Outcome(state=State.NODE_FAIL, reason=reason, started_at=started_at, ended_at=now)
     return _conclude(cluster, attempt, outcome)
 
 

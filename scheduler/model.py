@@ -252,6 +252,11 @@ class Job:
             needs = needs._replace(memory_bytes=self.task_memory_bytes[index])
         return needs
 
+    @property
+    def shows_starts_early(self) -> bool:
+        """A client that waits for a sandbox need not wait for a commit too."""
+        return self.interactive and self.group_size == 1
+
     def stack_number(self, index: int) -> int:
         return self.task_stack_number[index] if self.task_stack_number else 0
 
@@ -283,6 +288,8 @@ class Attempt:
     started_at: float | None = None
     # Its start is not yet on disk. A crash now could run the task again, so nobody may see it.
     start_unrecorded: bool = False
+    # An earlier controller may have shown it running, and died before that was on disk.
+    maybe_seen: bool = False
     # When it started on its node, if it is a member that waits for the rest of its group.
     up_at: float | None = None
     stopping: Purpose | None = None

@@ -34,6 +34,7 @@ def on_joined(cluster: Cluster, hello: Hello, now: float) -> list[Decision]:
         elif attempt.stopping or attempt.held or node.drained or not attempt.needs.fits(node.offer):
             decisions += withdraw(cluster, attempt)
         else:
+            attempt.maybe_seen = False
             decisions.append(Place(attempt))
     return decisions
 

@@ -59,19 +59,29 @@ async def test_long_answers_come_in_bounded_pages(rig):
     assert [info.id for info in await rig.sandboxes(ids=("2", "1"))] == [*expected, "2"]
 
 
-async def test_nobody_sees_it_run_before_its_start_is_on_disk(new_rig):
+@pytest.mark.parametrize("fate", ["rebooted", "ended", "running"])
+async def test_one_that_was_seen_before_its_start_was_on_disk_never_runs_again(new_rig, fate):
     rig = await new_rig(as_process=True)
     node = await rig.node()
     await rig.create()
     attempt = (await node.expect(link.Start)).attempt
     limit_files(rig, 1)
     await node.send(link.Started(attempt=attempt, at=1))
-    await node.sync()
-    assert await rig.ready(1, wait_s=0) == []
-    assert await rig.states() == [State.CONFIGURING]
-    assert (await rig.call(api.OUTPUT, job_id=1, index=0)).ticket is None
-    limit_files(rig, None)
     assert (await rig.ready(1))[0].ticket
+    await rig.restart()
+    assert await rig.states() == [State.CONFIGURING]
+
+    if fate == "rebooted":
+        await rig.node(like=node, incarnation="rebooted")
+    else:
+        node = await rig.node(like=node, has=[attempt])
+        if fate == "ended":
+            await node.report_end(attempt, State.NODE_FAIL, started_at=1)
+        else:
+            await node.send(link.Started(attempt=attempt, at=1))
+    [info] = await rig.ready(1)
+    state = State.RUNNING if fate == "running" else State.NODE_FAIL
+    assert (info.state, info.started) == (state, True)
 
 
 @pytest.mark.parametrize("foreground", [False, True])
@@ -80,6 +90,7 @@ async def test_one_that_started_runs_on_after_a_restart_and_never_runs_again(rig
     await (rig.submit(foreground=Foreground()) if foreground else rig.create())
     await node.start()
     await rig.ready(1)
+    await rig.submit(hold=True)  # Its commit holds the start too.
     await rig.restart()
     [info] = await rig.ready(1, wait_s=0)
     assert (info.state, info.ticket.url) == (State.RUNNING, "unix:///node.sock")

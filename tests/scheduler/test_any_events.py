@@ -68,7 +68,7 @@ class Events(RuleBasedStateMachine):
                     assert attempt.id[:2] not in self.ended | self.seen | self.unbuilt
                     assert attempt.id.number == self.concluded.get(attempt.id[:2], 0) + 1
                 case RecordStart(attempt):
-                    assert attempt.state is not State.RUNNING
+                    assert (attempt.state is State.RUNNING) == attempt.job.shows_starts_early
                     self.seen.add(attempt.id[:2])
                     self.unrecorded.append(attempt)
                 case Conclude(attempt, outcome, state, _):
