@@ -85,7 +85,8 @@ def _holder(ctl: Controller, hello: link.Hello) -> Peer | None:
 async def _wait_for_name(ctl: Controller, hello: link.Hello) -> None:
     if (peer := _holder(ctl, hello)) and peer.outbox:
         with suppress(TimeoutError):
-            await asyncio.wait_for(peer.outbox.closed.wait(), _HANG_UP_S)
+            async with asyncio.timeout(_HANG_UP_S):
+                await peer.outbox.closed.wait()
 
 
 def _check_no_rival(ctl: Controller, hello: link.Hello) -> None:
