@@ -122,7 +122,8 @@ class DSecClient:
         if not (info.ticket or info.state.is_final):
             connections, task = self._connections(), (info.job_id, info.index)
             try:
-                info = await asyncio.wait_for(connections.readiness.wait(task), timeout_s)
+                async with asyncio.timeout(timeout_s):
+                    info = await connections.readiness.wait(task)
             except TimeoutError:
                 raise start_timeout(info, 1, timeout_s) from None
         if info.state.is_final:

@@ -53,7 +53,8 @@ class Pool:
 async def off_loop(call: Callable[[], _Out], timeout_s: float | None = PATIENCE_S) -> _Out:
     """Past the timeout the call may still take effect."""
     try:
-        return await asyncio.wait_for(asyncio.wrap_future(_start(call)), timeout_s)
+        async with asyncio.timeout(timeout_s):
+            return await asyncio.wrap_future(_start(call))
     except TimeoutError:
         raise _silent() from None
 

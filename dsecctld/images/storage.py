@@ -22,7 +22,7 @@ from dsec.errors import LimitExceeded
 from dsec.spec import Stack
 from dsec.store.layers import batches
 from dsec.store.sharing import outline
-from dsec.store.threads import bounded, in_threads, off_loop
+from dsec.store.threads import in_threads, off_loop
 from dsec.units import format_size
 
 # For so many layers. It is short, since a request may hold the catalog's lock meanwhile.
@@ -90,12 +90,7 @@ class Storage:
         return {p.name: p.quota["storage_bytes"] for p in above if "storage_bytes" in p.quota}
 
     def used_bytes(self, connection: Connection, projects: Collection[str]) -> dict[str, int]:
-        try:
-            self._load(connection, projects)
-        except _Unmeasured as lacking:
-            measured = bounded(partial(_measure, self._ctl, lacking.layers))
-            self._known = self._known | measured
-            self._load(connection, projects)
+        self._load(connection, projects)
         return {project: self._held[project].total_bytes for project in projects}
 
     def refusal(

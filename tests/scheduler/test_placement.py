@@ -1,3 +1,4 @@
+import gc
 import sys
 from collections import Counter
 
@@ -236,11 +237,13 @@ def lines_run_by_a_pass(fill):
         return count
 
     before = sys.gettrace()
+    gc.disable()  # Its callbacks and finalizers would be counted.
     sys.settrace(count)
     try:
         assert len(place(world.cluster, 0)) == 1
     finally:
         sys.settrace(before)
+        gc.enable()
     return lines
 
 
