@@ -70,7 +70,7 @@ def show_name(project: str | None, name: str, as_json: bool) -> None:
     if as_json:
         print_json(with_all_dropped(image))
         return
-    stored = format_size(image.stored_bytes)
+    stored, lacking = format_size(image.stored_bytes), counted(image.missing_chunks, "chunk")
     print_fields(
         {
             "Name": image.name,
@@ -83,6 +83,7 @@ def show_name(project: str | None, name: str, as_json: bool) -> None:
             "Digest": image.digest,
             "Size": f"{format_size(image.size_bytes)}, {stored} in the store",
             "Shared": f"{format_size(image.shared_bytes)} of that, with other names",
+            "Missing": f"{lacking} from the store" if image.missing_chunks else None,
             "Lies on": "the host image" if image.on_host else None,
             "Folder": image.workdir,
             "Runs as": image.run_as if image.kind == "image" else None,

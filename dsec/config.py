@@ -244,7 +244,9 @@ def load_config(path: Path) -> Config:
     except tomllib.TOMLDecodeError as error:
         raise InvalidRequest(f"{path}: {explain_syntax(error, text)}") from None
     except (OSError, ValueError, msgspec.ValidationError, InvalidRequest) as error:
-        raise InvalidRequest(f"{path}: {error}") from None
+        # That section's own checks name it.
+        cause = str(error).removesuffix(" - at `$.store`")
+        raise InvalidRequest(f"{path}: {cause}") from None
 
 
 def _over_defaults(sections: dict[str, Any]) -> dict[str, Any]:

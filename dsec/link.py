@@ -100,6 +100,8 @@ class Outcome(Record, frozen=True, kw_only=True):
     collected_files: int = 0
     # Of a COMPLETED task with `Start.snapshot`. One that can't be packed is not COMPLETED.
     snapshot: Packed | None = None
+    # When it ended as NODE_FAIL, which then does not count against `max_requeues`.
+    store_was_away: bool = False
 
 
 class Heartbeat(Message, frozen=True, kw_only=True):
@@ -114,6 +116,8 @@ class Heartbeat(Message, frozen=True, kw_only=True):
     fetched_bytes: int = 0
     cached_bytes: int = 0
     cache_bound_bytes: int = 0
+    # Why the store is away, if it is. The node still takes tasks.
+    store_outage: str = ""
     # The `mark_of` each layer that it holds. None if they are as last told on this connection.
     warm_layers: tuple[int, ...] | None = None
 

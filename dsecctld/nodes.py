@@ -52,6 +52,7 @@ def _info(node: Node, peer: Peer, partitions: list[str]) -> NodeInfo:
         peer.drain_reason,
         node.problem,
         pressure,
+        peer.heartbeat.store_outage if node.connected else "",
     )
     return NodeInfo(
         name=node.name,

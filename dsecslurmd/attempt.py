@@ -11,6 +11,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from dsec.backends.agent.channel import AgentLost
 from dsec.backends.agent.messages import Audience
 from dsec.backends.interface import Backend, Sandbox, SandboxSpec, SnapshotSpec
@@ -27,6 +29,7 @@ from dsec.dsecslurmd.logins import Login
 from dsec.dsecslurmd.record import Record
 from dsec.dsecslurmd.rest import Rest, Room
 from dsec.dsecslurmd.snapshots import Snapshots, install_dsnap
+from dsec.dsecslurmd.store_watch import StoreWatch
 from dsec.dsecslurmd.verdict import NODE_RAN_OUT, Verdict, judge_failure
 from dsec.errors import DSecError, InvalidRequest, SandboxEnded
 from dsec.ids import AttemptId
@@ -40,6 +43,7 @@ _PATIENCE_S = 300
 _REMOVAL_RETRY_S = 30
 # How much longer a start may take when it has layers to fetch.
 _FETCH_PATIENCE_S = 3600
+_STORE_RETRY_S = 0.5
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +54,7 @@ class Facilities:
 
     backend: Backend
     keeper: Keeper
+    store_watch: StoreWatch
     ledger: Ledger
     snapshots: Snapshots
     room: Room
@@ -234,6 +239,7 @@ class Attempt(ABC):
             raise
 
     async def live(self, record: Record | None) -> None:
+        begun = time.monotonic()
         try:
             async with asyncio.timeout(_PATIENCE_S) as self._deadline:
                 outcome = await (self._recover(record) if record else self._begin())
@@ -246,7 +252,7 @@ class Attempt(ABC):
             outcome = self._outcome(Verdict(State.NODE_FAIL, f"internal error: {error!r}"))
         self._deadline = None
         if self.outcome is None:
-            outcome = await self.layer_faults.judge(outcome)
+            outcome = await self._excuse(await self.layer_faults.judge(outcome), begun)
         self.idleness.restart()
         if self._dsnap:
             self._dsnap.cancel()
@@ -266,6 +272,17 @@ class Attempt(ABC):
             await self._commands.close()
         self._node.ledger.discard(str(self.id))
         await remove_sandbox(self._node.backend, str(self.id))
+
+    async def _excuse(self, outcome: Outcome, begun: float) -> Outcome:
+        """Outages requeue without limit, so an attempt that failed at once waits as a read does."""
+        if outcome.state is not State.NODE_FAIL or (self.start.interactive and self.started_at):
+            return outcome
+        if not await (watch := self._node.store_watch).is_away():
+            return outcome
+        until = begun + self._node.keeper.timeout_s
+        while watch.outage and not self._is_stopped and time.monotonic() < until:  # noqa: ASYNC110
+            await asyncio.sleep(_STORE_RETRY_S)
+        return replace(outcome, store_was_away=True)
 
     async def _begin(self) -> Outcome:
         if self.start.stack and self.start.stack.layers and not await self._fetch_layers():

@@ -84,7 +84,7 @@ async def _serve(home: Home, node_home: NodeHome, capacity: Demand) -> None:
     config, store = settings.node, open_store(home, settings.store)
     identity = load_identity(node_home.identity)
     async with AsyncExitStack() as stack:
-        containers = open_containers(home.path, node_home, config, store)
+        containers = open_containers(home.path, node_home, config, store, settings.store)
         backend = await stack.enter_async_context(containers)
         try:
             await backend.probe()
@@ -104,6 +104,7 @@ async def _serve(home: Home, node_home: NodeHome, capacity: Demand) -> None:
         )
         await node.recover()
         tasks.create_task(node.watch_pressure())
+        tasks.create_task(node.store_watch.watch(lambda: bool(node.attempts)))
         tasks.create_task(watch_layers(backend.stacker.on_demand, node.attempts))
         app = Desk(node.attempts, identity).app()
         tcp_url = await stack.enter_async_context(serving(app, node_home.socket, config.listen))

@@ -25,6 +25,7 @@ from dsec.dsecslurmd.record import Record, load_record
 from dsec.dsecslurmd.relief import relieve
 from dsec.dsecslurmd.rest import ENDING, Room
 from dsec.dsecslurmd.snapshots import Snapshots
+from dsec.dsecslurmd.store_watch import StoreWatch
 from dsec.home import NodeHome
 from dsec.ids import AttemptId
 from dsec.store.interface import Store
@@ -79,9 +80,11 @@ class Node:
         self._timer: asyncio.TimerHandle | None = None
         self._builds = Builds(settings, str(home.cluster), str(home.path), tasks, self._report)
         self._snapshots = Snapshots(tasks, self._report)
+        self.store_watch = StoreWatch(store)
         self._facilities = Facilities(
             backend=backend,
             keeper=Keeper(store, settings.node.store_timeout_s),
+            store_watch=self.store_watch,
             ledger=ledger,
             snapshots=self._snapshots,
             room=Room(
@@ -144,6 +147,7 @@ class Node:
             fetched_bytes=counters.fetched_bytes,
             cached_bytes=counters.cached_bytes,
             cache_bound_bytes=counters.cache_bound_bytes,
+            store_outage=self.store_watch.outage,
             warm_layers=None if layers == self._told_layers else tuple(marks),
         )
         self._told_layers = layers

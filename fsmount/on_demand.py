@@ -16,12 +16,13 @@ from typing import NamedTuple, TypeVar
 import msgspec
 
 from dsec import pidfile
-from dsec.config import NodeConfig
+from dsec.config import NodeConfig, StoreConfig
 from dsec.errors import DSecError, StorageFailed, from_code
 from dsec.fsmount.once import Once
 from dsec.fsmount.server import messages
 from dsec.fsmount.server.messages import Counters, Shown, Status
 from dsec.home import NodeHome, socket_address
+from dsec.store.credentials import aws_variables
 
 SERVER_DIED = "the node's layer server died"
 _ROUND_S = 0.5
@@ -44,7 +45,14 @@ class Reader(NamedTuple):
 
 
 class OnDemand:
-    def __init__(self, home: Path, node: NodeHome, program: Path, config: NodeConfig) -> None:
+    def __init__(
+        self,
+        home: Path,
+        node: NodeHome,
+        program: Path,
+        config: NodeConfig,
+        store: StoreConfig | None,
+    ) -> None:
         self._arguments = str(home), node.path.name, str(program)
         self._pid_file = node.layer_server_pid_file
         self._socket = messages.socket_path(node.layer_server)
@@ -52,6 +60,7 @@ class OnDemand:
             cache_bytes=config.layer_cache_bytes,
             min_free_disk_bytes=config.min_free_disk_bytes,
             store_timeout_s=config.store_timeout_s,
+            store=messages.StoreAccess(store, aws_variables()) if store else None,
         )
         self._status: Status | None = None
         self._child: subprocess.Popen[bytes] | None = None

@@ -141,7 +141,8 @@ def _verdict(cluster: Cluster, attempt: Attempt, outcome: Outcome) -> tuple[Stat
     elif attempt.stopping is Purpose.DISBAND:
         again, end = False, State.BOOT_FAIL
     elif end in _LOSSES:
-        losses += attempt.stopping not in (Purpose.EVICT, Purpose.PREEMPT)
+        was_ordered = attempt.stopping in (Purpose.EVICT, Purpose.PREEMPT)
+        losses += not (was_ordered or outcome.store_was_away)
         again = job.requeue and losses <= cluster.max_requeues
     else:
         failures += end in OWN_FAILURES

@@ -20,7 +20,7 @@ from dsec.backends.container.idmaps import ID_COUNT, Ids
 from dsec.backends.container.packer import Packer
 from dsec.backends.container.remover import Remover
 from dsec.backends.interface import SandboxSpec, Surroundings
-from dsec.config import NodeConfig
+from dsec.config import NodeConfig, StoreConfig
 from dsec.errors import Unsupported
 from dsec.fsmount.host_image import HostAccess, HostImage, View
 from dsec.fsmount.on_demand import OnDemand
@@ -51,7 +51,11 @@ log = logging.getLogger(__name__)
 
 @asynccontextmanager
 async def open_containers(
-    home: Path, node: NodeHome, config: NodeConfig, store: Store
+    home: Path,
+    node: NodeHome,
+    config: NodeConfig,
+    store: Store,
+    store_config: StoreConfig | None = None,
 ) -> AsyncIterator["ContainerBackend"]:
     """Sandboxes that are live at the end go on, and keep their cgroups."""
     name = f"dsec-{node.path.name}-{hashlib.sha256(bytes(node.path)).hexdigest()[:8]}"
@@ -61,7 +65,9 @@ async def open_containers(
         tree = cgroups.claim_tree(name, node.cgroups, with_cpusets)
         classes = Classes(tree, cores, has_cookies)
         site = recipe.Site(Ids.find(config.first_id), home)
-        backend = ContainerBackend(site, node, tree, classes, config, name, LayerStore(store))
+        backend = ContainerBackend(
+            site, node, tree, classes, config, name, LayerStore(store), store_config
+        )
         try:
             yield backend
         finally:
@@ -88,6 +94,7 @@ class ContainerBackend:
         config: NodeConfig,
         cgroup_name: str,
         store: LayerStore,
+        store_config: StoreConfig | None,
     ) -> None:
         self._site = site
         self._folder = str(node.sandboxes)
@@ -101,7 +108,7 @@ class ContainerBackend:
             self._run, cgroups.parents_in_use(node.cgroups), freezer, self._folder
         )
         owners = Owners(site.ids.privileged, site.ids.first, site.ids.count)
-        on_demand = OnDemand(site.home, node, PROGRAM, config)
+        on_demand = OnDemand(site.home, node, PROGRAM, config, store_config)
         self.stacker = Stacker(
             node.layers, store, config, owners, run=self._run, on_demand=on_demand
         )

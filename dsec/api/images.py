@@ -127,6 +127,8 @@ class ImageDetail(ImageInfo, frozen=True, kw_only=True):
     stored_bytes: int
     # The part of that which the other names that the caller can use have too.
     shared_bytes: int
+    # How many of its chunks the store lacks. One that is there is not read, so it may be damaged.
+    missing_chunks: int
     on_host: bool
     env: dict[str, str]
     workdir: str

@@ -41,11 +41,12 @@ def up(home: Home, call: Call, node_count: int | None, size: Size) -> Started:
     size.check()
     config = _prepare(home)
     with exclusive(home):
-        store_notes = store.prepare(home, config.store)
         running = running_nodes(home)
+        controller = ["dsecctld"] if pidfile.holder(home.pid_file) else []
+        store_notes = store.prepare(home, config.store, [*controller, *running])
         busy = [name for name in node_folders(home) if sandbox_count(home, name)]
         planned = layout.plan(layout.remembered(home), node_count, size, running, busy)
-        was_stopped = not (running or busy or pidfile.holder(home.pid_file))
+        was_stopped = not (running or busy or controller)
         started: list[Daemon] = []
         try:
             nodes = _start_missing(home, call, planned, started)
@@ -152,7 +153,7 @@ def _config_notes(home: Home, config: Config, stale: list[str]) -> list[str]:
     if stale:
         notes.append(
             f"{home.config} has changed since {', '.join(stale)} started; "
-            "`dsec down && dsec up` applies it"
+            "to apply it, send each SIGTERM or run `dsec down`, and then `dsec up`"
         )
     if config.controller.listen and not config.node.listen:
         notes.append(

@@ -62,6 +62,11 @@ class FolderStore(Store):
     def _draft(self, key: str) -> Draft:
         if key == MARK:
             with self.trying("make"):
+                if not self.root.parent.exists():
+                    raise StorageFailed(
+                        f"can't make the store {self.root}: its parent folder does not exist;"
+                        f" make or mount {self.root.parent}"
+                    )
                 self.root.mkdir(mode=0o700, exist_ok=True)
         return _Draft(self, key)
 

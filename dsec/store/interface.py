@@ -95,17 +95,17 @@ class Store(ABC):
 
     def stat(self, key: str) -> Listed | None:
         if (listed := self._stat(key)) is None:
-            self._require_mark()
+            self.require_mark()
         return listed
 
     def scan(self, folder: str) -> Iterator[Listed]:
         """Every object below it, in any order."""
-        self._require_mark()
+        self.require_mark()
         yield from self._scan(folder)
-        self._require_mark()
+        self.require_mark()
 
     def draft(self, key: str) -> Draft:
-        self._require_mark()
+        self.require_mark()
         return self._draft(key)
 
     def publish(self, key: str, data: bytes) -> None:
@@ -125,7 +125,7 @@ class Store(ABC):
         """One that is not there is no error."""
         if keys:
             self._delete(keys)
-            self._require_mark()
+            self.require_mark()
 
     def delete_folder(self, folder: str) -> None:
         self.delete(*(listed.key for listed in self.scan(folder)))
@@ -140,10 +140,10 @@ class Store(ABC):
     def away(self, cause: str) -> Unavailable:
         return Unavailable(f"the store {self.location} is away: {cause}")
 
-    def _require_mark(self) -> None:
+    def require_mark(self) -> None:
         if not self.is_marked():
             raise self.away("it is empty or gone, as if it were not mounted")
 
     def _missing(self, key: str) -> NotFound:
-        self._require_mark()
+        self.require_mark()
         return NotFound(f"{key} is not in the store")

@@ -18,7 +18,7 @@ def open_store(home: Home, config: StoreConfig | None = None) -> Store:
     if not config.is_s3:
         return FolderStore(_path(home, config.location))
     if not find_spec("obstore"):
-        raise Unsupported("a store in S3 needs an extra: pip install 'dsec-cluster[s3]'")
+        raise Unsupported("a store in S3 needs an extra; in DSec's clone, run pip install '.[s3]'")
     from dsec.store.s3 import S3Store
 
     if config.credentials_file:

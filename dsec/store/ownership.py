@@ -14,6 +14,12 @@ def has_adopted(home: Home, store: Store) -> bool:
     return _recorded(home)[1] == _place(home, store)
 
 
+def last_location(home: Home) -> str:
+    """Of the store that the cluster last adopted. Empty if it has had none."""
+    place = _recorded(home)[1]
+    return place if not place or "://" in place else str(home.path / place)
+
+
 def check_owner(home: Home, store: Store) -> bool:
     """True if the store is this cluster's, and False if it may become that. It changes nothing."""
     owners = set()
@@ -59,25 +65,25 @@ def _place(home: Home, store: Store) -> str:
     return store.location.removeprefix(f"{home.path}/")
 
 
-def _path(home: Home) -> Path:
+def owner_file(home: Home) -> Path:
     return home.path / "store-owner"
 
 
 def _recorded(home: Home) -> tuple[str, str]:
     """The cluster's name among owners, and the place of the store that it last adopted."""
     with suppress(FileNotFoundError):
-        name, _, place = _path(home).read_text().removesuffix("\n").partition("\n")
+        name, _, place = owner_file(home).read_text().removesuffix("\n").partition("\n")
         return name, place
     return "", ""
 
 
 def _record(home: Home, name: str, place: str) -> None:
-    draft = _path(home).with_suffix(".new")
+    draft = owner_file(home).with_suffix(".new")
     try:
         with draft.open("w") as file:
             file.write(f"{name}\n{place}\n")
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(_path(home))
+        draft.replace(owner_file(home))
     except OSError as error:
-        raise StorageFailed(f"can't write {_path(home)}: {error.strerror}") from None
+        raise StorageFailed(f"can't write {owner_file(home)}: {error.strerror}") from None

@@ -147,19 +147,23 @@ class S3Store(Store):
         text, status = str(error), _status(error)
         code = re.search(r"<Code>(\w{1,64})</Code>", text)
         answer = f"it answered {status or 'with'}{f' {code[1]}' if code else ''}"
+        server = re.sub(r"//.*@", "//", self._endpoint or "AWS")
         if status in (401, 403):
             return StorageFailed(
-                f"can't {action} the store {self.location}: {answer}; check the credentials"
+                f"the store {self.location} refuses access: {answer};"
+                f" check the credentials, which came from {self._origin_of_keys()}"
             )
         if "NoSuchBucket" in text:
-            return self.away("there is no such bucket")
+            return self.away(f"there is no such bucket at {server}")
         if status == 507 or (400 <= status < 500 and status not in (404, 408, 409, 429)):
             return StorageFailed(f"can't {action} the store {self.location}: {answer}")
         if status or code:
-            return self.away(answer)
+            return self.away(f"at {server} {answer}")
         cause = next((f" ({words})" for sign, words in _CAUSES if re.search(sign, text)), "")
-        server = re.sub(r"//.*@", "//", self._endpoint or "AWS")
         return self.away(f"no answer from {server}{cause}")
+
+    def _origin_of_keys(self) -> str:
+        return self._keys().origin if self._keys else "the role of the machine or the pod"
 
 
 class _Draft:

@@ -23,6 +23,7 @@ class Room(NamedTuple):
     # Compressed, and each chunk once.
     stored_bytes: int
     shared_bytes: int
+    missing_chunks: int
 
 
 def outline(store: Store, layer: str) -> Outline:
@@ -47,7 +48,7 @@ def room(store: Store, layers: Collection[str], others: Collection[str]) -> Room
     found = in_threads(lambda chunk: (chunk, store.stat(chunk.key)), chunks, count)
     sizes = {chunk: stored.size_bytes for chunk, stored in found if stored}
     shared = (size for chunk, size in sizes.items() if _fingerprint(chunk) not in alone)
-    return Room(sum(sizes.values()), sum(shared))
+    return Room(sum(sizes.values()), sum(shared), len(chunks) - len(sizes))
 
 
 @lru_cache(maxsize=250_000)

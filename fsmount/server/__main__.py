@@ -21,8 +21,6 @@ from dsec.errors import DSecError
 from dsec.fsmount.server import messages
 from dsec.fsmount.server.server import Server
 from dsec.home import Home, socket_address
-from dsec.store.layers import LayerStore
-from dsec.store.opening import open_store
 
 _BACKLOG = 4096
 _LAST_TRACES_S = 1
@@ -48,11 +46,10 @@ async def _serve(home: Home, name: str, program: str) -> None:
     node.layer_server.mkdir(mode=0o700, exist_ok=True)
     pidfile.claim(node.layer_server_pid_file)
     log_to(home.logs / f"{name}-layers.log")
-    store = LayerStore(open_store(home))
     stopping = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)
     async with asyncio.TaskGroup() as tasks:
-        server = Server(node.layer_server, node.layer_server_pid_file, store, program, tasks)
+        server = Server(home, node.layer_server, node.layer_server_pid_file, program, tasks)
         try:
             tasks.create_task(server.session.serve(server))
             tasks.create_task(server.session.watch_uses(server))

@@ -29,7 +29,7 @@ T = TypeVar("T")
 class Fetcher:
     def __init__(self, store: LayerStore, cache: ChunkCache) -> None:
         self.fetched_bytes = 0
-        self._store = store
+        self.store = store
         self._cache = cache
         self._threads = ThreadPoolExecutor(_THREADS, "fetch")
         self._loading: Once[bytes] = Once()
@@ -62,7 +62,7 @@ class Fetcher:
         def load() -> tuple[bytes, int, bool]:
             if (content := self._cache.get(chunk)) is not None:
                 return content, 0, True
-            content = self._store.read_chunk(chunk)
+            content = self.store.read_chunk(chunk)
             return content, len(content), self._cache.put(chunk, content)
 
         content, fetched_bytes, is_cached = await self.in_thread(load)

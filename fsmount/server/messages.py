@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 from msgspec import Struct
 
 from dsec.api import ErrorReply
+from dsec.config import StoreConfig
 from dsec.store.chunks import Chunk
 
 T = TypeVar("T")
@@ -17,10 +18,19 @@ T = TypeVar("T")
 PROBE_FILE = "short"
 
 
+class StoreAccess(Struct, frozen=True):
+    """How the daemon reaches the store. It may hold keys, so it is never logged."""
+
+    config: StoreConfig
+    aws_variables: dict[str, str]
+
+
 class Settings(Struct, frozen=True, kw_only=True):
     cache_bytes: int
     min_free_disk_bytes: int
     store_timeout_s: float
+    # None keeps the store that the server has.
+    store: StoreAccess | None = None
 
 
 class Counters(Struct, frozen=True, kw_only=True):

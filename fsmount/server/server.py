@@ -22,8 +22,11 @@ from dsec.fsmount.server.layer import Layer, within
 from dsec.fsmount.server.reads import Reads
 from dsec.fsmount.server.waits import waited_s
 from dsec.fsmount.trees.model import IMPLIED, File, Folder
+from dsec.home import Home
 from dsec.store.chunks import Chunk
+from dsec.store.credentials import set_aws_variables
 from dsec.store.layers import LayerStore
+from dsec.store.opening import open_store
 
 # A file's number is where its table starts. The probe's is among zeros, and so has no chunks.
 _PROBE = 8
@@ -40,17 +43,19 @@ log = logging.getLogger(__name__)
 class Server:
     def __init__(
         self,
+        home: Home,
         folder: Path,
         pid_file: Path,
-        store: LayerStore,
         program: str,
         tasks: asyncio.TaskGroup,
     ) -> None:
-        self._store = store
+        self._home = home
+        self._store = LayerStore(open_store(home))
+        self._access: messages.StoreAccess | None = None
         self._tasks = tasks
         self._generation = os.urandom(16).hex()
         self._cache = ChunkCache(folder)
-        self._fetcher = Fetcher(store, self._cache)
+        self._fetcher = Fetcher(self._store, self._cache)
         self._tables, self._tables_end = os.memfd_create("tables"), mmap.PAGESIZE
         self.session = Session(program, self._tables, self._cache.folder)
         self._reads = Reads(self.session, self._fetcher, pid_file)
@@ -71,6 +76,7 @@ class Server:
         match question:
             case messages.GetStatus():
                 self._settings, self._reads.leaving = question.settings, question.leaving
+                self._follow(question.settings.store)
                 # Twice, so that the cache gives way before the node would refuse tasks.
                 free_bytes = 2 * self._settings.min_free_disk_bytes
                 self._cache.set_bounds(self._settings.cache_bytes, free_bytes)
@@ -81,6 +87,14 @@ class Server:
             case messages.GetWait():
                 layers = filter(None, map(self._layers.get, question.layers))
                 return waited_s((layer.waits for layer in layers), question.start, question.end)
+
+    def _follow(self, access: messages.StoreAccess | None) -> None:
+        """A new daemon may have another store. What is cached goes by digest, and stays true."""
+        if access and access != self._access:
+            set_aws_variables(access.aws_variables)
+            self._store = self._fetcher.store = LayerStore(open_store(self._home, access.config))
+            self._access = access
+            log.info("reading from the store %s", self._store.objects.location)
 
     def find(self, name: str) -> int:
         return self._names[name]

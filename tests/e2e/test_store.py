@@ -3,9 +3,11 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sysconfig
 import tarfile
+import time
 from pathlib import Path
 
 import pytest
@@ -133,3 +135,51 @@ def test_two_images_that_differ_by_a_file_at_the_front_take_the_room_of_one(new_
     assert one["stored_bytes"] == pytest.approx(stored[0], rel=0.01)
     assert 0.9 * one["stored_bytes"] < one["shared_bytes"] == two["shared_bytes"]
     assert two["shared_bytes"] < two["stored_bytes"]
+
+
+def test_a_store_moves_under_a_running_sandbox_and_never_to_an_empty_place(new_cluster):
+    cluster = new_cluster()
+    cluster.run("mkdir old new; echo one >old/a; echo two >new/b; dimage pack old old")
+    job = cluster.submit("--toolkit old:latest --wrap 'sleep 600'")
+    cluster.wait_for_state(job, "RUNNING")
+    cluster.home.config.write_text('[store]\nlocation = "moved"\n')
+    assert "all daemons must change it together" in cluster.refused("dsec up")
+    for daemon in ("node1", "dsecctld"):
+        cluster.kill(daemon, signal.SIGTERM)
+    moved = cluster.home.path / "moved"
+    assert f"names are in {cluster.home.store};" in cluster.refused("dsec up")
+    assert finding(cluster)["verdict"] == "invalid"
+    assert not moved.exists()
+
+    cluster.home.store.rename(moved)
+    cluster.up()
+    cluster.run("dimage pack new new")
+    assert cluster.output("drun --toolkit new:latest cat /b").strip() == "two"
+    assert cluster.states(job) == ["RUNNING"]
+    assert "Missing" not in cluster.output("dimage show new")
+    for chunk in moved.glob("chunks/*/*"):
+        chunk.unlink()
+    assert "from the store" in cluster.output("dimage show new")
+
+    cluster.down("--force")
+    cluster.home.config.write_text('[store]\nlocation = "fresh"\n')
+    (cluster.home.path / "store-owner").unlink()
+    cluster.up()
+
+
+@pytest.mark.parametrize("way", ["auto", "unpacked"])
+def test_an_outage_uses_up_no_requeue_and_is_the_nodes_reason(new_cluster, way):
+    node = f'[node]\nlayers = "{way}"\nstore_timeout_s = 1'
+    cluster = new_cluster(config=f"controller.max_requeues = 0\n{node}")
+    cluster.run("mkdir tools; echo hello >tools/a; dimage pack tools tools")
+    aside, start = cluster.home.store.rename(cluster.home.path / "aside"), time.monotonic()
+    job = cluster.submit("--toolkit tools:latest --wrap 'cat /a'")
+    assert "tools" in cluster.output("dimage list")
+    wait_until(lambda: cluster.tasks(job)[0]["attempts"] > 1)
+    wait_until(lambda: "is away" in cluster.output("dinfo"))
+    assert "is away" in (cluster.home.logs / "node1.log").read_text()
+    aside.rename(cluster.home.store)
+    [task] = cluster.wait(job)
+    assert (task["state"], cluster.log(task)) == ("COMPLETED", "hello\n")
+    assert task["attempts"] <= time.monotonic() - start + 2
+    wait_until(lambda: "is away" not in cluster.output("dinfo"))

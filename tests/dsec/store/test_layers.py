@@ -107,7 +107,7 @@ def test_a_layer_that_a_node_derived_stays_while_its_sources_do(store):
 def test_layers_share_only_what_others_have_too(store):
     one, both = store.put(b"one".ljust(4096), [DATA]), store.put(METADATA, [DATA, OTHER])
     assert room(store.objects, [both], []).shared_bytes == 0
-    stored_bytes, shared_bytes = room(store.objects, [both], [one, digest_of(b"missing")])
+    stored_bytes, shared_bytes, _ = room(store.objects, [both], [one, digest_of(b"missing")])
     assert stored_bytes == pytest.approx(len(DATA + OTHER), rel=0.01)
     assert 0.8 * len(DATA) < shared_bytes < 1.01 * len(DATA)
 
