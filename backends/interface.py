@@ -46,6 +46,8 @@ class SandboxSpec(Struct, frozen=True, kw_only=True):
     output_files: OutputFiles = OutputFiles()
     # Small files for the platform's folder: each path, with its content and mode.
     files: tuple[tuple[str, bytes, int], ...] = ()
+    # A client waits for it, and is likely to ask for another like it.
+    is_awaited: bool = False
 
 
 class SnapshotSpec(Struct, frozen=True, kw_only=True):

@@ -50,6 +50,8 @@ class NodeHome:
         self.socket = path / "node.sock"
         self.identity = path / "identity.json"
         self.sandboxes = path / "sandboxes"
+        # As deep as a sandbox's folder, which it becomes.
+        self.spare = path / "ahead" / "spare"
         # Its cache of the store's layers: unpacked, or as the layer server's chunks.
         self.layers = path / "layers"
         self.layer_server = path / "layer-server"
@@ -60,7 +62,8 @@ class NodeHome:
     def create(self) -> None:
         self.path.mkdir(exist_ok=True)
         self.path.chmod(0o711)
-        self.sandboxes.mkdir(mode=0o700, exist_ok=True)
+        for folder in (self.sandboxes, self.spare.parent):
+            folder.mkdir(mode=0o700, exist_ok=True)
 
 
 def own_home() -> Home:

@@ -10,10 +10,12 @@ from dsec.backends.agent.channel import AgentLost, Channel, abandon
 from dsec.backends.agent.messages import read_hello
 from dsec.backends.agent.protocol import Agent
 from dsec.errors import Unsupported
+from dsec.frames import Fields
 from dsec.home import socket_address
 from dsec.plan import Plan
 
 PROGRAM = Path(__file__).resolve().with_name("dsec-agent")
+_WHOLE, _MORE_FOLLOWS = 0, 1
 
 
 class Launcher:
@@ -76,15 +78,25 @@ class Launcher:
         try:
             with theirs:
                 await self._send(kind, theirs)
-            await channel.ask(0, bytes(plan))
+            await channel.ask(_WHOLE, bytes(plan))
         finally:
             channel.close()
 
     async def launch(self, socket_path: str, plan: Plan) -> tuple[Agent, int]:
-        """Clone a sandbox, and return its agent and that agent's pid.
+        """Clone a sandbox, and return its agent and that agent's pid."""
+        channel, reply = await self._clone(socket_path, _WHOLE, plan)
+        return Agent(channel), read_hello(reply)
 
-        The socket listens before the clone and only the sandbox keeps it open. So whenever a
-        daemon dies, its successor knows that a sandbox exists exactly if its socket answers.
+    async def begin(self, socket_path: str, plan: Plan) -> Channel:
+        """Clone a sandbox, which runs the plan, and then waits for `finish`."""
+        channel, _ = await self._clone(socket_path, _MORE_FOLLOWS, plan)
+        return channel
+
+    async def _clone(self, socket_path: str, verb: int, plan: Plan) -> tuple[Channel, Fields]:
+        """The socket listens before the clone and only the sandbox keeps it open.
+
+        So whenever a daemon dies, its successor knows that a sandbox exists exactly if its socket
+        answers.
         """
         with socket.socket(socket.AF_UNIX) as listener:
             with socket_address(socket_path) as address:
@@ -92,10 +104,10 @@ class Launcher:
             listener.listen(8)
             channel = await connect(socket_path)
             try:
-                reply = channel.ask(0, bytes(plan))
+                reply = channel.ask(verb, bytes(plan))
                 await self._send(b"S", listener)
                 listener.close()
-                return Agent(channel), read_hello(await reply)
+                return channel, await reply
             except BaseException:
                 abandon(reply)
                 channel.close()
@@ -112,6 +124,15 @@ class Launcher:
                 raise AgentLost("the launcher has died") from None
             else:
                 return
+
+
+async def finish(channel: Channel, plan: Plan) -> tuple[Agent, int]:
+    """As `Launcher.launch`, for a clone from `Launcher.begin`."""
+    try:
+        return Agent(channel), read_hello(await channel.ask(_WHOLE, bytes(plan)))
+    except BaseException:
+        channel.close()
+        raise
 
 
 async def connect(socket_path: str) -> Channel:

@@ -39,7 +39,8 @@ static bool die_with(int connection) {
            poll(&(struct pollfd){connection, POLLIN, 0}, 1, 0) == 0;
 }
 
-// Reads one plan and runs it. Answers with the error, or as to a HELLO.
+// Reads one plan and runs it. Answers with the error, or as to a HELLO. If the frame's verb is
+// not zero, the rest of the plan follows in another.
 static bool serve_plan(int connection, pid_t host_pid, bool is_abandonable) {
     struct header header;
     if (!read_exactly(connection, &header, sizeof header) || header.length > MAX_FRAME_BYTES)
@@ -60,7 +61,7 @@ static bool serve_plan(int connection, pid_t host_pid, bool is_abandonable) {
     buffer_clear(&fields);
     buffer_clear(&frame);
     free(plan);
-    return !error;
+    return !error && (!header.code || serve_plan(connection, host_pid, is_abandonable));
 }
 
 static _Noreturn void run_child(char kind, int fd, int null) {

@@ -5,7 +5,7 @@ import errno
 import hashlib
 import logging
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Hashable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -13,14 +13,16 @@ from pathlib import Path
 import msgspec
 
 from dsec.backends.agent.channel import AgentLost
-from dsec.backends.agent.launcher import PROGRAM, Launcher
+from dsec.backends.agent.launcher import PROGRAM, Launcher, finish
+from dsec.backends.agent.protocol import Agent
 from dsec.backends.container import host_sockets, kernel_folders, recipe, syscalls
 from dsec.backends.container.container import Container, Handle, Services, dismiss, reach
 from dsec.backends.container.idmaps import ID_COUNT, Ids
 from dsec.backends.container.packer import Packer
 from dsec.backends.container.remover import Remover
+from dsec.backends.container.spare import Clone, Spare
 from dsec.backends.interface import SandboxSpec, Surroundings
-from dsec.config import NodeConfig
+from dsec.config import NodeConfig, StoreConfig
 from dsec.errors import Unsupported
 from dsec.fsmount.host_image import HostAccess, HostImage, View
 from dsec.fsmount.on_demand import OnDemand
@@ -31,7 +33,7 @@ from dsec.plan import Mount, Plan
 from dsec.qos import cgroups
 from dsec.qos.classes import Classes
 from dsec.qos.freezer import Freezer
-from dsec.qos.limits import Allowance, Limiter
+from dsec.qos.limits import Allowance, Limiter, Limits
 from dsec.qos.siblings import has_core_scheduling, own_cores
 from dsec.spec import Stack
 from dsec.store.interface import Store
@@ -45,13 +47,18 @@ _PROBE = SandboxSpec(
     surroundings=_PLAIN,
     allowance=Allowance(cpu_millis=1000, memory_bytes=64 * MIB, processes=16),
 )
+_SOCKET, _SPARE = "agent.sock", "spare"
 
 log = logging.getLogger(__name__)
 
 
 @asynccontextmanager
 async def open_containers(
-    home: Path, node: NodeHome, config: NodeConfig, store: Store
+    home: Path,
+    node: NodeHome,
+    config: NodeConfig,
+    store: Store,
+    store_config: StoreConfig | None = None,
 ) -> AsyncIterator["ContainerBackend"]:
     """Sandboxes that are live at the end go on, and keep their cgroups."""
     name = f"dsec-{node.path.name}-{hashlib.sha256(bytes(node.path)).hexdigest()[:8]}"
@@ -61,10 +68,13 @@ async def open_containers(
         tree = cgroups.claim_tree(name, node.cgroups, with_cpusets)
         classes = Classes(tree, cores, has_cookies)
         site = recipe.Site(Ids.find(config.first_id), home)
-        backend = ContainerBackend(site, node, tree, classes, config, name, LayerStore(store))
+        backend = ContainerBackend(
+            site, node, tree, classes, config, name, LayerStore(store), store_config
+        )
         try:
             yield backend
         finally:
+            await backend.spare.close()
             backend.stacker.close()
             if not os.listdir(node.sandboxes):
                 # Before the launcher, whose unmounts would wait for the reads that are under way.
@@ -88,6 +98,7 @@ class ContainerBackend:
         config: NodeConfig,
         cgroup_name: str,
         store: LayerStore,
+        store_config: StoreConfig | None,
     ) -> None:
         self._site = site
         self._folder = str(node.sandboxes)
@@ -101,7 +112,7 @@ class ContainerBackend:
             self._run, cgroups.parents_in_use(node.cgroups), freezer, self._folder
         )
         owners = Owners(site.ids.privileged, site.ids.first, site.ids.count)
-        on_demand = OnDemand(site.home, node, PROGRAM, config)
+        on_demand = OnDemand(site.home, node, PROGRAM, config, store_config)
         self.stacker = Stacker(
             node.layers, store, config, owners, run=self._run, on_demand=on_demand
         )
@@ -112,6 +123,7 @@ class ContainerBackend:
             packer=Packer(self.stacker, self._run),
             run_abandonable=self._run_abandonable,
         )
+        self.spare = Spare(node.spare, self._run, partial(self.stacker.cache.release, _SPARE))
         self._launcher: Launcher | None = None
         self._starting_launcher = asyncio.Lock()
         self._idmapped = site.ids.privileged
@@ -165,22 +177,12 @@ class ContainerBackend:
         await self.stacker.fetch(name, surroundings.stack, surroundings.network == "none")
 
     async def start(self, spec: SandboxSpec) -> Container:
-        launcher, seen = await self._live_launcher(), spec.surroundings
-        folder = f"{self._folder}/{spec.name}"
+        seen = spec.surroundings
+        await self._live_launcher()
         limits = self._limiter.grant(spec.name, spec.allowance)
         try:
-            async with self._root(spec) as view:
-                plan = Plan()
-                limits.create(plan)
-                plan.chdir(folder)
-                self._classes.prepare_agent(plan, spec.allowance.latency_class)
-                recipe.open_output_files(plan, self._site, seen, spec.output_files)
-                plan.extend(await self._isolation_steps(seen, view, spec.allowance))
-                for path, data, mode in spec.files:
-                    plan.make_file(path, data, mode)
-                os.mkdir(folder, 0o700)
-                self._remover.expect(spec.name, limits.folders)
-                agent, pid = await launcher.launch(self._socket(spec.name), plan)
+            async with self._root(spec.name, seen) as view:
+                agent, pid = await self._launch(spec, view, limits)
         except BaseException:
             self._limiter.release(limits)
             raise
@@ -220,26 +222,65 @@ class ContainerBackend:
             self._launcher.close()
         self._launcher = None
 
-    def _root(self, spec: SandboxSpec) -> AbstractAsyncContextManager[View | Root | None]:
-        seen = spec.surroundings
+    async def _launch(
+        self, spec: SandboxSpec, view: View | Root | None, limits: Limits
+    ) -> tuple[Agent, int]:
+        seen, folder = spec.surroundings, f"{self._folder}/{spec.name}"
+        isolation = await self._isolation_steps(seen, view, spec.allowance)
+        plan = Plan()
+        limits.create(plan)
+        plan.chdir(folder)
+        self._classes.prepare_agent(plan, spec.allowance.latency_class)
+        recipe.open_output_files(plan, self._site, seen, spec.output_files)
+        spare = self.spare.take(self._kind(isolation, view), folder) if spec.is_awaited else None
+        plan.extend(isolation.sealing if spare else b"".join(isolation))
+        for path, data, mode in spec.files:
+            plan.make_file(path, data, mode)
+        self._remover.expect(spec.name, limits.folders)
+        if spec.is_awaited and _is_plain(seen):
+            self.spare.renew(partial(self._make_spare, spec))
+        if spare:
+            return await finish(spare, plan)
+        os.mkdir(folder, 0o700)
+        return await (await self._live_launcher()).launch(self._socket(spec.name), plan)
+
+    async def _make_spare(self, like: SandboxSpec, folder: str) -> Clone:
+        launcher = await self._live_launcher()
+        async with self._root(_SPARE, like.surroundings) as view:
+            isolation = await self._isolation_steps(like.surroundings, view, like.allowance)
+            plan = Plan()
+            plan.chdir(folder)
+            plan.extend(isolation.mounting)
+            channel = await launcher.begin(f"{folder}/{_SOCKET}", plan)
+        return Clone(self._kind(isolation, view), channel)
+
+    def _kind(self, isolation: recipe.Isolation, view: View | Root | None) -> Hashable:
+        """A new launcher or layer server may give the same paths to other mounts."""
+        reader = view.reader if isinstance(view, Root) else None
+        return isolation, self._launcher, reader and reader.generation
+
+    def _root(
+        self, holder: str, seen: Surroundings
+    ) -> AbstractAsyncContextManager[View | Root | None]:
         if seen.stack is None:
             return nullcontext()
         if not seen.stack.layers:
             return self._host.view(seen.known_since)
-        return self.stacker.root(spec.name, seen.stack, seen.network == "none", seen.known_since)
+        return self.stacker.root(holder, seen.stack, seen.network == "none", seen.known_since)
 
     async def _isolation_steps(
         self, seen: Surroundings, view: View | Root | None, allowance: Allowance
-    ) -> bytes:
-        if seen.stack and not seen.binds and seen.network == "none":
-            seen = _PLAIN
+    ) -> recipe.Isolation:
+        # Without what they don't depend on, so that those of an earlier sandbox are found.
+        seen = _PLAIN if _is_plain(seen) else seen
+        view = view._replace(reader=None) if isinstance(view, Root) else view
         memory, runs_idle = allowance.memory_bytes, self._classes.runs_idle(allowance.latency_class)
         steps = partial(recipe.isolation_steps, self._site, seen, view, memory, runs_idle)
         # Writing these looks at users' paths, which may be on a filesystem that hangs.
         return await asyncio.to_thread(steps) if seen.binds else steps()
 
     def _socket(self, name: str) -> str:
-        return f"{self._folder}/{name}/agent.sock"
+        return f"{self._folder}/{name}/{_SOCKET}"
 
     async def _run(self, plan: Plan) -> None:
         await (await self._live_launcher()).run(plan)
@@ -284,3 +325,7 @@ class ContainerBackend:
         self._host = HostImage(access, self._mounts, recipe.MOUNTS, launcher.run)
         self.stacker.use_launcher(self._host, self._mounts, recipe.MOUNTS, launcher.run)
         return launcher
+
+
+def _is_plain(seen: Surroundings) -> bool:
+    return seen.stack is not None and not seen.binds and seen.network == "none"

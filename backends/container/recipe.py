@@ -8,6 +8,7 @@ import resource
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from dsec.backends.container import host_sockets, kernel_folders, syscalls
 from dsec.backends.container.idmaps import Ids, bind_groups
@@ -79,10 +80,16 @@ def open_output_files(plan: Plan, site: Site, seen: Surroundings, files: OutputF
             plan.act_as(0, 0)
 
 
+class Isolation(NamedTuple):
+    # The host's root is still the clone's after these, so other steps may come between.
+    mounting: bytes
+    sealing: bytes
+
+
 @lru_cache(maxsize=64)
 def isolation_steps(
     site: Site, seen: Surroundings, view: View | Root | None, memory_bytes: int, runs_idle: bool
-) -> bytes:
+) -> Isolation:
     """From a clone that sees all that the launcher does, to an agent."""
     plan = Plan()
     own_network = seen.network == "none"
@@ -117,6 +124,7 @@ def isolation_steps(
     kernel_folders.mask_proc(plan, MOUNTS, _ROOT, _SCRATCH, site.ids.privileged and not owner[0])
     plan.open(_HOST_PROC, "/proc", os.O_PATH)
 
+    mounting, plan = bytes(plan), Plan()
     _clone_binds(plan, site, seen, binds)
     plan.pivot(_ROOT)
     plan.umask(0o022)
@@ -129,7 +137,7 @@ def isolation_steps(
         allowed = [bind.target for bind in binds if Path(bind.source).is_socket()]
         host_sockets.block_sockets(plan, _SCRATCH, allowed)
     _drop_privileges(plan, site, seen, runs_idle)
-    return bytes(plan)
+    return Isolation(mounting, bytes(plan))
 
 
 def _account(seen: Surroundings) -> Account:
