@@ -77,8 +77,12 @@ async def _submit_or_skip(ctl: Controller, row: AnyRow, due_at: float) -> None:
             )
             caller = Caller(principal, False, "", False, row.token_sha256)
             submitted = await submit(ctl, caller, submission, lambda _: [], also=record)
-        except (StorageFailed, Unavailable):
+        except StorageFailed:
             raise  # It stays due.
+        except Unavailable as error:  # So does this, since a registry or the store may come back.
+            noted = schedules.update().filter_by(id=row.id).values(error=str(error))
+            await ctl.database.write(lambda connection: connection.execute(noted))
+            raise
         except DSecError as error:
             why = str(error)
         else:

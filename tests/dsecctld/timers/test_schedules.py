@@ -4,8 +4,8 @@ import time
 import pytest
 
 from dsec import api, link
-from dsec.dsecctld.timers import clock
-from dsec.errors import InvalidRequest, LimitExceeded, NotFound
+from dsec.dsecctld.timers import clock, firing
+from dsec.errors import InvalidRequest, LimitExceeded, NotFound, Unavailable
 from dsec.spec import Dependencies, Dependency, Foreground
 from dsec.stacks import FOLDER_PREFIX
 from tests.dsecctld.images.shelf import build, gc, imported, upload
@@ -95,6 +95,24 @@ async def test_a_job_is_not_stored_unless_its_firing_is(rig, monkeypatch):
     rig.sql("DROP TRIGGER broken")
     await settled(rig, time.time())
     assert len(await rig.tasks()) == 1
+
+
+async def test_an_outage_is_shown_and_the_run_comes_once_it_is_over(rig, monkeypatch):
+    async def away(*_, **__):
+        raise Unavailable("the registry is away")
+
+    async def shown():
+        return (await rig.call(api.SCHEDULES))[0].error == "the registry is away"
+
+    monkeypatch.setattr(clock, "_RETRY_S", 0.01)
+    await add(rig)
+    rig.sql("UPDATE schedules SET due_at = 1")
+    with monkeypatch.context() as outage:
+        outage.setattr(firing, "submit", away)
+        await rig.restart()
+        await eventually(shown)
+    (info,) = await settled(rig, time.time())
+    assert (info.last_job_id, info.error) == (1, "")
 
 
 async def test_each_run_pins_the_name_anew(rig):
