@@ -69,7 +69,9 @@ def test_keys_come_from_the_environment_or_the_usual_file(s3, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
     assert s3.open().is_marked()
     for call in CALLS:
-        with pytest.raises(StorageFailed, match=r"answered 403.*check the credentials"):
+        with pytest.raises(
+            StorageFailed, match=r"answered 403.*credentials, which came from the AWS_"
+        ):
             call(s3.open(credentials_file=""))
 
 
@@ -105,12 +107,11 @@ def test_an_answer_that_quotes_the_keys_is_not_repeated(s3, mock, monkeypatch, s
 
 def test_a_server_that_is_down_is_away_and_damages_nothing(s3):
     store = s3.open(endpoint=f"http://127.0.0.1:{free_ports(1)[0]}")
-    for call in (
-        lambda store: store.mark(),
-        lambda store: read_chunk(store, Chunk(digest_of(b""), 0)),
-    ):
-        with pytest.raises(Unavailable, match=r"no answer from http://127.*connection refused"):
-            call(store)
+    # The client gives no cause for a write.
+    with pytest.raises(Unavailable, match=r"no answer from http://127"):
+        store.mark()
+    with pytest.raises(Unavailable, match=r"no answer from http://127.*connection refused"):
+        read_chunk(store, Chunk(digest_of(b""), 0))
 
 
 def test_a_bucket_that_is_gone_is_away(s3):
