@@ -61,6 +61,7 @@ install_dsec() {
         install_venv
         install_project "${1:-}"
         install_agent
+        compile_sources
         # Only its data is used, by the example.
         need_python_package --no-deps human-eval==1.0.3
     } 9<"$root/scripts/lib" >&2
@@ -124,6 +125,13 @@ install_project() {
     echo "Installing DSec and its dependencies into $venv"
     pip_install --editable "$root${extras:+[$extras]}" || die "pip could not install DSec"
     echo "$wanted" | tee "$stamp" >"$venv/.installed-dsec"
+}
+
+# As pip does for a wheel. Where Python may not write its cache, as with PYTHONDONTWRITEBYTECODE
+# or for another user, every command and daemon would otherwise compile all that it imports.
+compile_sources() {
+    (cd "$root" && "$venv/bin/python" -m compileall -q dsec/*/ dsec libdsec benchmarks examples) ||
+        true
 }
 
 install_agent() {
