@@ -48,7 +48,8 @@ async def _run(home: Home) -> None:
     home.create()
     pidfile.claim(home.pid_file)
     log_to(home.logs / "dsecctld.log")
-    logging.getLogger("alembic.runtime.plugins").setLevel(logging.WARNING)
+    for talkative in ("alembic.runtime.plugins", "apscheduler"):
+        logging.getLogger(talkative).setLevel(logging.WARNING)
     await serve(home)
 
 

@@ -134,6 +134,7 @@ class OnDemand:
         if self._child:
             self._child.kill()
             self._child.wait()
+        self._socket.unlink(missing_ok=True)
 
     def _signal(self, number: int) -> None:
         if pid := pidfile.holder(self._pid_file):

@@ -28,6 +28,8 @@ _LOG_WATCHES = pytest.StashKey[list[LogWatch]]()
 
 
 def pytest_collection_modifyitems(config, items):
+    # These mostly wait, which costs nothing while the other tests run.
+    items.sort(key=lambda item: item.path.name != "test_against_slurm.py")
     for item in items if TIME_SCALE != 1 else ():
         own = item.get_closest_marker("timeout")
         timeout_s = float(own.args[0] if own else config.getini("timeout"))

@@ -237,7 +237,9 @@ class ContainerBackend:
         for path, data, mode in spec.files:
             plan.make_file(path, data, mode)
         self._remover.expect(spec.name, limits.folders)
-        if spec.is_awaited and _is_plain(seen):
+        # A spare would keep unpacked layers from making room for others.
+        is_unpacked = isinstance(view, Root) and view.reader is None
+        if spec.is_awaited and _is_plain(seen) and not is_unpacked:
             self.spare.renew(partial(self._make_spare, spec))
         if spare:
             return await finish(spare, plan)

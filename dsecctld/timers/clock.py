@@ -45,7 +45,6 @@ class Clock:
 
     async def run(self) -> None:
         """The actions run here, and so end with the controller, before its database closes."""
-        logging.getLogger("apscheduler").setLevel(logging.WARNING)
         self._scheduler.start()
         try:
             async with asyncio.TaskGroup() as group:

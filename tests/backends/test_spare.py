@@ -3,6 +3,7 @@
 import pytest
 
 from libdsec import DSecClient, DSecContainerRunArgs
+from tests.support.features import require
 from tests.support.sandboxes import eventually
 
 pytestmark = pytest.mark.kernel
@@ -21,9 +22,8 @@ def inode_of(cluster, sandbox):
     return folder.stat().st_ino
 
 
-@pytest.mark.parametrize("fixture", ["cluster", "rootless_cluster"])
-async def test_a_spare_goes_only_to_a_sandbox_of_its_kind_and_is_fresh(request, fixture):
-    cluster = request.getfixturevalue(fixture)
+async def test_a_spare_goes_only_to_a_sandbox_of_its_kind_and_is_fresh(cluster):
+    require(cluster, "EROFS mounts")
     for name in "ab":
         cluster.run(f"mkdir {name}; echo {name} >{name}/name")
 
@@ -49,6 +49,17 @@ async def test_a_spare_goes_only_to_a_sandbox_of_its_kind_and_is_fresh(request, 
 
         await eventually(takes_the_spare)
         assert len(set(networks)) == len(networks)
+
+
+async def test_a_node_without_root_uses_spares_too(rootless_cluster):
+    async def takes_the_spare():
+        inode = await spare_inode(rootless_cluster)
+        async with await client.run_container() as sandbox:
+            assert (await sandbox.run_shell("mkdir /new && id -u")).stdout == "0\n"
+            return inode_of(rootless_cluster, sandbox) == inode
+
+    async with DSecClient(rootless_cluster.url) as client, await client.run_container():
+        await eventually(takes_the_spare)
 
 
 async def test_a_spare_does_not_outlast_its_use_or_its_daemon(new_cluster):

@@ -90,7 +90,7 @@ async def test_one_that_started_runs_on_after_a_restart_and_never_runs_again(rig
     await (rig.submit(foreground=Foreground()) if foreground else rig.create())
     await node.start()
     await rig.ready(1)
-    await rig.submit(hold=True)  # Its commit holds the start too.
+    await rig.tasks()  # It waits for the commit.
     await rig.restart()
     [info] = await rig.ready(1, wait_s=0)
     assert (info.state, info.ticket.url) == (State.RUNNING, "unix:///node.sock")

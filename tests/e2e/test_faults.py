@@ -125,7 +125,8 @@ def test_a_launcher_that_dies_is_replaced_and_stops_no_sandbox(new_cluster):
     cluster.wait_for_state(running, "RUNNING")
     daemon = cluster.pid("node1")
     children = Path(f"/proc/{daemon}/task").glob("*/children")
-    (launcher,) = [int(pid) for file in children for pid in file.read_text().split()]
+    pids = [int(pid) for file in children for pid in file.read_text().split()]
+    (launcher,) = [pid for pid in pids if "launcher" in Path(f"/proc/{pid}/comm").read_text()]
     os.kill(launcher, signal.SIGKILL)
     wait_until(lambda: not is_alive(launcher))
     assert cluster.finish("--image host --wrap true")["state"] == "COMPLETED"
@@ -153,6 +154,7 @@ def small_disk(other_user):
     unmount()
 
 
+@pytest.mark.alone
 def test_a_full_disk_under_the_output_file_is_the_platforms_failure(new_cluster, small_disk):
     cluster = new_cluster(config="[controller]\nmax_requeues = 0\n", start=False)
     small_disk(cluster.folder / "logs")
@@ -163,6 +165,7 @@ def test_a_full_disk_under_the_output_file_is_the_platforms_failure(new_cluster,
     assert task["reason"] == "can't write the output: No space left on device"
 
 
+@pytest.mark.alone
 def test_a_full_store_is_the_platforms_failure(new_cluster, small_disk):
     cluster = new_cluster(config="[controller]\nmax_requeues = 0\n", start=False)
     (small_disk(cluster.home.store) / "filler").write_bytes(bytes(4 << 20))
@@ -172,6 +175,7 @@ def test_a_full_store_is_the_platforms_failure(new_cluster, small_disk):
     assert (task["state"], "No space left on device" in task["reason"]) == ("NODE_FAIL", True)
 
 
+@pytest.mark.alone
 def test_a_node_with_a_full_disk_blames_no_task_and_takes_none_until_there_is_room(
     new_cluster, small_disk
 ):

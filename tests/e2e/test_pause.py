@@ -159,11 +159,11 @@ async def test_a_batch_tasks_limit_and_warning_stand_still_and_a_pause_is_no_sta
 ):
     script = "trap 'date +%s.%N' USR1; touch up; while :; do :; done"
     job = node.submit(
-        f"-c 0.1 -t {2 * TIME_SCALE}s --signal B:USR1@{round(TIME_SCALE / 2 + 0.1)}", stdin=script
+        f"-c 0.1 -t {round(4 * TIME_SCALE)}s --signal B:USR1@{round(TIME_SCALE)}", stdin=script
     )
     wait_until((node.folder / "up").exists)
     await client.pause(str(job))
-    await let_pass(client, 2.1)
+    await let_pass(client, 4.1)
     resumed_at = time.time()
     await client.resume(str(job))
     (task,) = node.wait(job)

@@ -8,6 +8,7 @@ _WORDS = {
     "a memory cgroup": "No memory cgroup",
     "a CPU cgroup": "No CPU cgroup",
     "idmapped mounts": "No idmapped mounts",
+    "EROFS mounts": "No EROFS mounts",
     "subordinate ids": "No range in /etc/subuid",
     "Landlock for Unix sockets": "No Landlock",
 }

@@ -78,7 +78,7 @@ async def test_nothing_that_a_builder_made_opens_to_a_solver_of_the_same_user(ri
     ):
         with pytest.raises(NotFound):
             await refused
-    with pytest.raises(NotFound, match="dimage list shows"):  # And suggests nothing.
+    with pytest.raises(NotFound, match="solve; dimage list -A"):  # And suggests nothing.
         await rig.submit(toolkits=("test",), token="solver")
     with pytest.raises(PermissionDenied):
         await rig.call(api.SNAPSHOT, job_id=1, index=0, name="mine", token="solver")

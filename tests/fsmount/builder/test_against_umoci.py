@@ -4,13 +4,14 @@ import random
 import stat
 import subprocess
 import tarfile
+from functools import partial
 
 import pytest
 
 from dsec.errors import InvalidRequest
 from dsec.fsmount.composition import compose, read_fitted
 from dsec.fsmount.trees.model import WHITEOUT, Metadata, Special, find
-from dsec.fsmount.trees.stored import put_tree
+from dsec.fsmount.trees.stored import put_tree, read_tree
 from dsec.spec import Stack
 from dsec.stacks import Diff, Export
 from tests.support.oci import Blobs, member, tar
@@ -67,7 +68,8 @@ def test_a_layer_has_the_effect_that_it_has_in_umoci(builder, tmp_path, name):
     blobs = Blobs()
     blobs.image(BASE, tar(*LAYERS[name]))
     layers = builder.archive(blobs.archive()).layers
-    ours = read_fitted(builder.store, compose(builder.store, layers, False, {}).fitted, False)
+    composition = compose(builder.store, layers, False, {}, partial(read_tree, builder.store))
+    ours = read_fitted(builder.store, composition.fitted, False)
     assert comparable(ours) == umoci(blobs.layout(tmp_path / "layout"))
 
 
