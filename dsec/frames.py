@@ -52,7 +52,12 @@ class Fields:
         return self._data[start : self._at]
 
     def number(self) -> int:
-        return int.from_bytes(self._take(8), "little", signed=True)
+        try:
+            number: int = _NUMBER.unpack_from(self._data, self._at)[0]
+        except struct.error:
+            raise BadFrame("a frame ends in the middle of a field") from None
+        self._at += _NUMBER.size
+        return number
 
     def count(self) -> int:
         """A number that can't be negative."""

@@ -62,7 +62,8 @@ class Node:
         # The last sandbox of each name that is not yet gone, and those of `_waiting` among them.
         self._lives: dict[str, asyncio.Task[None]] = {}
         self._prepared: set[AttemptId] = set()
-        self._most_prepared = min(2 * math.ceil(capacity.cpu_millis / 1000), _MAX_PREPARED)
+        self._cpus = math.ceil(capacity.cpu_millis / 1000)
+        self._most_prepared = min(2 * self._cpus, _MAX_PREPARED)
         self._jobs: dict[int, Job] = {}
         self._admission = Admission(
             capacity._replace(
@@ -154,8 +155,9 @@ class Node:
         self._report(self._told)
 
     @property
-    def has_work_ahead(self) -> bool:
-        return bool(self._waiting)
+    def backlog(self) -> float:
+        """How many attempts wait here for each CPU."""
+        return len(self._waiting) / self._cpus
 
     def held(self) -> tuple[AttemptId, ...]:
         return tuple(

@@ -16,8 +16,9 @@ from dsec.home import socket_address
 
 _REDIAL_S = (0.05, 0.1, 0.2, 0.5)
 _WELCOME_PATIENCE_S = 30
-# While tasks wait here, reports that come within this time share a frame, and so a commit.
-_GATHER_S = 0.003
+# While tasks wait here, reports gather to share a frame, and so a commit: for less time than
+# even no-ops would take to use up the backlog.
+_GATHER_PER_TASK_S, _MAX_GATHER_S = 0.003, 0.05
 # With results of 1 MiB each, a frame stays under 64 MiB.
 _MAX_REPORTS_PER_FRAME = 48
 
@@ -132,8 +133,8 @@ class Uplink:
 
     async def _write(self, socket: aiohttp.ClientWebSocketResponse) -> None:
         while await self._has_reports.wait():
-            if self._node.has_work_ahead:
-                await asyncio.sleep(_GATHER_S)
+            if backlog := self._node.backlog:
+                await asyncio.sleep(min(backlog * _GATHER_PER_TASK_S, _MAX_GATHER_S))
             frame = self._reports[:_MAX_REPORTS_PER_FRAME]
             del self._reports[:_MAX_REPORTS_PER_FRAME]
             if not self._reports:
