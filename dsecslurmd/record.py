@@ -6,7 +6,7 @@ an attempt that never ran, and may be started again under the same number.
 
 import msgspec
 
-from dsec.dsecslurmd.identity import replace_file
+from dsec.dsecslurmd.identity import replace_file, write_file
 from dsec.dsecslurmd.logins import Login
 from dsec.link import DefineJob, Outcome, Start
 
@@ -29,7 +29,9 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def save_record(folder: str, record: Record) -> None:
-    replace_file(f"{folder}/record", msgspec.msgpack.encode(record))
+    """A first one that is cut short reads as none, which is true: nothing has run yet."""
+    write = replace_file if record.outcome else write_file
+    write(f"{folder}/record", msgspec.msgpack.encode(record))
 
 
 def load_record(folder: str) -> Record | None:
@@ -37,5 +39,5 @@ def load_record(folder: str) -> Record | None:
         with open(f"{folder}/record", "rb") as file:
             return msgspec.msgpack.decode(file.read(), type=Record)
     except (FileNotFoundError, msgspec.DecodeError):
-        # One that is cut short is from before a reboot, which the incarnation tells anyway.
+        # One that ran is cut short only by a reboot, which the incarnation tells anyway.
         return None

@@ -9,7 +9,7 @@ from dsec.scheduler.decisions import Decision, Recall
 from dsec.scheduler.model import Job, Needs, Node
 
 # A task is short if it takes less than this, and a backlog is about this much work.
-SHORT_S = 0.1
+SHORT_S = 0.2
 # So many short tasks in a row, and the job's next ones are taken to be short as well.
 PROOF_TASKS = 3
 # A sandbox costs time that its script doesn't show, so tiny times are not taken at their word.

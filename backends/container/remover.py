@@ -6,7 +6,7 @@ from dsec.plan import Plan, RunPlan
 from dsec.qos.freezer import Freezer, thaw_in
 
 # Sandboxes that end within this time share one fork of the launcher.
-_GATHER_S = 0.04
+_GATHER_S = 0.06
 # A cgroup is busy until its last process has finished dying.
 _CGROUP_PATIENCE_MS = 10_000
 
