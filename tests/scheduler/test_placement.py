@@ -145,7 +145,7 @@ def test_a_sandbox_that_waits_does_not_end_the_placing_ahead(world):
 def test_short_tasks_are_placed_ahead_and_topped_up_in_batches(world):
     world.join(cpus=2)
     placed = world.prove_short(world.submit(1000))
-    assert len(placed) == 2 * (1 + 10)  # 100 ms of 10 ms tasks behind each slot.
+    assert len(placed) == 2 * (1 + 20)  # 200 ms of 10 ms tasks behind each slot.
     batches = []
     for attempt in placed:
         world.end(attempt, took_s=0.01)
