@@ -61,7 +61,7 @@ def withdraw(cluster: Cluster, attempt: Attempt) -> list[Decision]:
     cluster.detach(attempt)
     # It waited, so the tasks before it were not as short as they seemed.
     job.short_streak = 0
-    if attempt.stopping not in (Purpose.CANCEL, Purpose.DISBAND):
+    if attempt.stopping not in (Purpose.CANCEL, Purpose.FINISH, Purpose.DISBAND):
         cluster.wait_again(attempt)
         return [Withdraw(attempt.id), *forming.on_left(cluster, attempt, State.PENDING)]
     task = IndexSet([index])
@@ -88,7 +88,8 @@ def on_ended(
         outcome = replace(outcome, state=State.PREEMPTED, reason="made room for a higher QoS")
     elif outcome.state is State.CANCELLED:
         if attempt.stopping is Purpose.FINISH:
-            outcome = replace(outcome, state=State.COMPLETED, reason="stopped", exit_code=0)
+            if outcome.started_at is not None:
+                outcome = replace(outcome, state=State.COMPLETED, reason="stopped", exit_code=0)
         elif attempt.stopping is Purpose.REQUEUE:
             outcome = replace(outcome, reason="stopped to be requeued")
         elif attempt.stopping is not Purpose.CANCEL:

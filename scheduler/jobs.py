@@ -81,7 +81,8 @@ def on_finish(cluster: Cluster, job: Job, indices: IndexSet) -> list[Decision]:
     running = [
         attempt
         for attempt in placed_among(job, indices)
-        if attempt.started_at is not None and attempt.stopping is not Purpose.CANCEL
+        if (attempt.started_at is not None or attempt.maybe_seen)
+        and attempt.stopping is not Purpose.CANCEL
     ]
     rest = indices - IndexSet(attempt.id.task_index for attempt in running)
     stops = [d for attempt in running for d in stop(attempt, Purpose.FINISH)]

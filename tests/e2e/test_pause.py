@@ -162,7 +162,8 @@ async def test_a_batch_tasks_limit_and_warning_stand_still_and_a_pause_is_no_sta
         f"-c 0.1 -t {round(4 * TIME_SCALE)}s --signal B:USR1@{round(TIME_SCALE)}", stdin=script
     )
     wait_until((node.folder / "up").exists)
-    await client.pause(str(job))
+    node.wait_for_state(job, "RUNNING")
+    assert await client.pause(str(job)) == 1
     await let_pass(client, 4.1)
     resumed_at = time.time()
     await client.resume(str(job))

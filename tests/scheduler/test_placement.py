@@ -175,7 +175,7 @@ def test_free_room_anywhere_comes_before_a_backlog(world):
 def test_nothing_is_placed_behind_long_tasks(world):
     world.join(cpus=8)
     world.submit(7)
-    assert len(world.prove_short(world.submit(1000))) == 1 + 10
+    assert len(world.prove_short(world.submit(1000))) == 1 + 20
 
 
 def test_a_job_that_may_not_be_requeued_gets_no_backlog(world):
