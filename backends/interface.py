@@ -1,5 +1,6 @@
 """What every backend gives the node daemon."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -10,7 +11,8 @@ from dsec.backends.agent.protocol import Agent
 from dsec.fsmount.stacker import Stacker
 from dsec.plan import Owner
 from dsec.qos.limits import Allowance, OomKills, Usage
-from dsec.spec import Account, Bind, Stack
+from dsec.qos.network.client import GatewayClient
+from dsec.spec import Account, Bind, Denials, Stack
 from dsec.stacks import Packed, Packing
 
 # In every sandbox, for the platform's files. It is in memory, and no part of the stack.
@@ -74,6 +76,29 @@ class User(Struct, frozen=True):
         return self.uid, self.gid
 
 
+class Guards(Protocol):
+    """One sandbox's guard rails. They hold while the daemon is away."""
+
+    @property
+    def address(self) -> str:
+        """Empty until a network rule allows something."""
+
+    def fault(self) -> str:
+        """Why its rules may not be what was asked for, through the platform's failure."""
+
+    async def set_network(self, rules: Mapping[str, bool]) -> None: ...
+
+    async def set_files(self, protect: Sequence[str], hide: Sequence[str], has_run: bool) -> None:
+        """The paths are absolute. After `Conflict` or `InvalidRequest` nothing has changed."""
+
+    async def denials(self, has_own_network: bool) -> Denials: ...
+
+    def bound_writes(self, limit_bytes: int) -> bool:
+        """Whether the filesystem will see to that. If not, the caller has to watch."""
+
+    async def written_bytes(self) -> int: ...
+
+
 class Sandbox(Protocol):
     agent: Agent
 
@@ -99,6 +124,9 @@ class Sandbox(Protocol):
 
     def oom_kills(self) -> OomKills: ...
 
+    @property
+    def guards(self) -> Guards: ...
+
     async def snapshot(self, spec: SnapshotSpec) -> Packed:
         """Put its files, as they are at one moment, in the store. It stays as it was."""
 
@@ -123,6 +151,7 @@ class Sandbox(Protocol):
 class Backend(Protocol):
     name: str
     stacker: Stacker
+    gateway: GatewayClient
 
     @property
     def features(self) -> list[str]: ...

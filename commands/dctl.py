@@ -11,6 +11,7 @@ from dsec import api
 from dsec.commands import details, selection
 from dsec.commands.display import print_json, print_json_list
 from dsec.commands.entry import complain, group
+from dsec.commands.guarding import live_guarding, network
 from dsec.commands.schedules import schedule
 from dsec.commands.updating import update
 from dsec.errors import NotFound
@@ -85,15 +86,20 @@ def _show_ids(connection: Connection, text: str, as_json: bool) -> None:
         _show_job(connection, parse_selectors(text)[0].job_id, as_json)
         return
     tasks = (
-        connection.call(api.TASK, selection.task_ref(task))
+        _task(connection, selection.task_ref(task))
         for task in selection.named_tasks(connection, text)
     )
     if not as_json:
-        _print_each(details.print_task, tasks)
+        _print_each(lambda task: details.print_task(*task), tasks)
     elif re.fullmatch(r"\d+_\d+", text):
-        print_json(details.task_as_json(next(tasks)))
+        print_json(details.task_as_json(*next(tasks)))
     else:
-        print_json_list(map(details.task_as_json, tasks))
+        print_json_list(details.task_as_json(*task) for task in tasks)
+
+
+def _task(connection: Connection, ref: api.TaskRef) -> tuple[api.TaskDetail, api.Guarding | None]:
+    detail = connection.call(api.TASK, ref)
+    return detail, live_guarding(connection, detail.task)
 
 
 def _show_job(connection: Connection, job_id: int, as_json: bool) -> None:
@@ -101,14 +107,14 @@ def _show_job(connection: Connection, job_id: int, as_json: bool) -> None:
     # Without an array, the job's id is its task's too.
     task = None
     if job.spec.array is None:
-        task = connection.call(api.TASK, api.TaskRef(job_id=job_id, index=0))
+        task = _task(connection, api.TaskRef(job_id=job_id, index=0))
     if as_json:
-        print_json((details.task_as_json(task) if task else {}) | details.job_as_json(job))
+        print_json((details.task_as_json(*task) if task else {}) | details.job_as_json(job))
         return
     details.print_job(job)
     if task:
         print()
-        details.print_task(task)
+        details.print_task(*task)
 
 
 def _show_named(
@@ -281,6 +287,7 @@ def undrain(nodes: tuple[str, ...]) -> None:
         connection.call(api.DRAIN, api.Drain(nodes=selection.parse_nodes(nodes), drain=False))
 
 
+main.add_command(network)
 main.add_command(update)
 main.add_command(schedule)
 main.add_command(

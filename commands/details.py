@@ -9,7 +9,8 @@ import msgspec
 from dsec import api
 from dsec.commands.display import as_text, format_gres, inert, print_table
 from dsec.dependencies import format_dependencies
-from dsec.spec import JobSpec
+from dsec.network_rules import format_rules
+from dsec.spec import NO_DENIALS, Denials, JobSpec, Rules
 from dsec.states import OWN_FAILURES, PLATFORM_FAILURES, State
 from dsec.units import format_duration, format_size
 
@@ -21,8 +22,10 @@ def job_as_json(job: api.JobInfo) -> dict[str, object]:
     return msgspec.structs.asdict(job) | {"spec": spec}
 
 
-def task_as_json(detail: api.TaskDetail) -> dict[str, object]:
+def task_as_json(detail: api.TaskDetail, live: api.Guarding | None) -> dict[str, object]:
     return msgspec.structs.asdict(detail.task) | {
+        **(msgspec.structs.asdict(live) if live else {}),
+        "denials": _denials(detail, live),
         "full_quota": detail.full_quota,
         "attempt_history": detail.attempts,
     }
@@ -84,7 +87,8 @@ def _request(spec: JobSpec) -> dict[str, object]:
         "Snapshot": spec.snapshot,
         "Allow snapshot": "yes" if spec.allow_snapshot else None,
         "Backend": spec.backend,
-        "Network": spec.network,
+        **_guards(spec.rules, spec.disk_bytes),
+        **({"Network": "host"} if spec.network == "host" else {}),
         "Nice": spec.nice or None,
         "Begin": None if spec.begin_at is None else datetime.fromtimestamp(spec.begin_at, UTC),
         "Dependency": format_dependencies(spec.dependencies),
@@ -104,8 +108,26 @@ def _request(spec: JobSpec) -> dict[str, object]:
     }
 
 
-def print_task(detail: api.TaskDetail) -> None:
-    task = detail.task
+def _guards(rules: Rules, disk_bytes: int | None) -> dict[str, object]:
+    return {
+        "Network": format_rules(rules.network),
+        "Protected": shlex.join(rules.protect),
+        "Hidden": shlex.join(rules.hide),
+        "Disk": format_size(disk_bytes)
+        if disk_bytes
+        else None
+        if disk_bytes is None
+        else "UNLIMITED",
+    }
+
+
+def _denials(detail: api.TaskDetail, live: api.Guarding | None) -> Denials:
+    return live.denials if live else detail.attempts[-1].denials if detail.attempts else NO_DENIALS
+
+
+def print_task(detail: api.TaskDetail, live: api.Guarding | None) -> None:
+    """`live` is what its node says, while it runs."""
+    task, denials = detail.task, _denials(detail, live)
     state: str = task.state
     if task.state in OWN_FAILURES:
         state += " (the task's own failure)"
@@ -126,6 +148,10 @@ def print_task(detail: api.TaskDetail) -> None:
             "Ended": task.ended_at,
             "CPU seconds": None if task.cpu_seconds is None else f"{task.cpu_seconds:.2f}",
             "Max memory": task.max_memory_bytes and format_size(task.max_memory_bytes),
+            **(_guards(live.rules, live.disk_bytes) | {"Address": live.address} if live else {}),
+            "Denied connections": denials.connections or None,
+            "Denied files": denials.files or None,
+            "Denied": ", ".join(f"{what} ({count})" for what, count in denials.targets.items()),
             "Collected files": task.collected_files or None,
             "Result": None if task.result is None else msgspec.json.encode(task.result).decode(),
         }

@@ -13,7 +13,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Raw, Struct
 
-from dsec.api import Stream
+from dsec.api import RuleChange, Stream
 from dsec.spec import Name, Record, SandboxPath, Terminal, Text, VariableName
 from dsec.units import MIB
 
@@ -262,6 +262,12 @@ class Touch(Call, frozen=True, kw_only=True):
     """`float`: the seconds that the sandbox has been paused. It is activity, but wakes nothing."""
 
 
+class Guard(Call, frozen=True, kw_only=True):
+    """`api.Guarding`, after the change. It wakes nothing, and with no change is no activity."""
+
+    change: RuleChange | None = None
+
+
 class Abandon(Call, frozen=True, kw_only=True):
     """The request with this id needs no answer. It is not answered itself."""
 
@@ -286,6 +292,7 @@ AnyCall = (
     | Http
     | History
     | Touch
+    | Guard
     | Abandon
 )
 

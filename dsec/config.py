@@ -3,6 +3,7 @@
 import re
 import tomllib
 from functools import lru_cache
+from ipaddress import ip_network
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -12,6 +13,7 @@ from msgspec.structs import asdict
 
 from dsec.config_values import checked_sections, explain_syntax, header_of
 from dsec.errors import InvalidRequest
+from dsec.network_rules import HostRule, parse_rule
 from dsec.units import GIB, KIB, MIB
 
 Positive = Annotated[int, Meta(gt=0)]
@@ -57,6 +59,35 @@ class NodeConfig(Section, frozen=True):
     # How many layers stay mounted between starts. Each makes every start a little slower.
     mounted_layers: Positive = 64
     build_timeout_s: Seconds = 4 * 3600
+    # Whether a sandbox with file rules also gets an AppArmor profile, where the host has that.
+    apparmor: bool = True
+
+
+class NetworkConfig(Section, frozen=True):
+    # Like the node's own and link-local addresses, these ranges open only to a rule within them.
+    guarded: tuple[str, ...] = ()
+    # How many connections one sandbox may have through the proxy.
+    proxy_connections: Positive = 256
+
+    def __post_init__(self) -> None:
+        for text in self.guarded:
+            try:
+                ip_network(text)
+            except ValueError as error:
+                raise ValueError(f"[network] guarded: {error}") from None
+
+
+class Service(Section, frozen=True):
+    """What one name in a network rule stands for. `dsec.services` has the built-in ones."""
+
+    # HOST[:PORT] or *.DOMAIN[:PORT]. Without a port, 80 and 443.
+    hosts: tuple[str, ...] = ()
+    # The URL of the site's own copy.
+    mirror: str = ""
+    # Where to connect, in place of looking those names up.
+    address: str = ""
+    # What sends tools to the mirror: {url} is its URL, {plain_host} its host if that has no TLS.
+    env: dict[str, str] = {}
 
 
 class NodeTraits(Section, frozen=True):
@@ -112,6 +143,8 @@ class Defaults(Section, frozen=True):
     cpus: Annotated[float, Meta(ge=0.01)] = 1
     memory_bytes: Annotated[int, Meta(ge=4 * MIB)] = GIB
     time_limit_s: Annotated[int, Meta(ge=0)] = 0
+    # What one sandbox may write to its own layer. Zero is no bound.
+    disk_bytes: Annotated[int, Meta(ge=0)] = 32 * GIB
     qos: str = "normal"
     # An interactive task that gets no call for this long is stopped, or paused. Zero is never.
     idle_stop_s: Annotated[float, Meta(ge=0)] = 0
@@ -197,10 +230,12 @@ class Config(Section, frozen=True):
     node: NodeConfig = NodeConfig()
     defaults: Defaults = Defaults()
     limits: Limits = Limits()
+    network: NetworkConfig = NetworkConfig()
     registry: RegistryConfig = RegistryConfig()
     store: StoreConfig = StoreConfig()
     priority: Priority = Priority()
     retention: Retention = Retention()
+    services: dict[str, Service] = {}
     # By a host list each.
     nodes: dict[str, NodeTraits] = {}
     partitions: dict[str, Partition] = field(
@@ -238,14 +273,16 @@ def load_config(path: Path) -> Config:
         _check_names(config)
         _check_qos(config)
         _check_partitions(config)
+        for name, service in config.services.items():
+            _check_service(name, service)
         return config
     except FileNotFoundError:
         return Config()
     except tomllib.TOMLDecodeError as error:
         raise InvalidRequest(f"{path}: {explain_syntax(error, text)}") from None
     except (OSError, ValueError, msgspec.ValidationError, InvalidRequest) as error:
-        # That section's own checks name it.
-        cause = str(error).removesuffix(" - at `$.store`")
+        # Those sections' own checks name them.
+        cause = re.sub(r" - at `\$\.(store|network)`$", "", str(error))
         raise InvalidRequest(f"{path}: {cause}") from None
 
 
@@ -322,3 +359,25 @@ def _check_partitions(config: Config) -> None:
             _ = partition.node_names
         except InvalidRequest as error:
             raise InvalidRequest(f"{header_of('partitions', name)} nodes: {error}") from None
+
+
+def _check_service(name: str, service: Service) -> None:
+    def is_a(kind: type, text: str) -> bool:
+        try:
+            return isinstance(parse_rule(text.lower()), kind)
+        except InvalidRequest:
+            return False
+
+    where, host = header_of("services", name), r"([\w.-]+|\[[\da-fA-F:.]+\])"
+    if not is_a(str, name):
+        raise InvalidRequest(
+            f"{where}: a name has letters, digits, _ and -, and is not none or host"
+        )
+    for text in service.hosts:
+        if not is_a(HostRule, text):
+            raise InvalidRequest(f'{where} hosts: {text!r} is not like "pypi.org" or "*.lab:8443"')
+    url = re.fullmatch(rf"(https?://{host}(:(?P<port>\d+))?(/[!-~]*)?)?", service.mirror, re.ASCII)
+    if not (url and 0 < int(url["port"] or 80) < 65536):
+        raise InvalidRequest(f'{where} mirror must be like "http://HOST:PORT/PATH", with no login')
+    if not re.fullmatch(r"[\w.-]*|[\da-fA-F.]*:[\da-fA-F.]*:[\da-fA-F:.]*", service.address):
+        raise InvalidRequest(f"{where} address must be a host or an address, with no port")

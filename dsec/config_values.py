@@ -16,6 +16,9 @@ _NUMBER = re.compile(r"\s*[0-9]+(\.[0-9]+)?\s*")
 _EXAMPLES = {
     "default": "true or false, with no quotes",
     "features": 'a list of names, such as ["nvme", "avx512"]',
+    "guarded": 'a list of ranges, such as ["10.1.0.0/16"]',
+    "hosts": 'a list of names, such as ["pypi.org", "*.example.com:8443"]',
+    "env": 'a table of text, such as { PIP_INDEX_URL = "{url}" }',
     "gres": 'a table of counts above zero, such as { license = 2, "fpga:u50" = 1 }',
     "nodes": 'a host list, such as "node[1-4]" or "node1,node3"',
     "preempts": 'a list of names, such as ["low"]',

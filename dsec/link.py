@@ -16,7 +16,18 @@ from msgspec import Struct
 from dsec.api import ErrorReply, SnapshotInfo
 from dsec.config import Limits
 from dsec.ids import AttemptId
-from dsec.spec import Account, InteractiveSpec, JobSpec, Name, Record, Stack
+from dsec.spec import (
+    NO_DENIALS,
+    NO_RULES,
+    Account,
+    Denials,
+    InteractiveSpec,
+    JobSpec,
+    Name,
+    Record,
+    Rules,
+    Stack,
+)
 from dsec.stacks import Credentials, Digest, Packed, Packing, Work
 from dsec.states import State
 
@@ -98,6 +109,7 @@ class Outcome(Record, frozen=True, kw_only=True):
     stdout: KeptOutput = KeptOutput()
     stderr: KeptOutput = KeptOutput()
     collected_files: int = 0
+    denials: Denials = NO_DENIALS
     # Of a COMPLETED task with `Start.snapshot`. One that can't be packed is not COMPLETED.
     snapshot: Packed | None = None
     # When it ended as NODE_FAIL, which then does not count against `max_requeues`.
@@ -193,6 +205,8 @@ class Snapshotted(Message, frozen=True, kw_only=True):
 
     snapshot_id: str
     packed: Packed | None = None
+    # As they are now, for its forks.
+    rules: Rules = NO_RULES
     error: ErrorReply | None = None
 
 

@@ -1,6 +1,7 @@
 """How much of the machine this process may use, within its affinity and its cgroups."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,6 +9,11 @@ from dsec.units import KIB, MIB
 
 # Of the memory, what nodes offer by default. The rest is the host's and the daemons'.
 _OFFERED_SHARE = 0.9
+
+
+def find_program(name: str) -> str | None:
+    """Also where only root's PATH would look."""
+    return shutil.which(name, path=f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin")
 
 
 def own_cgroups() -> dict[str, Path]:

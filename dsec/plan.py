@@ -89,6 +89,12 @@ class _Op(IntEnum):
     POLICY = auto()
     NEW_COOKIE = auto()
     HASTEN_ENDS = auto()
+    ENTER_MOUNTS = auto()
+    PIN = auto()
+    MEASURE = auto()
+    CHECK_UNUSED = auto()
+    CHECK_LINKS = auto()
+    SAY = auto()
 
 
 _NUMBERS = struct.Struct("<5q")
@@ -270,8 +276,10 @@ class Plan:
         purpose = f"bind {path}" + ("" if userns_slot == NO_SLOT else " by an idmapped mount")
         self._add(_Op.CLONE_TREE, purpose, slot, both, userns_slot, path=path)
 
-    def attach(self, slot: int, path: str, make_target: bool = False) -> None:
-        self._add(_Op.ATTACH, f"mount on {path}", slot, make_target, path=path)
+    def attach(
+        self, slot: int, path: str, make_target: bool = False, harmless: Sequence[int] = ()
+    ) -> None:
+        self._add(_Op.ATTACH, f"mount on {path}", slot, make_target, path=path, harmless=harmless)
 
     def unmount(self, path: str) -> None:
         self._add(_Op.UNMOUNT, f"unmount {path}", path=path, harmless=(errno.EINVAL, errno.ENOENT))
@@ -312,6 +320,34 @@ class Plan:
         for path, granted in allowed.items():
             self._add(_Op.LANDLOCK_ALLOW, purpose, slot, granted, path=path)
         self._add(_Op.LANDLOCK_ENFORCE, purpose, slot)
+
+    # The rest are for a visit to a live sandbox.
+
+    def enter_mounts(self) -> None:
+        self._add(_Op.ENTER_MOUNTS, "enter the sandbox's mounts", SLOT_COUNT - 1)
+
+    def say(self, text: str) -> None:
+        self._add(_Op.SAY, "", text=text)
+
+    def pin(self, path: str, target: str, place: str) -> None:
+        """Keep a folder, or a symlink to `target`, from being moved, by mounts at a new `place`.
+
+        It fails with ESTALE if `path` is something else. With no `place`, that is all it does.
+        """
+        self._add(_Op.PIN, f"pin {path}", path=path, other=place, text=target)
+
+    def measure(self, slot: int, names: Sequence[str]) -> None:
+        """Say how many bytes these trees in a folder take, with the deleted files that are open."""
+        self._add(_Op.MEASURE, "measure the sandbox's files", slot, text=string_list(names))
+
+    def check_unused(self, paths: Sequence[str]) -> None:
+        """If a process has anything in these trees open, say which, and fail with EBUSY."""
+        self._add(_Op.CHECK_UNUSED, "look for open files", text=string_list(paths))
+
+    def check_links(self, paths: Sequence[str], others: Sequence[str]) -> None:
+        """If a file in `paths` has a name outside both, say which, and fail with EMLINK."""
+        text = string_list((*paths, *others))
+        self._add(_Op.CHECK_LINKS, "look for hard links", len(paths), text=text)
 
 
 # Runs a plan as the launcher's root, in the mount namespace that sandboxes start from.

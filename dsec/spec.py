@@ -8,6 +8,12 @@ from dsec.units import MIB, TIB
 
 HOST_IMAGE = "host"
 DEFAULT_PROJECT = "default"
+# Of those that are protected, and of those that are hidden. Each is a mount.
+MAX_RULED_PATHS = 256
+# Of names, of addresses and of paths, so many are kept for each sandbox. The rest are only counted.
+KEPT_DENIALS = 16
+# Where a sandbox with a network of its own finds DNS and the proxy, once it has rules.
+GATEWAY_ADDRESS = "240.213.0.1"
 
 # The kernel takes these as C strings, so they hold no NUL.
 Text = Annotated[str, Meta(pattern=r"^[^\x00]*$")]
@@ -25,6 +31,9 @@ Nice = Annotated[int, Meta(ge=-2147483645, le=2147483645)]
 Gres = dict[Name, Annotated[int, Meta(ge=1, le=10**15)]]
 # Best effort, or latency sensitive.
 LatencyClass = Literal["be", "ls"]
+# Zero is no bound.
+DiskBytes = Annotated[int, Meta(ge=0, le=1024 * TIB)]
+RuledPaths = Annotated[tuple[SandboxPath, ...], Meta(max_length=MAX_RULED_PATHS)]
 TimeLimit = Annotated[int, Meta(ge=0, le=10 * 365 * 86400)]
 
 
@@ -84,6 +93,30 @@ class Foreground(Record, frozen=True, kw_only=True):
     terminal: Terminal | None = None
 
 
+class Rules(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """What a sandbox may reach, and which files it must leave alone. They can change as it runs."""
+
+    # Whether each is allowed. `dsec.network_rules` reads them.
+    network: dict[Name, bool] = {}
+    # Unchangeable, and unreadable. A relative path starts at the task's folder.
+    protect: RuledPaths = ()
+    hide: RuledPaths = ()
+
+
+class Denials(Record, frozen=True, kw_only=True, omit_defaults=False):
+    """What a sandbox tried, and was refused."""
+
+    # Connections, datagrams and lookups of names.
+    connections: int = 0
+    # Counted only where AppArmor reports them.
+    files: int = 0
+    # How often each of the first few names, addresses and paths was tried.
+    targets: dict[str, int] = {}
+
+
+NO_RULES, NO_DENIALS = Rules(), Denials()
+
+
 class InteractiveSpec(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """One interactive task. What is None takes the cluster's default, or the image's."""
 
@@ -98,7 +131,9 @@ class InteractiveSpec(Record, frozen=True, kw_only=True, forbid_unknown_fields=T
     workdir: AbsolutePath | None = None
     # NAME or UID, with :GROUP if wanted.
     user: Name | None = None
+    rules: Rules = NO_RULES
     # Limits, not reservations.
+    disk_bytes: DiskBytes | None = None
     cpu_millis: CpuMillis | None = None
     memory_bytes: MemoryBytes | None = None
     # For all four, zero means no limit. The first stands still while the task is paused.
@@ -154,7 +189,11 @@ class JobSpec(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
     # A task may ask for its own snapshot, from inside.
     allow_snapshot: bool = False
     backend: Literal["container"] = "container"
+    # With "none" it has a network of its own, from which `rules` may lead out.
     network: Literal["none", "host"] = "none"
+    rules: Rules = NO_RULES
+    # None takes the node's default.
+    disk_bytes: DiskBytes | None = None
     binds: tuple[Bind, ...] = ()
     inputs: tuple[InputFile, ...] = ()
     collect: tuple[SandboxPath, ...] = ()

@@ -17,6 +17,7 @@ from dsec.indices import IndexSet
 from dsec.scheduler import decisions as decided
 from dsec.scheduler.model import Attempt, Purpose
 from dsec.scheduler.policy import Policy
+from dsec.spec import NO_DENIALS
 from dsec.states import State
 
 
@@ -133,6 +134,7 @@ class Batch:
             space, task = Space(job.header.project, job.header.user), job.header.id_of(index)
             snapshot = TaskSnapshot(conclusion.attempt, space, task, outcome.snapshot)
             self.changes.snapshots.append(snapshot)
+        denials = outcome.denials
         self.changes.outcomes.append(
             {
                 **attempt_key(conclusion.attempt),
@@ -147,6 +149,7 @@ class Batch:
                 "result": outcome.result,
                 "stdout": msgpack.encode(outcome.stdout),
                 "stderr": msgpack.encode(outcome.stderr),
+                "denials": None if denials == NO_DENIALS else msgpack.encode(denials),
             }
         )
         self.changes.tasks.append(

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from itertools import islice
 from typing import Any
 
+from msgspec import msgpack
 from sqlalchemy import ColumnElement, Connection, Select, Table, select
 
 from dsec.api import AttemptInfo, TaskDetail, TaskInfo, TaskPage, TaskQuery, TaskRef
@@ -28,6 +29,7 @@ from dsec.dsecctld.task_info import (
 )
 from dsec.indices import MAX_INDEX, IndexSet
 from dsec.scheduler.reasons import QUOTA
+from dsec.spec import NO_DENIALS, Denials
 from dsec.states import UNFINISHED, State
 
 # Tasks that one statement reads: some of one job's, or all of several jobs'.
@@ -87,6 +89,7 @@ def _attempt_info(row: AnyRow) -> AttemptInfo:
         exit_code=row.exit_code,
         started_at=moment(row.started_at),
         ended_at=moment(row.ended_at),
+        denials=msgpack.decode(row.denials, type=Denials) if row.denials else NO_DENIALS,
     )
 
 

@@ -16,11 +16,11 @@ from dsec.dsecctld.images.waiting import admit
 from dsec.dsecctld.jobs import Header, LiveJob, Terms, Variant
 from dsec.dsecctld.recent import Recent, remember
 from dsec.dsecctld.sizes import check_labels, check_strings, check_toolkits
-from dsec.dsecctld.vetting import label_texts, stack_count
+from dsec.dsecctld.vetting import check_rules, label_texts, stack_count
 from dsec.indices import IndexSet
 from dsec.link import DefineJob
 from dsec.scheduler.jobs import on_submitted
-from dsec.spec import InteractiveSpec, JobSpec, LatencyClass
+from dsec.spec import NO_RULES, InteractiveSpec, JobSpec, LatencyClass
 from dsec.stacks import StackNames
 
 _DEFAULT_NAME = "sandbox"
@@ -54,6 +54,7 @@ def vet_task(given: InteractiveSpec, project: str, qos: str, config: Config) -> 
     check_toolkits(given.toolkits, config.limits)
     check_strings((), given.env)
     check_labels(given.labels)
+    check_rules(given.rules, config)
     constraints.check(given.constraint)
     partitions = standing.vet_partitions(given.partitions, config)
     time_limit_s = standing.time_limit_or_default(given.time_limit_s, partitions, config)
@@ -194,6 +195,8 @@ def _job_spec(first: InteractiveSpec, array: str | None, *, alike: bool) -> JobS
         image=first.image,
         workspace=first.workspace,
         toolkits=first.toolkits,
+        rules=first.rules if alike else NO_RULES,
+        disk_bytes=first.disk_bytes if alike else None,
         cpu_millis=first.cpu_millis,
         memory_bytes=first.memory_bytes,
         time_limit_s=first.time_limit_s,

@@ -9,6 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from dsec import constraints
+from dsec.allowlist import resolve
 from dsec.api import CREATE, Submission
 from dsec.config import Config, Limits
 from dsec.dsecctld import standing
@@ -19,7 +20,8 @@ from dsec.dsecctld.jobs import RowLimits, Terms
 from dsec.dsecctld.sizes import check_size, check_sizes, check_toolkits
 from dsec.errors import InvalidRequest, LimitExceeded, PermissionDenied
 from dsec.indices import IndexSet
-from dsec.spec import JobSpec, Row
+from dsec.services import known_services
+from dsec.spec import JobSpec, Row, Rules
 from dsec.stacks import StackNames
 
 # Rows that each bring other keys must not make the list of columns as long as the manifest.
@@ -56,6 +58,9 @@ def vet(submission: Submission, principal: Principal, config: Config, home: Path
         raise InvalidRequest("a foreground task runs once, so it takes no retries")
     indices = _indices(spec, config.limits)
     check_sizes(spec, config.limits)
+    if spec.network == "host" and spec.rules.network:
+        raise InvalidRequest("a job on the host's network can't have network rules")
+    check_rules(spec.rules, config)
     host_uid = _host_uid(spec, principal, home)
     columns = _check_rows(spec, rows, indices, config.limits)
     stacks, stack_numbers = _stacks(spec, rows, config.limits)
@@ -117,6 +122,11 @@ def vet(submission: Submission, principal: Principal, config: Config, home: Path
         columns,
         limits if limits != RowLimits() else None,
     )
+
+
+def check_rules(rules: Rules, config: Config) -> None:
+    if rules.network:
+        resolve(rules.network, known_services(config.services))
 
 
 def label_texts(labels: dict[str, str]) -> tuple[str, ...]:

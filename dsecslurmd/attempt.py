@@ -20,11 +20,12 @@ from dsec.calls import SCRIPT_KEY
 from dsec.dsecslurmd.desk.commands import Commands
 from dsec.dsecslurmd.desk.ledger import Ledger
 from dsec.dsecslurmd.desk.setting import Defaults, Setting
+from dsec.dsecslurmd.faults import Faults
 from dsec.dsecslurmd.filenames import output_files
+from dsec.dsecslurmd.guard import Bounds, Guard
 from dsec.dsecslurmd.harvest import Keeper
 from dsec.dsecslurmd.idleness import Idleness
 from dsec.dsecslurmd.job import Job
-from dsec.dsecslurmd.layer_faults import LayerFaults
 from dsec.dsecslurmd.logins import Login
 from dsec.dsecslurmd.record import Record
 from dsec.dsecslurmd.rest import Rest, Room
@@ -58,6 +59,7 @@ class Facilities:
     ledger: Ledger
     snapshots: Snapshots
     room: Room
+    bounds: Bounds
     tasks: asyncio.TaskGroup
     sandboxes_folder: str
     report: Callable[[Report], None]
@@ -88,7 +90,8 @@ class Attempt(ABC):
         self.started_at: float | None = None
         self.outcome: Outcome | None = None
         self.idleness = Idleness()
-        self.layer_faults = LayerFaults(node.backend.stacker.on_demand, str(self.id), self.stop)
+        on_demand = node.backend.stacker.on_demand
+        self.faults = Faults(on_demand, str(self.id), self.stop, self._guard_fault)
         self._decided = asyncio.Event()
         self._admitted = False
         # Set once it has started, or has ended without starting.
@@ -96,6 +99,8 @@ class Attempt(ABC):
         self.forgotten = asyncio.Event()
         self._node = node
         self._folder = f"{node.sandboxes_folder}/{self.id}"
+        spec = start.interactive or job.spec
+        self.guard = Guard(node.bounds, spec, self._folder, spec.workdir or job.workdir, self.stop)
         # Who commands run as, if not the sandbox's own user.
         self._login: Login | None = None
         self._commands: Commands | None = None
@@ -149,6 +154,9 @@ class Attempt(ABC):
             self._rest = Rest(self._node.room, self.id, self.sandbox, self._set_timers)
         return self._rest
 
+    def _guard_fault(self) -> str:
+        return self.sandbox.guards.fault() if self.sandbox else ""
+
     def _first_files(self) -> tuple[tuple[str, bytes, int], ...]:
         return ()
 
@@ -165,7 +173,7 @@ class Attempt(ABC):
         self._is_stopped = True
         if self._fetching and not self._fetching.expired():
             self._fetching.reschedule(0)
-        self.layer_faults.give_up_reads(grace_s)
+        self.faults.give_up_reads(grace_s)
         self._stop(grace_s, verdict)
 
     def forget(self) -> None:
@@ -206,7 +214,7 @@ class Attempt(ABC):
                 output_bytes=self.job.limits.output_bytes,
                 on_node_shortage=self.check_memory,
                 disk_problem=self._node.disk_problem,
-                layer_faults=self.layer_faults,
+                faults=self.faults,
                 paused_s=lambda: self.paused_s,
             )
             book = self._node.ledger.book(str(self.id), self._folder)
@@ -231,7 +239,7 @@ class Attempt(ABC):
         )
         try:
             with self.idleness:
-                async with self.layer_faults.checked():
+                async with self.faults.checked():
                     return await sandbox.snapshot(spec)
         except DSecError as error:
             if self.outcome or isinstance(error, AgentLost):
@@ -252,8 +260,9 @@ class Attempt(ABC):
             outcome = self._outcome(Verdict(State.NODE_FAIL, f"internal error: {error!r}"))
         self._deadline = None
         if self.outcome is None:
-            outcome = await self._excuse(await self.layer_faults.judge(outcome), begun)
+            outcome = await self._excuse(await self.faults.judge(outcome), begun)
         self.idleness.restart()
+        self.guard.close()
         if self._dsnap:
             self._dsnap.cancel()
         self.outcome = outcome
@@ -321,6 +330,7 @@ class Attempt(ABC):
             return record.outcome
         self.sandbox = await self._node.backend.recover(str(self.id), record.handle)
         await self.sandbox.agent.hello()
+        self.guard.recover(self.sandbox)
         resting = await self.sandbox.agent.rest()
         if resting.note or resting.before_s:
             await self.rest().recover(resting)

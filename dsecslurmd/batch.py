@@ -15,8 +15,8 @@ from dsec.calls import SCRIPT_KEY
 from dsec.dsecslurmd import harvest
 from dsec.dsecslurmd.attempt import Attempt
 from dsec.dsecslurmd.desk.setting import Defaults
+from dsec.dsecslurmd.faults import WAITED_FOR_STORE
 from dsec.dsecslurmd.job import Job
-from dsec.dsecslurmd.layer_faults import WAITED_FOR_STORE
 from dsec.dsecslurmd.logins import Login, find_login
 from dsec.dsecslurmd.record import Record, save_record
 from dsec.dsecslurmd.variables import (
@@ -85,6 +85,7 @@ class BatchAttempt(Attempt):
         if stack and stack.user not in ("", "root"):
             self._login = await find_login(sandbox, stack.user)
         await self._stage(sandbox)
+        await self.guard.impose(sandbox)
         if not await self._turn() or self._stop_grace_s is not None:
             return self._outcome(Verdict(State.CANCELLED))
         if self.start.row:
@@ -125,7 +126,7 @@ class BatchAttempt(Attempt):
         if self.forgotten.is_set():
             return self._outcome(Verdict(State.CANCELLED))
         self._expect_within(0)
-        return await self._harvest(sandbox, ended)
+        return await self.guard.conclude(await self._harvest(sandbox, ended))
 
     def _on_start(self, at: float) -> None:
         self._started(at)
@@ -173,7 +174,7 @@ class BatchAttempt(Attempt):
         cpu_seconds = ended.cpu_seconds if usage.cpu_seconds is None else usage.cpu_seconds
         verdict = judge_exit(ended, cpu_seconds, sandbox.oom_kills(), self.allowance)
         timed_out = verdict.state is State.TIMEOUT
-        if timed_out and await self.layer_faults.took_the_time(ended, self.paused_s):
+        if timed_out and await self.faults.took_the_time(ended, self.paused_s):
             verdict = WAITED_FOR_STORE
         result, collected, complaint = None, 0, ""
         try:

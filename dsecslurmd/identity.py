@@ -1,10 +1,11 @@
 """What a node remembers between its daemons."""
 
-import os
 import secrets
 from pathlib import Path
 
 import msgspec
+
+from dsec.files import replace_file
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
@@ -35,18 +36,3 @@ def load_identity(path: Path) -> Identity:
 
 def save_identity(path: Path, identity: Identity) -> None:
     replace_file(str(path), msgspec.json.encode(identity))
-
-
-def replace_file(path: str, data: bytes) -> None:
-    """A daemon that is killed meanwhile leaves the old file or the new one, never a part."""
-    write_file(f"{path}.new", data)
-    os.rename(f"{path}.new", path)
-
-
-def write_file(path: str, data: bytes) -> None:
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-    try:
-        while data:
-            data = data[os.write(descriptor, data) :]
-    finally:
-        os.close(descriptor)

@@ -61,7 +61,7 @@ class InteractiveAttempt(Attempt):
 
     def _defaults(self, sandbox: Sandbox) -> Defaults:
         login = self._login or Login(sandbox.user)
-        variables = interactive_variables(self.job.definition, self.start)
+        variables = interactive_variables(self.job.definition, self.start) | self.job.mirrors
         if self._spec.user:
             # The image's HOME is for the image's user.
             variables |= login.variables
@@ -77,6 +77,7 @@ class InteractiveAttempt(Attempt):
             except OSError as error:
                 purpose = f"make the folder {self._workdir}"
                 raise OSError(error.errno, error.strerror, purpose) from None
+        await self.guard.impose(sandbox)
         if self._verdict.done():
             return self._outcome(self._verdict.result())
         record = Record(
@@ -101,7 +102,7 @@ class InteractiveAttempt(Attempt):
 
         usage = sandbox.usage()
         self.outcome = replace(
-            self._outcome(self._verdict.result()),
+            await self.guard.conclude(self._outcome(self._verdict.result())),
             cpu_seconds=usage.cpu_seconds,
             max_memory_bytes=usage.max_memory_bytes,
         )

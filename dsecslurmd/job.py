@@ -23,6 +23,7 @@ class Job:
         self,
         definition: DefineJob,
         node_name: str,
+        mirrors: dict[str, str],
         stack: Stack | None = None,
         known_since: float | None = None,
     ) -> None:
@@ -32,6 +33,8 @@ class Job:
         self.spec = spec = definition.spec
         self.limits = definition.limits
         self.node_name = node_name
+        # The variables that send tools to the site's mirrors.
+        self.mirrors = mirrors if spec.network == "none" else {}
         self.reserves_memory = not (spec.interactive or spec.oversubscribe)
         self.reserves_cpus = self.reserves_memory or spec.latency_class == "ls"
         self.gres = count_gres(spec.gres)
@@ -57,13 +60,15 @@ class Job:
         for variant in self._variants:
             if variant.stack == stack:
                 return variant
-        variant = Job(self.definition, self.node_name, stack, self.surroundings.known_since)
+        known_since = self.surroundings.known_since
+        variant = Job(self.definition, self.node_name, self.mirrors, stack, known_since)
         self._variants = [variant, *self._variants[: _MAX_VARIANTS - 1]]
         return variant
 
     @cached_property
     def variables(self) -> dict[str, str]:
-        return job_variables(self.definition, self.stack, self.node_name)
+        mirrors = {name: text for name, text in self.mirrors.items() if name not in self.spec.env}
+        return job_variables(self.definition, self.stack, self.node_name) | mirrors
 
     @cached_property
     def without_script(self) -> DefineJob:

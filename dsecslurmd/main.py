@@ -14,14 +14,14 @@ from dsec import link, pidfile
 from dsec.backends.agent.channel import AgentLost
 from dsec.backends.container.driver import open_containers
 from dsec.backends.interface import Backend
-from dsec.config import NodeConfig, NodeTraits, StoreConfig, load_config
+from dsec.config import Config, NodeConfig, NodeTraits, StoreConfig, load_config
 from dsec.daemon import log_to, run_daemon
 from dsec.dsecslurmd import probe
 from dsec.dsecslurmd.admission import Demand
 from dsec.dsecslurmd.desk.ledger import Ledger
 from dsec.dsecslurmd.desk.server import Desk
+from dsec.dsecslurmd.faults import watch_faults
 from dsec.dsecslurmd.identity import load_identity
-from dsec.dsecslurmd.layer_faults import watch_layers
 from dsec.dsecslurmd.node import Node
 from dsec.dsecslurmd.pressure import Pressure
 from dsec.dsecslurmd.record import load_record
@@ -52,7 +52,7 @@ def main(
 
     async def run() -> None:
         if probing:
-            found = await probe.findings(home, load_config(home.config).node)
+            found = await probe.findings(home, load_config(home.config))
             click.echo(msgspec.json.encode(found))
             return
         node_home = _claim(home, name)
@@ -84,7 +84,7 @@ async def _serve(home: Home, node_home: NodeHome, capacity: Demand) -> None:
     config, store = settings.node, open_store(home, settings.store)
     identity = load_identity(node_home.identity)
     async with AsyncExitStack() as stack:
-        containers = open_containers(home.path, node_home, config, store, settings.store)
+        containers = open_containers(home.path, node_home, settings, store, serves_store=True)
         backend = await stack.enter_async_context(containers)
         try:
             await backend.probe()
@@ -105,7 +105,8 @@ async def _serve(home: Home, node_home: NodeHome, capacity: Demand) -> None:
         await node.recover()
         tasks.create_task(node.watch_pressure())
         tasks.create_task(node.store_watch.watch(lambda: bool(node.attempts)))
-        tasks.create_task(watch_layers(backend.stacker.on_demand, node.attempts))
+        tasks.create_task(watch_faults(backend, node.attempts))
+        tasks.create_task(node.watchdog.run())
         app = Desk(node.attempts, identity).app()
         tcp_url = await stack.enter_async_context(serving(app, node_home.socket, config.listen))
         hello = link.Hello(
@@ -144,7 +145,7 @@ async def _wipe(home: Home, node_home: NodeHome) -> None:
     node_home.identity.unlink(missing_ok=True)
     # No setting bears on removal, and a mistake in them must not stop it.
     store = open_store(home, StoreConfig())
-    async with open_containers(home.path, node_home, NodeConfig(), store) as backend:
+    async with open_containers(home.path, node_home, Config(), store) as backend:
         async with asyncio.TaskGroup() as removals:
             for name in os.listdir(node_home.sandboxes):
                 removals.create_task(_destroy(backend, node_home, name))

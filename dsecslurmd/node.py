@@ -17,6 +17,7 @@ from dsec.dsecslurmd.attempt import Attempt, Facilities, remove_sandbox
 from dsec.dsecslurmd.batch import BatchAttempt
 from dsec.dsecslurmd.builds import Builds
 from dsec.dsecslurmd.desk.ledger import Ledger
+from dsec.dsecslurmd.guard import Bounds
 from dsec.dsecslurmd.harvest import Keeper
 from dsec.dsecslurmd.interactive import InteractiveAttempt
 from dsec.dsecslurmd.job import Job
@@ -28,6 +29,8 @@ from dsec.dsecslurmd.snapshots import Snapshots
 from dsec.dsecslurmd.store_watch import StoreWatch
 from dsec.home import NodeHome
 from dsec.ids import AttemptId
+from dsec.qos.watchdog import Watchdog
+from dsec.services import known_services, mirror_variables
 from dsec.store.interface import Store
 from dsec.units import format_size
 
@@ -73,6 +76,8 @@ class Node:
             )
         )
         self._pressure = pressure
+        self._mirrors = mirror_variables(known_services(settings.services))
+        self.watchdog = Watchdog(str(home.sandboxes))
         self._told: link.Heartbeat | None = None
         self._told_layers: frozenset[str] | None = None
         self._min_free_disk_bytes = config.min_free_disk_bytes
@@ -95,6 +100,7 @@ class Node:
                 claim_cpus=self._admission.wake,
                 reclaim_turns=asyncio.Semaphore(_MAX_RECLAIMING),
             ),
+            bounds=Bounds(watchdog=self.watchdog, default_disk_bytes=settings.defaults.disk_bytes),
             tasks=tasks,
             sandboxes_folder=str(home.sandboxes),
             report=self._report,
@@ -107,7 +113,7 @@ class Node:
         folder = self._facilities.sandboxes_folder
         for name in os.listdir(folder):
             if record := load_record(f"{folder}/{name}"):
-                job = Job(record.job, self.name, record.start.stack)
+                job = Job(record.job, self.name, self._mirrors, record.start.stack)
                 attempt = self._new_attempt(job, record.start)
                 self._admission.hold(attempt.id, _demand(attempt))
                 self._begin(attempt, record)
@@ -186,7 +192,7 @@ class Node:
                 case link.Forget():
                     self._forget(order.attempt)
                 case link.DefineJob():
-                    self._jobs[order.job_id] = Job(order, self.name)
+                    self._jobs[order.job_id] = Job(order, self.name, self._mirrors)
                 case link.UndefineJob():
                     self._jobs.pop(order.job_id, None)
                 case link.Stop():
@@ -199,7 +205,7 @@ class Node:
                     self._builds.obey(order)
                 case link.Snapshot():
                     attempt = self.attempts.get(order.attempt)
-                    self._snapshots.obey(order, attempt.snapshot if attempt else None)
+                    self._snapshots.obey(order, attempt)
                 case link.SnapshotAnswer():
                     self._snapshots.answered(order)
                 case link.Recall():

@@ -8,7 +8,7 @@ from pathlib import Path
 from dsec.api import Finding
 from dsec.backends.agent.launcher import PROGRAM
 from dsec.backends.container.driver import open_containers
-from dsec.config import NodeConfig
+from dsec.config import Config
 from dsec.errors import Unsupported
 from dsec.home import Home
 from dsec.store.opening import open_store
@@ -27,6 +27,7 @@ _FIXES = {
         "Use a kernel with CONFIG_SCHED_CORE, run as root, or add `cpuset` to `Delegate=` in "
         "/etc/systemd/system/user@.service.d/delegate.conf.",
     ),
+    "eBPF": ("network rules", "Run as root, and: apt-get install python3-bpfcc nftables"),
     "cgroup": ("limits", _DELEGATE),
     "idmapped": ("host image", "Run as root, on Linux 5.19 or later."),
     "subuid": (
@@ -38,6 +39,11 @@ _FIXES = {
     "Landlock": ("host sockets", "Use a kernel with version 9 of Landlock, enabled."),
 }
 _MOUNTED = {"layers-file": "straight from their files", "layers-loop": "on loop devices"}
+_GUARDS = {
+    "ebpf": ("network rules", "They can allow names and addresses."),
+    "apparmor": ("file rules", "AppArmor backs them up, and reports reads of hidden paths."),
+    "disk-quotas": ("disk limits", "Project quotas hold them exactly."),
+}
 _IN_FORCE = {
     "idle": "Best-effort tasks run idle. Each core has one thread.",
     "idle+cookies": "Best-effort tasks run idle, and core scheduling keeps them off busy cores.",
@@ -45,7 +51,7 @@ _IN_FORCE = {
 }
 
 
-async def findings(home: Home, config: NodeConfig) -> list[Finding]:
+async def findings(home: Home, config: Config) -> list[Finding]:
     # On the filesystem that the cluster would use, since an overlay can't lie on every kind.
     nearest = next(path for path in (home.path, *home.path.parents) if path.exists())
     try:
@@ -66,6 +72,10 @@ async def findings(home: Home, config: NodeConfig) -> list[Finding]:
     for feature in features:
         if feature.startswith("cgroup"):
             found.append(Finding(topic="cgroups", verdict="ok", detail=f"Using {feature}."))
+        elif feature in _GUARDS:
+            found.append(
+                Finding(topic=_GUARDS[feature][0], verdict="ok", detail=_GUARDS[feature][1])
+            )
         elif feature in _MOUNTED:
             detail = f"Loaded on demand, and mounted as EROFS {_MOUNTED[feature]}."
             found.append(Finding(topic="layers", verdict="ok", detail=detail))

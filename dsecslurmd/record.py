@@ -6,8 +6,8 @@ an attempt that never ran, and may be started again under the same number.
 
 import msgspec
 
-from dsec.dsecslurmd.identity import replace_file, write_file
 from dsec.dsecslurmd.logins import Login
+from dsec.files import replace_file, write_file
 from dsec.link import DefineJob, Outcome, Start
 
 FORMAT = 1

@@ -6,15 +6,18 @@ import os
 import time
 from collections.abc import Awaitable, Callable
 from functools import cache
+from typing import Protocol
 
 from dsec import link
 from dsec.api import ErrorReply, SnapshotInfo
 from dsec.backends.agent.channel import AgentLost
 from dsec.backends.agent.launcher import PROGRAM
 from dsec.backends.agent.protocol import Agent
+from dsec.dsecslurmd.guard import Guard
 from dsec.dsecslurmd.variables import TOOLS_FOLDER
 from dsec.errors import DSecError, SandboxEnded
 from dsec.ids import AttemptId
+from dsec.spec import NO_RULES
 from dsec.stacks import Packed, Packing
 from dsec.units import format_size
 
@@ -25,6 +28,12 @@ _MAX_NAME_BYTES = 1024
 log = logging.getLogger(__name__)
 
 
+class _Attempt(Protocol):
+    guard: Guard
+
+    async def snapshot(self, packing: Packing) -> Packed: ...
+
+
 class Snapshots:
     def __init__(self, tasks: asyncio.TaskGroup, report: Callable[[link.Report], None]) -> None:
         self._tasks = tasks
@@ -32,13 +41,11 @@ class Snapshots:
         self._under_way: set[str] = set()
         self._asked: dict[str, tuple[link.AskSnapshot, asyncio.Future[link.SnapshotAnswer]]] = {}
 
-    def obey(
-        self, order: link.Snapshot, pack: Callable[[Packing], Awaitable[Packed]] | None
-    ) -> None:
-        """`pack` is None if the node has no such attempt."""
+    def obey(self, order: link.Snapshot, attempt: _Attempt | None) -> None:
+        """`attempt` is None if the node has no such attempt."""
         if order.snapshot_id not in self._under_way:
             self._under_way.add(order.snapshot_id)
-            self._tasks.create_task(self._take(order, pack))
+            self._tasks.create_task(self._take(order, attempt))
 
     def answered(self, answer: link.SnapshotAnswer) -> None:
         if (asked := self._asked.get(answer.request_id)) and not asked[1].done():
@@ -52,14 +59,12 @@ class Snapshots:
         """The socket inside exists before any later request to the agent is answered."""
         return self._tasks.create_task(self._serve(attempt, agent, agent.await_dsnap(), most))
 
-    async def _take(
-        self, order: link.Snapshot, pack: Callable[[Packing], Awaitable[Packed]] | None
-    ) -> None:
+    async def _take(self, order: link.Snapshot, attempt: _Attempt | None) -> None:
         packed, failure = None, None
         try:
-            if pack is None:
+            if attempt is None:
                 raise SandboxEnded("the sandbox has ended")
-            packed = await pack(order.packing)
+            packed = await attempt.snapshot(order.packing)
         except DSecError as error:
             failure = ErrorReply(code=error.code, message=str(error))
         except Exception as error:
@@ -67,7 +72,12 @@ class Snapshots:
             log.exception("%s: unexpected error in a snapshot", order.attempt)
             failure = ErrorReply(code=DSecError.code, message=f"internal error: {error!r}")
         self._under_way.remove(order.snapshot_id)
-        self._report(link.Snapshotted(snapshot_id=order.snapshot_id, packed=packed, error=failure))
+        rules = attempt.guard.rules if attempt else NO_RULES
+        self._report(
+            link.Snapshotted(
+                snapshot_id=order.snapshot_id, packed=packed, rules=rules, error=failure
+            )
+        )
 
     async def _serve(
         self, attempt: AttemptId, agent: Agent, asking: Awaitable[tuple[int, bytes]], most: int

@@ -2,33 +2,28 @@
 
 import asyncio
 import logging
-import os
 import signal
-import socket
-import subprocess
-import sys
 import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from dsec import pidfile
 from dsec.config import NodeConfig, StoreConfig
 from dsec.errors import DSecError, StorageFailed, from_code
 from dsec.fsmount.once import Once
 from dsec.fsmount.server import messages
 from dsec.fsmount.server.messages import Counters, Shown, Status
-from dsec.home import NodeHome, socket_address
+from dsec.home import NodeHome
+from dsec.sidecar import Reply, Sidecar
 from dsec.store.credentials import aws_variables
 
 SERVER_DIED = "the node's layer server died"
 _ROUND_S = 0.5
 # On top of the store's timeout. A server that is silent for longer is killed.
 _SILENCE_S = 10
-_STOP_PATIENCE_S = 5
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -53,9 +48,9 @@ class OnDemand:
         config: NodeConfig,
         store: StoreConfig | None,
     ) -> None:
-        self._arguments = str(home), node.path.name, str(program)
+        command = "dsec.fsmount.server", str(home), node.path.name, str(program)
         self._pid_file = node.layer_server_pid_file
-        self._socket = messages.socket_path(node.layer_server)
+        self._server = Sidecar(command, self._pid_file, messages.socket_path(node.layer_server))
         self._settings = messages.Settings(
             cache_bytes=config.layer_cache_bytes,
             min_free_disk_bytes=config.min_free_disk_bytes,
@@ -63,7 +58,6 @@ class OnDemand:
             store=messages.StoreAccess(store, aws_variables()) if store else None,
         )
         self._status: Status | None = None
-        self._child: subprocess.Popen[bytes] | None = None
         self._starting: Once[Status] = Once()
         self._readers: dict[str, Reader] = {}
         # From when on the reads of these sandboxes should not wait.
@@ -79,7 +73,7 @@ class OnDemand:
     async def show(self, layer: str, for_loop_device: bool) -> Shown:
         """Wait for the layer's metadata, and for nothing else."""
         await self.live_status()
-        return await self._ask(messages.Show(layer, for_loop_device), messages.Reply[Shown])
+        return await self._ask(messages.Show(layer, for_loop_device), Reply[Shown])
 
     def track(self, name: str, reader: Reader | None) -> None:
         if reader:
@@ -111,7 +105,7 @@ class OnDemand:
         """For how long between these times anybody waited for one of the sandbox's layers."""
         if (reader := self._readers.get(name)) is None:
             return 0
-        return await self._ask(messages.GetWait(reader.layers, start, end), messages.Reply[float])
+        return await self._ask(messages.GetWait(reader.layers, start, end), Reply[float])
 
     async def watch(self, on_failures: Callable[[dict[str, str]], None]) -> None:
         """Tells of each sandbox that has a `failure`, again and again until it is forgotten."""
@@ -126,20 +120,7 @@ class OnDemand:
     async def stop(self) -> None:
         """Only when no sandbox is left."""
         self._starting.cancel()
-        for number in (signal.SIGTERM, signal.SIGKILL):
-            self._signal(number)
-            deadline = time.monotonic() + _STOP_PATIENCE_S
-            while pidfile.holder(self._pid_file) and time.monotonic() < deadline:  # noqa: ASYNC110
-                await asyncio.sleep(0.005)
-        if self._child:
-            self._child.kill()
-            self._child.wait()
-        self._socket.unlink(missing_ok=True)
-
-    def _signal(self, number: int) -> None:
-        if pid := pidfile.holder(self._pid_file):
-            with suppress(ProcessLookupError):
-                os.kill(pid, number)
+        await self._server.stop()
 
     def _failure_count(self) -> int | None:
         with suppress(OSError):
@@ -147,14 +128,14 @@ class OnDemand:
         return None
 
     def _status_if_alive(self) -> Status | None:
-        if self._status and pidfile.holder(self._pid_file) != self._status.pid:
+        if self._status and self._server.pid != self._status.pid:
             log.warning("the layer server has died; its sandboxes end, and the next starts anew")
             self._status, self.warm_layers = None, frozenset()
         return self._status
 
     async def _refresh(self) -> Status | None:
         """None if no server runs. One that can't be asked is never taken for sound or for dead."""
-        while pidfile.holder(self._pid_file):
+        while self._server.pid:
             known, now = self._status_if_alive(), time.monotonic()
             leaving = (self._readers[name] for name, at in self._leaving.items() if at <= now)
             question = messages.GetStatus(
@@ -163,7 +144,7 @@ class OnDemand:
                 known_warmth=known.warmth if known else -1,
             )
             try:
-                status = await self._ask(question, messages.Reply[Status])
+                status = await self._ask(question, Reply[Status])
             except StorageFailed:
                 await asyncio.sleep(0.02)  # It is starting or dying.
                 continue
@@ -171,42 +152,24 @@ class OnDemand:
             if status.warm_layers is not None:
                 self.warm_layers = status.warm_layers
             return status
-        if self._child:
-            self._child.poll()
         return self._status_if_alive()
 
     async def _start(self) -> Status:
         if status := await self._refresh():
             return status
-        complaint = await asyncio.to_thread(self._spawn)
+        complaint = await asyncio.to_thread(self._server.spawn)
         if status := await self._refresh():
             return status
         raise StorageFailed(f"the layer server did not start: {complaint or 'it was killed'}")
 
-    def _spawn(self) -> str:
-        try:
-            self._child = child = subprocess.Popen(
-                [sys.executable, "-P", "-m", "dsec.fsmount.server", *self._arguments],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.PIPE,
-                cwd="/",
-                start_new_session=True,
-            )
-        except OSError as error:
-            return str(error)
-        assert child.stderr
-        with child.stderr:
-            return child.stderr.read().decode(errors="replace").strip().rpartition("\n")[2]
-
-    async def _ask(self, question: messages.Question, kind: type[messages.Reply[T]]) -> T:
+    async def _ask(self, question: messages.Question, kind: type[Reply[T]]) -> T:
         try:
             async with asyncio.timeout(self._settings.store_timeout_s + _SILENCE_S):
-                reply = msgspec.msgpack.decode(await self._exchange(question), type=kind)
+                reply = await self._server.exchange(question, kind)
         except TimeoutError:
             # That fails the reads which it holds, as nothing else can.
             log.warning("the layer server does not answer, so it is killed")
-            self._signal(signal.SIGKILL)
+            self._server.signal(signal.SIGKILL)
             raise StorageFailed(SERVER_DIED) from None
         except (OSError, msgspec.DecodeError):
             raise StorageFailed(SERVER_DIED) from None
@@ -215,18 +178,6 @@ class OnDemand:
         if reply.answer is None:
             raise DSecError("the layer server is of another release; restart it with `dsec down`")
         return reply.answer
-
-    async def _exchange(self, question: messages.Question) -> bytes:
-        loop, pieces = asyncio.get_running_loop(), []
-        with closing(socket.socket(socket.AF_UNIX)) as connection:
-            connection.setblocking(False)
-            with socket_address(self._socket) as address:
-                connection.connect(address)
-            await loop.sock_sendall(connection, msgspec.msgpack.encode(question))
-            connection.shutdown(socket.SHUT_WR)
-            while piece := await loop.sock_recv(connection, 1 << 16):
-                pieces.append(piece)
-        return b"".join(pieces)
 
 
 def _failure(reader: Reader, status: Status | None) -> str:

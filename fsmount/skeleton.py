@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dsec.plan import Owner, Plan
+from dsec.spec import GATEWAY_ADDRESS
 
 HOSTNAME = "sandbox"
 NETWORK_FILES = ("hostname", "hosts", "resolv.conf")
@@ -19,6 +20,8 @@ EMPTY_FOLDERS = {
     "root": 0o700,
 }
 SKELETON_LINKS = {"var/run": "../run", "var/lock": "../run/lock"}
+# Until a sandbox has rules there is no route to it, and so lookups fail at once.
+_OWN_RESOLVER = f"nameserver {GATEWAY_ADDRESS}\n".encode()
 # Deep enough for /usr/local/lib/python3.x/dist-packages, where pip installs.
 _MIRRORED_DEPTH = {"usr": 1, "usr/local": 3}
 
@@ -54,14 +57,14 @@ def network_files(own_network: bool) -> dict[str, bytes]:
         "hostname": f"{HOSTNAME}\n".encode(),
         "hosts": own_addresses + (b"" if own_network else _public_file("/etc/hosts")),
         # On the host this is often a link into /run.
-        "resolv.conf": b"" if own_network else _public_file("/etc/resolv.conf"),
+        "resolv.conf": _OWN_RESOLVER if own_network else _public_file("/etc/resolv.conf"),
     }
 
 
 def _etc_files() -> dict[str, tuple[bytes, int]]:
     """Files of the sandbox's own. The host's secret ones can't be read, yet programs need them."""
     return {
-        **{name: (data, 0o644) for name, data in network_files(own_network=False).items()},
+        **{name: (data, 0o644) for name, data in network_files(own_network=True).items()},
         "shadow": (b"".join(name + b":*:::::::\n" for name in _names("/etc/passwd")), 0o600),
         "gshadow": (b"".join(name + b":*::\n" for name in _names("/etc/group")), 0o600),
         "sudoers": (b"root ALL=(ALL:ALL) ALL\n", 0o440),

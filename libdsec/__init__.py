@@ -23,6 +23,7 @@ if TYPE_CHECKING:
         Unavailable,
         Unsupported,
     )
+    from dsec.spec import Denials
     from dsec.states import State
     from libdsec.client import DSecClient
     from libdsec.errors import SandboxOSError, StartTimeout
@@ -42,6 +43,7 @@ __all__ = [
     "DSecClient",
     "DSecContainerRunArgs",
     "DSecError",
+    "Denials",
     "HistoryEntry",
     "HttpResponse",
     "InvalidRequest",
@@ -72,6 +74,7 @@ _MODULES = dict.fromkeys(__all__, "dsec.errors") | {
     "CommandResult": "libdsec.sandbox.command",
     "DSecClient": "libdsec.client",
     "DSecContainerRunArgs": "libdsec.run_args",
+    "Denials": "dsec.spec",
     "HistoryEntry": "dsec.calls",
     "HttpResponse": "libdsec.sandbox.web",
     "Job": "libdsec.job",

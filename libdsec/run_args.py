@@ -1,17 +1,16 @@
 """What a caller asks of a sandbox, and the spec that this becomes."""
 
-import logging
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
-from functools import cache
 from typing import TypeVar
 
 import msgspec
 
 from dsec.errors import InvalidRequest
-from dsec.spec import HOST_IMAGE, InteractiveSpec, LatencyClass
+from dsec.network_rules import read_rules
+from dsec.spec import HOST_IMAGE, InteractiveSpec, LatencyClass, Rules
 from dsec.units import MIB, parse_time_limit
 from libdsec import checks
 from libdsec.submission import scheduling, values
@@ -43,7 +42,13 @@ class DSecContainerRunArgs:
     ttl_running_pause: _Time | None = None
     # The time in one pause after which it is stopped.
     ttl_paused_stop: _Time | None = None
-    network_rules: Mapping[str, bool] = field(default_factory=dict)
+    # What it may reach: services, hosts and addresses, each True or False, or as `--network`.
+    network_rules: Mapping[str, bool] | Iterable[str] = field(default_factory=dict)
+    # Paths that not even root inside can change, or read. Relative ones start at `workdir`.
+    protect: checks.StrPath | Iterable[checks.StrPath] = ()
+    hide: checks.StrPath | Iterable[checks.StrPath] = ()
+    # What it may write. Zero is no bound.
+    disk_limit_mb: float | None = None
     # NAME or UID, with :GROUP if wanted.
     init_user: str | int | None = None
     env: Mapping[str, str] = field(default_factory=dict)
@@ -66,7 +71,6 @@ def new_spec(args: DSecContainerRunArgs) -> InteractiveSpec:
     """Its folders are still paths."""
     if not isinstance(args, DSecContainerRunArgs):
         raise InvalidRequest(f"args must be a DSecContainerRunArgs, not {type(args).__name__}")
-    _check_network_rules(args.network_rules or {})
     return InteractiveSpec(
         name=checks.text("name", args.name or ""),
         labels=checks.pairs("labels", args.labels or {}),
@@ -77,6 +81,14 @@ def new_spec(args: DSecContainerRunArgs) -> InteractiveSpec:
         env=checks.pairs("env", args.env or {}),
         workdir=None if args.workdir is None else _workdir(args.workdir),
         user=None if args.init_user is None else checks.user("init_user", args.init_user),
+        rules=Rules(
+            network=network_rules(args.network_rules),
+            protect=ruled_paths("protect", args.protect),
+            hide=ruled_paths("hide", args.hide),
+        ),
+        disk_bytes=_scaled("disk_limit_mb", args.disk_limit_mb, 1, 2**30, MIB)
+        if args.disk_limit_mb != 0
+        else 0,
         cpu_millis=_scaled("cpu_cores_limit", args.cpu_cores_limit, 0.01, 10**6, 1000),
         memory_bytes=_scaled("memory_limit_mb", args.memory_limit_mb, 4, 2**30, MIB),
         time_limit_s=_time_limit_s(args.time_limit),
@@ -152,18 +164,9 @@ def _time_limit_s(value: object) -> int | None:
     return None if seconds is None else math.ceil(seconds)
 
 
-def _check_network_rules(rules: object) -> None:
-    if not isinstance(rules, Mapping) or not all(
-        isinstance(name, str) and isinstance(allowed, bool) for name, allowed in rules.items()
-    ):
-        raise InvalidRequest(f"network_rules must map names to True or False, not {rules!r}")
-    if any(rules.values()):
-        _warn_once_of_no_network()
+def network_rules(value: object) -> dict[str, bool]:
+    return _parsed("network_rules", value, read_rules) or {}
 
 
-@cache
-def _warn_once_of_no_network() -> None:
-    logging.getLogger("libdsec").warning(
-        "network_rules allows something, but this cluster has no allow-lists:"
-        " sandboxes get no network beyond their own loopback"
-    )
+def ruled_paths(what: str, value: object) -> tuple[str, ...]:
+    return _parsed(what, value, values.ruled_paths) or ()

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from dsec.errors import Conflict
 from dsec.machine import own_cgroups
-from dsec.plan import ABSENT, Plan
+from dsec.plan import ABSENT, SLOT_COUNT, Plan
 from dsec.qos import cgroups
 from dsec.qos.limits import Limits
 
+_FREEZER_SLOT = SLOT_COUNT - 2
 _PATIENCE_MS = 10_000
 _MAX_GATHERING_ROUNDS = 1000
 # By version: the file, and what freezes and thaws.
@@ -80,8 +81,10 @@ def gather(limits: Limits, freezer: Path) -> None:
 
 def freeze_for_the_rest(plan: Plan, freezer: Path, version: int) -> None:
     """The plan itself thaws the cgroup, so that happens even if the daemon dies meanwhile."""
-    last = Plan()
-    thaw_in(last, str(freezer), version)
+    last, (file, _, thawed) = Plan(), _SWITCHES[version]
+    # By a descriptor, since the plan may have entered other mounts by then.
+    plan.open(_FREEZER_SLOT, str(freezer), os.O_PATH)
+    last.write(file, thawed, _FREEZER_SLOT, harmless=(*ABSENT, errno.ENODEV))
     plan.finally_run(last)
     freeze_in(plan, freezer, version)
 

@@ -7,18 +7,15 @@ A failed test shows what the daemons logged, and a traceback there fails a test 
 """
 
 import os
-import shutil
-import tempfile
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from contextlib import ExitStack
 
 import pytest
 
 from benchmarks.harness.seaweedfs import seaweedfs
 from dsec import api
-from dsec.home import Home
 from tests.support.accounts import Account, current_account, public_bin
 from tests.support.cluster import Cluster
+from tests.support.clusters import fail_on_traceback, private_cluster, public_folder
 from tests.support.logs import LogWatch
 from tests.support.stores import S3
 from tests.support.terminal import Terminal
@@ -40,7 +37,7 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_call(item):
     result = yield
     for watch in item.stash.get(_LOG_WATCHES, []):
-        _fail_on_traceback(watch)
+        fail_on_traceback(watch)
     return result
 
 
@@ -56,42 +53,10 @@ def _watch_logs(request, home):
     request.node.stash.setdefault(_LOG_WATCHES, []).append(LogWatch(home))
 
 
-def _fail_on_traceback(watch):
-    if found := watch.tracebacks():
-        pytest.fail("a daemon logged a traceback\n" + "\n".join(found), pytrace=False)
-
-
-@contextmanager
-def _folder(account):
-    """Not `tmp_path`, which no other user can enter, and which may be in memory."""
-    path = Path(tempfile.mkdtemp(prefix="dsec-test-", dir="/var/tmp"))
-    path.chmod(0o755)
-    os.chown(path, account.uid, account.gid)
-    try:
-        yield path
-    finally:
-        shutil.rmtree(path, ignore_errors=True)
-
-
-@contextmanager
-def _private_cluster(account):
-    """Not yet started. At the end it is stopped, and must have left nothing."""
-    with _folder(account) as parent, _folder(account) as folder:
-        cluster = Cluster(Home(parent / "home"), folder, account)
-        try:
-            yield cluster
-        finally:
-            cluster.close()
-            watch = LogWatch(cluster.home)
-            cluster.down("--force")
-        _fail_on_traceback(watch)
-        assert not (left := cluster.leftovers()), "\n".join(left)
-
-
 @pytest.fixture(scope="session")
 def shared_cluster():
     """For fixtures of a wider scope than one test. Tests use `cluster`."""
-    with _private_cluster(current_account()) as cluster:
+    with private_cluster(current_account()) as cluster:
         cluster.up("--cpus 4 --mem 8G")
         yield cluster
 
@@ -107,7 +72,7 @@ def cluster(request, shared_cluster):
 
 @pytest.fixture(scope="session")
 def shared_rootless_cluster(ordinary_user):
-    with _private_cluster(ordinary_user) as cluster:
+    with private_cluster(ordinary_user) as cluster:
         cluster.up("--cpus 4 --mem 8G")
         yield cluster
 
@@ -120,7 +85,7 @@ def rootless_cluster(request, shared_rootless_cluster):
 
 def _borrow(request, shared_cluster):
     _watch_logs(request, shared_cluster.home)
-    with _folder(shared_cluster.account) as folder:
+    with public_folder(shared_cluster.account) as folder:
         cluster = Cluster(shared_cluster.home, folder, shared_cluster.account)
         yield cluster
         cluster.close()
@@ -138,10 +103,8 @@ def new_cluster(request):
     with ExitStack() as stack:
 
         def make(nodes=1, cpus=4, mem="8G", config=None, user=None, start=True):
-            cluster = stack.enter_context(_private_cluster(user or current_account()))
+            cluster = stack.enter_context(private_cluster(user or current_account(), config))
             _watch_logs(request, cluster.home)
-            if config is not None:
-                cluster.run('mkdir -m 711 "$DSEC_HOME"; cat >"$DSEC_HOME/dsec.toml"', stdin=config)
             if start:
                 sizes = {"--nodes": nodes, "--cpus": cpus, "--mem": mem}
                 cluster.up(" ".join(f"{flag} {value}" for flag, value in sizes.items() if value))
@@ -157,7 +120,7 @@ def new_terminal():
 
         def make(cluster=None, user=None):
             account = user or current_account()
-            folder = stack.enter_context(_folder(account))
+            folder = stack.enter_context(public_folder(account))
             if cluster:
                 terminal = Cluster(cluster.home, folder, account)
             else:
@@ -170,7 +133,7 @@ def new_terminal():
 
 @pytest.fixture(scope="session")
 def s3_server():
-    with _folder(current_account()) as folder, seaweedfs(folder) as server:
+    with public_folder(current_account()) as folder, seaweedfs(folder) as server:
         yield server
 
 
@@ -185,7 +148,7 @@ def ordinary_user():
     if os.geteuid() != 0:
         yield current_account()
         return
-    with _folder(current_account()) as spare:
+    with public_folder(current_account()) as spare:
         yield Account.named("nobody", public_bin(spare))
 
 

@@ -149,6 +149,25 @@ static _Noreturn void exec_launcher(void) {
     die("can't execute the launcher");
 }
 
+// Runs the plan in the file on standard input, with a sandbox's mount namespace in the last slot.
+static int visit(int namespace) {
+    struct stat status;
+    if (fstat(STDIN_FILENO, &status) < 0 || prctl(PR_SET_DUMPABLE, 0) < 0)
+        return errno;
+    char *plan = allocate(status.st_size + 1);
+    if (!read_exactly(STDIN_FILENO, plan, status.st_size))
+        return errno;
+    fill_slot(SLOT_COUNT - 1, namespace);
+    signal(SIGPIPE, SIG_IGN);
+    umask(0);
+    struct text failed = {"", 0};
+    int error = run_plan((struct text){plan, status.st_size}, &failed);
+    if (error)
+        write_all(STDERR_FILENO, failed.data, failed.length);
+    free(plan);
+    return error;
+}
+
 int main(int argc, char **argv) {
     if (argc && !strcmp(basename(argv[0]), "dsnap"))
         return run_dsnap(argc, argv);
@@ -156,6 +175,8 @@ int main(int argc, char **argv) {
         run_launcher();
     if (!strcmp(argv[1], "--layers") && argc == 2 + LAYER_FILE_COUNT)
         serve_layers(argv + 2);
+    if (!strcmp(argv[1], "--visit") && argc == 3)
+        return visit(atoi(argv[2]));
     if (!strcmp(argv[1], "--userns")) {
         char mapped;
         if (unshare(CLONE_NEWUSER) < 0)

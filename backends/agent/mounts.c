@@ -1,6 +1,10 @@
 // The steps that build a sandbox's tree of mounts.
+#include <limits.h>
 #include <linux/loop.h>
+#include <linux/nsfs.h>
+#include <sched.h>
 #include <stdio.h>
+#include <string.h>
 #include <sys/ioctl.h>
 #include <sys/mount.h>
 #include <sys/stat.h>
@@ -109,4 +113,41 @@ int step_pivot(const struct step *step) {
     if (chdir(step->path) < 0 || syscall(SYS_pivot_root, ".", ".") < 0)
         return -1;
     return umount2(".", MNT_DETACH) < 0 ? -1 : chdir("/");
+}
+
+// Without root, only the namespace's owner may enter it.
+int step_enter_mounts(const struct step *step) {
+    scoped_fd owner = geteuid() ? ioctl(slot_fd(step->a), NS_GET_USERNS) : -1;
+    if (geteuid() && (owner < 0 || setns(owner, CLONE_NEWUSER) < 0))
+        return -1;
+    return setns(slot_fd(step->a), CLONE_NEWNS);
+}
+
+// Nothing can be renamed or removed while it is a mount point anywhere in the namespace. So it is
+// shown once more at `other`, and covered there, which leaves the way to it as it was.
+int step_pin(const struct step *step) {
+    char target[PATH_MAX] = "";
+    scoped_fd entry = open_resolving(AT_FDCWD, step->path, O_PATH | O_NOFOLLOW, 0, NO_SYMLINKS);
+    struct stat status;
+    if (entry < 0 || fstat(entry, &status) < 0)
+        return -1;
+    if (S_ISLNK(status.st_mode) ? readlinkat(entry, "", target, sizeof target - 1) < 0
+                                : !S_ISDIR(status.st_mode))
+        return errno = ESTALE, -1;
+    if (strcmp(target, step->text.data))
+        return errno = ESTALE, -1;
+    if (!*step->other)
+        return 0;
+    int how = TREE_CLONE | O_CLOEXEC | AT_EMPTY_PATH | TREE_RECURSIVE;
+    if ((*target ? mknod(step->other, S_IFREG, 0) : mkdir(step->other, 0)) < 0)
+        return -1;
+    scoped_fd place = open(step->other, O_PATH | O_CLOEXEC);
+    scoped_fd cover = syscall(NR_OPEN_TREE, place, "", how);
+    scoped_fd shown = cover < 0 ? -1 : syscall(NR_OPEN_TREE, entry, "", how & ~TREE_RECURSIVE);
+    // Without root, the host's mounts below it can't be left out.
+    if (shown < 0 && errno == EINVAL)
+        shown = syscall(NR_OPEN_TREE, entry, "", how);
+    if (shown < 0 || syscall(NR_MOVE_MOUNT, shown, "", place, "", MOVE_FROM_AND_TO_DESCRIPTORS) < 0)
+        return -1;
+    return syscall(NR_MOVE_MOUNT, cover, "", shown, "", MOVE_FROM_AND_TO_DESCRIPTORS);
 }

@@ -174,6 +174,12 @@ static int step_await_text(const struct step *step) {
     return errno = ETIME, -1;
 }
 
+static int step_say(const struct step *step) {
+    // Whoever listened may have died, which must not stop the plan.
+    write_all(STDOUT_FILENO, step->text.data, step->text.length);
+    return 0;
+}
+
 // `run_plan` acts on it.
 static int step_finally(const struct step *step) {
     (void)step;
@@ -204,7 +210,10 @@ static step_function *const STEPS[] = {
     step_mount_image,    step_await_text,
     step_finally,        step_copy_out,
     step_policy,         step_new_cookie,
-    step_hasten_ends,
+    step_hasten_ends,    step_enter_mounts,
+    step_pin,            step_measure,
+    step_check_unused,   step_check_links,
+    step_say,
 };
 
 int run_plan(struct text plan, struct text *failed) {

@@ -12,6 +12,7 @@ from dsec.backends.agent.channel import AgentLost
 from dsec.backends.agent.launcher import connect
 from dsec.backends.agent.messages import Confinement
 from dsec.backends.agent.protocol import Agent
+from dsec.backends.container.guards import Guardians, Guards
 from dsec.backends.container.packer import Packer, Subject
 from dsec.backends.container.recipe import command_steps
 from dsec.backends.container.stillness import Stillness
@@ -49,11 +50,19 @@ class Services:
     classes: Classes
     freezer: Freezer
     packer: Packer
+    guardians: Guardians
     run_abandonable: RunPlan
 
 
 class Container:
-    def __init__(self, agent: Agent, socket_path: str, handle: Handle, services: Services) -> None:
+    def __init__(
+        self,
+        agent: Agent,
+        socket_path: str,
+        handle: Handle,
+        services: Services,
+        is_new: bool = True,
+    ) -> None:
         self.agent = agent
         self.user = User(*handle.owner)
         self.id_count = handle.id_count
@@ -63,6 +72,10 @@ class Container:
         self._services = services
         self._oom_watch = OomWatch(handle.limits, services.limiter.pool)
         self._stillness: Stillness | None = None
+        folder = os.path.dirname(socket_path)
+        self.guards = Guards(
+            services.guardians, agent, handle.pid, folder, stillness=self._still, is_new=is_new
+        )
 
     @classmethod
     async def recover(cls, socket_path: str, handle: Handle, services: Services) -> "Container":
@@ -70,7 +83,7 @@ class Container:
         if agent is None:
             raise AgentLost("the sandbox died while its node's daemon was away")
         services.limiter.adopt(handle.limits)
-        return cls(agent, socket_path, handle, services)
+        return cls(agent, socket_path, handle, services, is_new=False)
 
     @property
     def _name(self) -> str:
@@ -89,6 +102,7 @@ class Container:
 
     def confinement(self, user: User, workdir: str) -> Confinement:
         limits, plan = self._handle.limits, Plan()
+        self.guards.confine(plan)
         limits.restrict(plan)
         plan.extend(self._services.classes.command_steps(limits.allowance.latency_class))
         plan.extend(command_steps(user, workdir))

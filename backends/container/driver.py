@@ -17,12 +17,13 @@ from dsec.backends.agent.launcher import PROGRAM, Launcher, finish
 from dsec.backends.agent.protocol import Agent
 from dsec.backends.container import host_sockets, kernel_folders, recipe, syscalls
 from dsec.backends.container.container import Container, Handle, Services, dismiss, reach
+from dsec.backends.container.guards import Guardians
 from dsec.backends.container.idmaps import ID_COUNT, Ids
 from dsec.backends.container.packer import Packer
 from dsec.backends.container.remover import Remover
 from dsec.backends.container.spare import Clone, Spare
 from dsec.backends.interface import SandboxSpec, Surroundings
-from dsec.config import NodeConfig, StoreConfig
+from dsec.config import Config
 from dsec.errors import Unsupported
 from dsec.fsmount.host_image import HostAccess, HostImage, View
 from dsec.fsmount.on_demand import OnDemand
@@ -54,22 +55,21 @@ log = logging.getLogger(__name__)
 
 @asynccontextmanager
 async def open_containers(
-    home: Path,
-    node: NodeHome,
-    config: NodeConfig,
-    store: Store,
-    store_config: StoreConfig | None = None,
+    home: Path, node: NodeHome, settings: Config, store: Store, serves_store: bool = False
 ) -> AsyncIterator["ContainerBackend"]:
-    """Sandboxes that are live at the end go on, and keep their cgroups."""
+    """Sandboxes that are live at the end go on, and keep their cgroups.
+
+    With `serves_store`, the layer server reads from the store in `settings`.
+    """
     name = f"dsec-{node.path.name}-{hashlib.sha256(bytes(node.path)).hexdigest()[:8]}"
     try:
         cores, has_cookies = own_cores(), has_core_scheduling()
         with_cpusets = not has_cookies and any(len(core) > 1 for core in cores)
         tree = cgroups.claim_tree(name, node.cgroups, with_cpusets)
         classes = Classes(tree, cores, has_cookies)
-        site = recipe.Site(Ids.find(config.first_id), home)
+        site = recipe.Site(Ids.find(settings.node.first_id), home)
         backend = ContainerBackend(
-            site, node, tree, classes, config, name, LayerStore(store), store_config
+            site, node, tree, classes, settings, name, LayerStore(store), serves_store
         )
         try:
             yield backend
@@ -79,6 +79,8 @@ async def open_containers(
             if not os.listdir(node.sandboxes):
                 # Before the launcher, whose unmounts would wait for the reads that are under way.
                 await backend.stacker.on_demand.stop()
+                await backend.gateway.stop()
+            backend.guardians.close()
             backend.close()
             backend.pool.close()
     finally:
@@ -95,11 +97,12 @@ class ContainerBackend:
         node: NodeHome,
         tree: cgroups.CgroupTree,
         classes: Classes,
-        config: NodeConfig,
+        settings: Config,
         cgroup_name: str,
         store: LayerStore,
-        store_config: StoreConfig | None,
+        serves_store: bool,
     ) -> None:
+        config, store_config = settings.node, settings.store if serves_store else None
         self._site = site
         self._folder = str(node.sandboxes)
         self._mounts = node.path / "mounts"
@@ -116,7 +119,10 @@ class ContainerBackend:
         self.stacker = Stacker(
             node.layers, store, config, owners, run=self._run, on_demand=on_demand
         )
+        self.guardians = Guardians.of(node, settings, cgroup_name)
+        self.gateway = self.guardians.gateway
         self._services = Services(
+            guardians=self.guardians,
             limiter=self._limiter,
             classes=classes,
             freezer=freezer,
@@ -130,7 +136,7 @@ class ContainerBackend:
 
     @property
     def features(self) -> list[str]:
-        return [*self._limiter.features, f"layers-{self.stacker.way}"]
+        return [*self._limiter.features, f"layers-{self.stacker.way}", *self.guardians.features]
 
     @property
     def latency_classes(self) -> str:
@@ -149,7 +155,7 @@ class ContainerBackend:
             "unpacked before their first use on a node.": self.stacker.way == "unpacked",
         }
         own = [text for text, applies in gaps.items() if applies]
-        return [*self._limiter.lacks, *self._classes.lacks, *own]
+        return [*self._limiter.lacks, *self._classes.lacks, *own, *self.guardians.lacks]
 
     async def probe(self) -> None:
         """Start a real sandbox, and settle for less than idmapped mounts if that takes it."""
@@ -211,6 +217,7 @@ class ContainerBackend:
     async def remove(self, name: str) -> None:
         if (agent := await reach(self._socket(name))) and not await dismiss(agent):
             raise AgentLost("its agent does not exit")
+        await self.guardians.release(f"{self._folder}/{name}")
         self.stacker.cache.release(name)
         self.stacker.on_demand.forget(name)
         if self._classes.cpusets:
@@ -244,10 +251,12 @@ class ContainerBackend:
         if spare:
             return await finish(spare, plan)
         os.mkdir(folder, 0o700)
+        self.guardians.prepare(folder)
         return await (await self._live_launcher()).launch(self._socket(spec.name), plan)
 
     async def _make_spare(self, like: SandboxSpec, folder: str) -> Clone:
         launcher = await self._live_launcher()
+        self.guardians.prepare(folder)
         async with self._root(_SPARE, like.surroundings) as view:
             isolation = await self._isolation_steps(like.surroundings, view, like.allowance)
             plan = Plan()
@@ -310,6 +319,7 @@ class ContainerBackend:
         kernel_folders.make_templates(plan, ids.privileged, slot=0)
         plan.umask(0)
         plan.seccomp(syscalls.launcher_filter())
+        plan.seccomp(syscalls.ioctl_filter())
         launcher = await asyncio.to_thread(Launcher, None if ids.privileged else ids.map_launcher)
         try:
             await launcher.run(plan, inherited=True)

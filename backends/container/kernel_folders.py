@@ -7,6 +7,9 @@ from dsec.plan import Mount, Plan
 
 INERT = Mount.NO_SUID | Mount.NO_DEVICES | Mount.NO_EXEC
 
+# Empty in a sandbox without file rules.
+PINS_FOLDER = "/sys/fs"
+
 _DEVICES = ("full", "null", "random", "tty", "urandom", "zero")
 _DEVICE_LINKS = {
     "fd": "/proc/self/fd",
@@ -25,7 +28,7 @@ _MASKED_IN_PROC = """acpi asound bus cmdline dynamic_debug fs irq kallsyms kcore
 
 def make_templates(plan: Plan, privileged: bool, slot: int) -> None:
     """Steps that make, in this folder, the read-only trees that all sandboxes share."""
-    for name in ("dev", "dev/pts", "dev/shm", "sys", "empty"):
+    for name in ("dev", "dev/pts", "dev/shm", "sys", PINS_FOLDER[1:], "empty"):
         plan.make_folder(name)
     for name in _DEVICES:
         if privileged:

@@ -16,7 +16,7 @@ from dsec.backends.interface import PLATFORM_FOLDER, OutputFiles, Surroundings, 
 from dsec.errors import InvalidRequest, LimitExceeded, Unsupported
 from dsec.fsmount.host_image import View
 from dsec.fsmount.overlay import mount_root
-from dsec.fsmount.skeleton import HOSTNAME, SYSTEM_FOLDERS
+from dsec.fsmount.skeleton import HOSTNAME, SYSTEM_FOLDERS, network_files
 from dsec.fsmount.stacker import Root
 from dsec.plan import ABSENT, NO_SLOT, Mount, Namespace, Owner, Plan
 from dsec.qos.classes import FIRST_CLASS_SLOT
@@ -34,6 +34,7 @@ _STDOUT, _STDERR, _SCRATCH, _USERNS, _BIND_USERNS, _HOST_PROC, _FIRST_BIND = ran
 # Beside the task's own writes, the platform's folder holds its script and its row.
 _PLATFORM_FILES_BYTES = 64 * MIB
 _RESERVED_TARGETS = ("/", "/dev", "/proc", "/run", "/sys", PLATFORM_FOLDER)
+_RESOLVER = "resolv.conf"
 _DATA_ONLY = Mount.NO_SUID | Mount.NO_DEVICES
 
 
@@ -110,7 +111,7 @@ def isolation_steps(
     else:
         account = _account(seen)
         owner = (account.uid, account.gid) if site.ids.privileged else (0, 0)
-        _mount_host_root(plan, owner, writes_root, own_network)
+        _mount_host_root(plan, owner, writes_root)
         maps = site.ids.host_job_maps(account)
     kernel_folders.mount_kernel_folders(plan, MOUNTS, _ROOT, memory_bytes)
     size_bytes = memory_bytes + _PLATFORM_FILES_BYTES
@@ -126,10 +127,20 @@ def isolation_steps(
 
     mounting, plan = bytes(plan), Plan()
     _clone_binds(plan, site, seen, binds)
+    on_host = not isinstance(view, Root) or view.on_host
+    has_hosts_etc = not view or any(t.folder == "etc" and not t.writable for t in view.subtrees)
+    if has_hosts_etc and own_network:
+        plan.make_file(_RESOLVER, network_files(own_network)[_RESOLVER], 0o644)
+        plan.clone_tree(_SCRATCH, _RESOLVER, Mount.READ_ONLY)
     plan.pivot(_ROOT)
     plan.umask(0o022)
+    if has_hosts_etc and own_network:
+        plan.attach(_SCRATCH, f"/etc/{_RESOLVER}", harmless=ABSENT)
+    elif on_host and not (has_hosts_etc or own_network):
+        for name, data in network_files(own_network).items():
+            plan.remove_tree(f"/etc/{name}")
+            plan.make_file(f"/etc/{name}", data, 0o644, owner)
     _attach_binds(plan, binds, owner)
-    on_host = not isinstance(view, Root) or view.on_host
     _hide_from(plan, site, binds, whole_host=not view, on_host=on_host)
     if not view:
         plan.mount("tmpfs", "/run", Mount.REMOUNT | Mount.BIND | Mount.READ_ONLY | _DATA_ONLY)
@@ -161,7 +172,7 @@ def _checked(binds: tuple[Bind, ...]) -> list[Bind]:
     return sorted(binds, key=lambda bind: len(PurePosixPath(bind.target).parts))
 
 
-def _mount_host_root(plan: Plan, owner: Owner, writable: bool, own_network: bool) -> None:
+def _mount_host_root(plan: Plan, owner: Owner, writable: bool) -> None:
     access = Mount.NONE if writable else Mount.READ_ONLY
     plan.clone_tree(_SCRATCH, "/", Mount.RECURSIVE | _DATA_ONLY | access)
     plan.attach(_SCRATCH, _ROOT)
@@ -170,7 +181,7 @@ def _mount_host_root(plan: Plan, owner: Owner, writable: bool, own_network: bool
     plan.mount("tmpfs", f"{_ROOT}/run", _DATA_ONLY, f"mode=755,uid={owner[0]},gid={owner[1]}")
     plan.make_folder(_ROOT + PLATFORM_FOLDER)
     resolver = Path("/etc/resolv.conf").resolve()
-    if not own_network and resolver.is_relative_to("/run") and resolver.is_file():
+    if resolver.is_relative_to("/run") and resolver.is_file():
         plan.make_folders(f"{_ROOT}{resolver.parent}")
         plan.make_file(f"{_ROOT}{resolver}", resolver.read_bytes(), 0o644)
 

@@ -1,6 +1,6 @@
 """The system calls and capabilities that a sandbox has.
 
-There are two filters. The allow-list is long and slow to load, so the launcher loads it once and
+The allow-list is long and slow to load, so the launcher loads it once and
 every sandbox inherits it. Each sandbox then loads a short one, which takes away the calls that
 only its making needed.
 """
@@ -61,6 +61,15 @@ _ALLOWED = {
 }
 _FOR_MAKING = "mount mount_setattr move_mount open_tree pivot_root sethostname setns umount2"
 
+# By type, or by type and number. They trade blocks between files or act on a whole filesystem,
+# and the files that a sandbox holds lie on the node's own.
+_CLOSED_IOCTLS = (
+    (0xFF00, 0x5800),  # XFS: SWAPEXT, EXCHANGE_RANGE, SHUTDOWN and all others; FIFREEZE, FITRIM
+    (0xFF00, 0x9400),  # Btrfs; FICLONE, FIDEDUPERANGE
+    (0xFF00, 0xF500),  # F2FS
+    (0xFFFF, 0x660F),  # EXT4_IOC_MOVE_EXT
+    (0xFFFF, 0x6611),  # EXT4_IOC_SWAP_BOOT
+)
 _NETLINK_AUDIT = 9
 _PR_SCHED_CORE = 62
 _INT = 0xFFFFFFFF
@@ -95,6 +104,17 @@ def launcher_filter() -> bytes:
         # Negative for a call that this processor or this libseccomp does not have.
         if seccomp.resolve_syscall(seccomp.Arch.NATIVE, name) >= 0:
             rules.add_rule(seccomp.ALLOW, name)
+    return _compile(rules)
+
+
+@cache
+def ioctl_filter() -> bytes:
+    """A second one for the launcher. The answer is that of a filesystem which lacks the request."""
+    seccomp = _library()
+    rules = seccomp.SyscallFilter(seccomp.ALLOW)
+    for mask, value in _CLOSED_IOCTLS:
+        request = seccomp.Arg(1, seccomp.MASKED_EQ, mask, value)
+        rules.add_rule(seccomp.ERRNO(errno.ENOTTY), "ioctl", request)
     return _compile(rules)
 
 

@@ -25,8 +25,11 @@ def need_programs(packages: Mapping[str, str]) -> None:
     missing = sorted(
         {name for program, name in packages.items() if not shutil.which(program, path=SYSTEM_PATH)}
     )
-    if not missing:
-        return
+    if missing:
+        install_packages(missing)
+
+
+def install_packages(missing: list[str]) -> None:
     if os.geteuid() != 0 or not shutil.which("apt-get"):
         raise Missing(f"it needs, as root: apt-get install {' '.join(missing)}")
     click.echo(f"installing {' '.join(missing)}", err=True)

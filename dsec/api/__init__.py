@@ -12,5 +12,6 @@ from dsec.api.images import *
 from dsec.api.jobs import *
 from dsec.api.nodes import *
 from dsec.api.projects import *
+from dsec.api.rules import *
 from dsec.api.sandboxes import *
 from dsec.api.schedules import *

@@ -7,6 +7,8 @@ from msgspec import Meta
 
 from dsec.api.base import Id, Nothing, Report, Route, Stream, Ticket, Wait
 from dsec.spec import (
+    NO_DENIALS,
+    Denials,
     Dependencies,
     JobSpec,
     LatencyClass,
@@ -220,6 +222,8 @@ class AttemptInfo(Report, frozen=True, kw_only=True):
     exit_code: int | None
     started_at: datetime | None
     ended_at: datetime | None
+    # Once it has ended.
+    denials: Denials = NO_DENIALS
 
 
 class TaskDetail(Report, frozen=True, kw_only=True):

@@ -39,9 +39,11 @@ def clear_node(home: Home, name: str) -> bool:
     node = home.node(name)
     node.socket.unlink(missing_ok=True)
     # First, since no sandbox can die while its read waits there.
-    programs.stop_holders([node.layer_server_pid_file])
+    programs.stop_holders([node.layer_server_pid_file, node.gateway_pid_file])
     has_unpacked = any(path.is_dir() for path in node.layers.glob("*"))
     needed = sandbox_count(home, name) > 0 or node.cgroups.exists() or has_unpacked
+    # A gateway that was killed has left its socket, and maybe its rules in the host's firewall.
+    needed = needed or node.gateway_socket.exists()
     if needed:
         programs.wipe_node(home, name)
     return needed

@@ -21,6 +21,13 @@ _NODES = """\
 #   features = ["nvme"]
 #   gres = { license = 2 }
 """
+_SERVICES = """\
+# What a name in --network stands for. pypi, npm, apt and others are built in. For example:
+#   [services.pypi]
+#   mirror = "https://mirror.example.com/simple"
+#   [services.models]
+#   hosts = ["llm.example.com:8443"]
+"""
 
 
 def write_if_missing(path: Path) -> None:
@@ -31,7 +38,7 @@ def write_if_missing(path: Path) -> None:
         else:
             sections.append(_section(f"[{name}]", section))
     with suppress(FileExistsError), path.open("x") as file:
-        file.write("\n".join([_HEADER, *sections, _NODES]))
+        file.write("\n".join([_HEADER, *sections, _NODES, _SERVICES]))
 
 
 def _section(header: str, section: Section) -> str:

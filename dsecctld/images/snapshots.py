@@ -36,7 +36,7 @@ from dsec.errors import (
 )
 from dsec.ids import AttemptId
 from dsec.scheduler.model import Attempt
-from dsec.spec import InteractiveSpec, JobSpec
+from dsec.spec import InteractiveSpec, JobSpec, Rules
 from dsec.stacks import SNAPSHOT_PREFIX, Packed, Packing
 from dsec.states import STARTED
 from dsec.store.threads import off_loop
@@ -106,7 +106,7 @@ async def snapshot(
     await ctl.database.read(check, brief=not by_itself)
     await check_room(ctl, space.project, "a snapshot")
     with ctl.catalog.holding(Hold(since=time.time(), job_id=request.job_id)):
-        packed = await _pack(ctl, target.attempt, packing)
+        packed, rules = await _pack(ctl, target.attempt, packing)
         sizes = await off_loop(lambda: [layer_bytes(ctl, d) for d in packed.stack.layers[-1:]])
         row = snapshot_row(space, name, packing.kind, target.task, packed)
         row["by_itself"] = by_itself
@@ -121,7 +121,7 @@ async def snapshot(
                 kind=packing.kind,
                 size_bytes=sum(sizes),
                 dropped=packed.dropped,
-                spec=_spec_on(connection, target, name) if forks else None,
+                spec=replace(_spec_on(connection, target, name), rules=rules) if forks else None,
             )
             if refusal := storage.give(connection, row):
                 raise refusal
@@ -152,7 +152,7 @@ def _find_running(ctl: Controller, header: Header, index: int) -> _Target:
     raise SandboxEnded(f"task {task} has ended{hint}")
 
 
-async def _pack(ctl: Controller, attempt: Attempt, packing: Packing) -> Packed:
+async def _pack(ctl: Controller, attempt: Attempt, packing: Packing) -> tuple[Packed, Rules]:
     order = link.Snapshot(snapshot_id=secrets.token_hex(16), attempt=attempt.id, packing=packing)
     ordered = OrderedSnapshot(attempt.node.name, order, asyncio.get_running_loop().create_future())
     if ctl.cluster.current(ordered.node, attempt.id) is not attempt:
@@ -164,7 +164,7 @@ async def _pack(ctl: Controller, attempt: Attempt, packing: Packing) -> Packed:
     finally:
         del ctl.catalog.snapshots[order.snapshot_id]
     if answer.packed:
-        return answer.packed
+        return answer.packed, answer.rules
     error = answer.error or ErrorReply(code=DSecError.code, message="the node packed nothing")
     raise from_code(error.code, error.message)
 
@@ -186,6 +186,7 @@ def _spec_on(connection: Connection, target: _Target, image: str) -> Interactive
         allow_snapshot=spec.allow_snapshot,
         env=spec.env,
         workdir=spec.workdir,
+        disk_bytes=spec.disk_bytes,
         cpu_millis=target.attempt.needs.cpu_millis,
         memory_bytes=target.attempt.needs.memory_bytes,
         time_limit_s=target.attempt.time_limit_s,

@@ -1,8 +1,10 @@
 """What each call does."""
 
+import asyncio
 from contextlib import nullcontext, suppress
 
 from dsec import calls
+from dsec.api import Guarding, RuleChange
 from dsec.backends.agent.messages import Audience
 from dsec.backends.agent.protocol import Agent
 from dsec.dsecslurmd.attempt import Attempt
@@ -25,7 +27,7 @@ async def reach(attempt: Attempt, call: calls.AnyCall) -> None:
 def _wakes(attempt: Attempt, call: calls.AnyCall) -> bool:
     """Clients follow commands, and repeat calls, all by themselves. That undoes nobody's pause."""
     match call:
-        case calls.History() | calls.Touch() | calls.Resize():
+        case calls.History() | calls.Touch() | calls.Resize() | calls.Guard():
             return False
         case calls.WriteInput(key=calls.SCRIPT_KEY):
             return False
@@ -47,11 +49,25 @@ async def perform(attempt: Attempt, call: calls.AnyCall) -> object:
     # A batch task's last output can be read for as long as its sandbox is there.
     if attempt.outcome and not (attempt.sandbox and isinstance(call, calls.ReadOutput)):
         raise attempt.ended_error()
+    if isinstance(call, calls.Guard):
+        return await guard(attempt, call.change)
     with nullcontext() if isinstance(call, calls.History) else attempt.idleness:
         if isinstance(call, calls.Touch):
             return float(attempt.paused_s)
-        async with nullcontext() if attempt.outcome else attempt.layer_faults.checked():
+        async with nullcontext() if attempt.outcome else attempt.faults.checked():
             return await _perform(attempt.commands(), call)
+
+
+async def guard(attempt: Attempt, change: RuleChange | None) -> Guarding:
+    await attempt.settled.wait()
+    if attempt.outcome:
+        raise attempt.ended_error()
+    async with attempt.faults.checked():
+        if change:
+            with attempt.idleness:
+                # A change that has begun is seen through, even if its caller leaves.
+                await asyncio.shield(attempt.guard.change(change))
+        return await attempt.guard.report()
 
 
 async def _perform(commands: Commands, call: calls.AnyCall) -> object:

@@ -1,4 +1,4 @@
-"""What a node serves to the holders of tickets: the WebSocket for calls, and live output."""
+"""What a node serves to the holders of tickets: the WebSocket for calls, live output, and rules."""
 
 import asyncio
 import logging
@@ -12,7 +12,7 @@ from aiohttp import WSMsgType, web
 from dsec import api, calls
 from dsec.backends.agent.channel import AgentLost
 from dsec.dsecslurmd.attempt import Attempt
-from dsec.dsecslurmd.desk.dispatch import perform, reach
+from dsec.dsecslurmd.desk.dispatch import guard, perform, reach
 from dsec.dsecslurmd.desk.failures import as_failure
 from dsec.dsecslurmd.desk.ledger import Answer
 from dsec.dsecslurmd.identity import Identity
@@ -48,6 +48,8 @@ class Desk:
     def app(self) -> web.Application:
         app = new_app(MIB)
         add_route(app, api.LIVE_OUTPUT, lambda http: self.holder(bearer_token(http)), self._output)
+        add_route(app, api.GUARDING, self._attempt_of, lambda attempt, _: guard(attempt, None))
+        add_route(app, api.CHANGE_RULES, self._attempt_of, guard)
         app.router.add_get(calls.PATH, self._serve_calls)
         return app
 
@@ -58,6 +60,9 @@ class Desk:
         if attempt := self._attempts.get(self.holder(ticket)):
             return attempt
         raise SandboxEnded("the sandbox has ended")
+
+    def _attempt_of(self, http: web.Request) -> Attempt:
+        return self.attempt(bearer_token(http))
 
     async def _output(self, key: AttemptId, query: api.LiveOutputQuery) -> api.OutputChunk:
         attempt = self._attempts.get(key)

@@ -11,7 +11,7 @@ from dsec import calls
 from dsec.backends.agent.messages import Bounds, Cause, Exit, Spawn
 from dsec.backends.interface import PLATFORM_FOLDER, Sandbox
 from dsec.dsecslurmd.desk import shell
-from dsec.dsecslurmd.layer_faults import LayerFaults
+from dsec.dsecslurmd.faults import Faults
 from dsec.dsecslurmd.logins import Login, find_login
 from dsec.dsecslurmd.verdict import NODE_RAN_OUT, was_starved
 from dsec.errors import DSecError, InvalidRequest, SandboxEnded, Starved, StorageFailed
@@ -45,7 +45,7 @@ class Setting:
     output_bytes: int
     on_node_shortage: Callable[[], None]
     disk_problem: Callable[[float], str]
-    layer_faults: LayerFaults
+    faults: Faults
     paused_s: Callable[[], float]
 
     def check_disk(self, since: float = math.inf) -> None:
@@ -136,7 +136,7 @@ class Setting:
             used_s = (self.sandbox.usage().cpu_seconds or 0) - baseline.cpu_seconds
             if was_starved(ended, used_s, self.cpu_millis):
                 raise Starved("the command spent most of its timeout waiting for a busy CPU")
-        if await self.layer_faults.took_the_time(ended, self.paused_s()):
+        if await self.faults.took_the_time(ended, self.paused_s()):
             raise Starved("the command spent most of its timeout waiting for the store")
 
     def _own_oom_kills(self) -> int:

@@ -1,44 +1,19 @@
-"""Usage: python -m dsec.fsmount.server HOME NODE AGENT. The node daemon starts it.
-
-It closes its standard error once it serves, and before that writes there only why it can't.
-"""
+"""Usage: python -m dsec.fsmount.server HOME NODE AGENT. The node daemon starts it."""
 
 import asyncio
-import logging
 import os
 import signal
-import socket
 import sys
-from contextlib import closing, suppress
-from functools import partial
-
-import msgspec
+from contextlib import suppress
 
 from dsec import pidfile
-from dsec.api import ErrorReply
 from dsec.daemon import log_to
-from dsec.errors import DSecError
 from dsec.fsmount.server import messages
 from dsec.fsmount.server.server import Server
-from dsec.home import Home, socket_address
+from dsec.home import Home
+from dsec.sidecar import answer_at, serve_and_exit
 
-_BACKLOG = 4096
 _LAST_TRACES_S = 1
-
-log = logging.getLogger("dsec.fsmount.server")
-
-
-async def _converse(
-    server: Server, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
-) -> None:
-    with closing(writer), suppress(ConnectionError, msgspec.DecodeError):
-        question = msgspec.msgpack.decode(await reader.read(), type=messages.Question)
-        try:
-            reply = messages.Reply(await server.answer(question))
-        except DSecError as error:
-            reply = messages.Reply(error=ErrorReply(code=error.code, message=str(error)))
-        writer.write(msgspec.msgpack.encode(reply))
-        await writer.drain()
 
 
 async def _serve(home: Home, name: str, program: str) -> None:
@@ -54,13 +29,8 @@ async def _serve(home: Home, name: str, program: str) -> None:
             tasks.create_task(server.session.serve(server))
             tasks.create_task(server.session.watch_uses(server))
             tasks.create_task(server.keep_house())
-            listener, path = socket.socket(socket.AF_UNIX), messages.socket_path(node.layer_server)
-            path.unlink(missing_ok=True)
-            with socket_address(path) as address:
-                listener.bind(address)
-            converse = partial(_converse, server)
-            await asyncio.start_unix_server(converse, sock=listener, backlog=_BACKLOG)
-            os.dup2(sys.stdout.fileno(), sys.stderr.fileno())
+            path = messages.socket_path(node.layer_server)
+            await answer_at(path, messages.Question, server.answer)
             await stopping.wait()
             with suppress(TimeoutError):
                 await asyncio.wait_for(server.store_last_traces(), _LAST_TRACES_S)
@@ -69,18 +39,5 @@ async def _serve(home: Home, name: str, program: str) -> None:
         os._exit(0)
 
 
-async def _main(home: str, name: str, program: str) -> None:
-    """It ends without waiting for its threads, which a store may hold for ever."""
-    try:
-        await _serve(Home(home), name, program)
-    except Exception as raised:
-        error = raised.exceptions[0] if isinstance(raised, ExceptionGroup) else raised
-        is_expected = isinstance(error, DSecError | OSError)
-        log.error("the layer server stops: %s", error, exc_info=not is_expected)
-        print(error, file=sys.stderr, flush=True)
-    finally:
-        os._exit(1)
-
-
 if __name__ == "__main__":
-    asyncio.run(_main(*sys.argv[1:]))
+    asyncio.run(serve_and_exit("the layer server", _serve(Home(sys.argv[1]), *sys.argv[2:])))

@@ -4,15 +4,11 @@ A server outlives its daemon, so a new field needs a default.
 """
 
 from pathlib import Path
-from typing import Generic, TypeVar
 
 from msgspec import Struct
 
-from dsec.api import ErrorReply
 from dsec.config import StoreConfig
 from dsec.store.chunks import Chunk
-
-T = TypeVar("T")
 
 # The file in the probe's image. Its content is always answered short.
 PROBE_FILE = "short"
@@ -95,11 +91,6 @@ class GetWait(Struct, frozen=True, tag=True):
 
 
 Question = GetStatus | Show | GetWait
-
-
-class Reply(Struct, Generic[T], frozen=True):
-    answer: T | None = None
-    error: ErrorReply | None = None
 
 
 def socket_path(folder: Path) -> Path:

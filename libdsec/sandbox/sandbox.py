@@ -5,13 +5,15 @@ from types import NoneType
 from typing import Self
 
 from dsec import api, calls
-from dsec.errors import Conflict, InvalidRequest
+from dsec.errors import Conflict, InvalidRequest, SandboxEnded
+from dsec.spec import Denials
 from dsec.stacks import Kind
 from dsec.states import State
 from dsec.units import GIB
 from libdsec import checks
 from libdsec.control.tasks import Action
 from libdsec.errors import ended
+from libdsec.run_args import network_rules, ruled_paths
 from libdsec.sandbox import download, files, snapshot, upload, web
 from libdsec.sandbox.channel import Channel
 from libdsec.sandbox.command import CommandResult, checked_argv, launch, new_command, result_from
@@ -227,6 +229,42 @@ class Sandbox:
         connections = self._channel.connections
         return [Sandbox(Channel(connections, info), info, at) for at, info in enumerate(forks)]
 
+    async def set_network_rules(self, rules: Mapping[str, bool] | Iterable[str]) -> None:
+        """Replace what it may reach. Connections that are no longer allowed are cut."""
+        await self._guard(api.RuleChange(network=network_rules(rules)))
+
+    async def set_file_rules(
+        self,
+        *,
+        protect: checks.StrPath | Iterable[checks.StrPath] | None = None,
+        hide: checks.StrPath | Iterable[checks.StrPath] | None = None,
+    ) -> None:
+        """Replace the paths that are unchangeable, or unreadable. What is None stays as it is.
+
+        It raises `Conflict`, and changes nothing, if a process or a hard link could get past.
+        """
+        change = api.RuleChange(
+            protect=None if protect is None else ruled_paths("protect", protect),
+            hide=None if hide is None else ruled_paths("hide", hide),
+        )
+        await self._guard(change)
+
+    async def address(self) -> str | None:
+        """By which another sandbox's rule can name it. It has one once a rule allows something."""
+        return (await self._guard(None)).address or None
+
+    async def denials(self) -> Denials:
+        """What it has tried and been refused. It can be asked after the sandbox has ended."""
+        try:
+            return (await self._guard(None)).denials
+        except SandboxEnded:
+            job_id, index = self._channel.task
+            controller = self._channel.connections().controller
+            detail = await controller.call(api.TASK, api.TaskRef(job_id=job_id, index=index))
+            if not (over := [attempt for attempt in detail.attempts if attempt.ended_at]):
+                raise
+            return over[-1].denials
+
     async def history(self) -> list[calls.HistoryEntry]:
         """The commands that it was sent by any client, oldest first."""
         entries: list[calls.HistoryEntry] = []
@@ -280,6 +318,9 @@ class Sandbox:
         if (info := await self._channel.refresh()).state.is_final:
             raise ended(info)
         return info.state, refusal
+
+    async def _guard(self, change: api.RuleChange | None) -> api.Guarding:
+        return await self._channel.call(calls.Guard(change=change), api.Guarding)
 
     async def _is_batch(self) -> bool:
         if self._may_be_batch:

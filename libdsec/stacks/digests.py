@@ -53,7 +53,10 @@ def remember(folder: str, fingerprint: str, digest: str, size_bytes: int) -> Non
             min(entries, key=os.path.getmtime).unlink()
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "dsec/folders")
+
+
 def _place(folder: str) -> Path:
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     name = hashlib.sha256(os.fsencode(folder)).hexdigest()
-    return Path(cache, "dsec/folders", name[:2], name[2:])
+    return cache_folder() / name[:2] / name[2:]

@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from dsec.errors import Conflict, InvalidRequest
 from dsec.units import MIB
+from libdsec.stacks.digests import cache_folder
 
 _BLOCK_BYTES = tarfile.BLOCKSIZE
 _CAPABILITIES = "security.capability"
@@ -54,10 +55,14 @@ class FolderTar:
         yield bytes(buffer) + bytes(2 * _BLOCK_BYTES)
 
     def _walk(self) -> Iterator[tuple[str, os.stat_result]]:
+        # Packing writes to the cache, which may be inside the folder.
+        cache = f"./{os.path.relpath(cache_folder().resolve(), os.path.realpath(self.folder))}"
         try:
             ahead = [(".", os.stat(self.folder))]
             while ahead:
                 name, status = ahead.pop()
+                if name == cache:
+                    continue
                 if stat.S_IFMT(status.st_mode) not in (stat.S_IFDIR, stat.S_IFREG, stat.S_IFLNK):
                     self.left_out.append(self._local(name))
                     continue

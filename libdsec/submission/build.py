@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from dsec.api import Submission
 from dsec.errors import InvalidRequest
 from dsec.indices import IndexSet
-from dsec.spec import Foreground, JobSpec, Row
+from dsec.spec import Foreground, JobSpec, Row, Rules
 from libdsec.submission import paths, scheduling, values
 from libdsec.submission.directives import read_directives
 from libdsec.submission.environment import exported
@@ -109,6 +109,7 @@ def _script(source: StrPath | Script | None, given: Settings) -> Script:
 def _base_spec(script: Script, args: Sequence[str], settings: Settings) -> JobSpec:
     if isinstance(args, str):
         raise InvalidRequest("the script's arguments are a list, not one string")
+    network = settings.get("network", values.network)
     return JobSpec(
         name=settings.get("job_name", values.name) or script.name,
         comment=settings.get("comment", values.name) or "",
@@ -117,7 +118,13 @@ def _base_spec(script: Script, args: Sequence[str], settings: Settings) -> JobSp
         args=tuple(map(values.text, args)),
         submit_host=os.uname().nodename,
         backend=settings.get("backend", values.one_of("container")) or "container",
-        network=settings.get("network", values.one_of("none", "host")) or "none",
+        network="host" if network == "host" else "none",
+        rules=Rules(
+            network=network if isinstance(network, dict) else {},
+            protect=values.ruled_paths(settings.every("protect", values.globs)),
+            hide=values.ruled_paths(settings.every("hide", values.globs)),
+        ),
+        disk_bytes=settings.get("disk", values.disk_bytes),
         inputs=_last_of_each(settings.every("input", values.inputs), lambda file: file.path),
         collect=_last_of_each(settings.every("collect", values.globs), str),
         nice=settings.get("nice", values.nice) or 0,

@@ -41,6 +41,7 @@ class SubmitOptions(TypedDict, total=False):
         str | float | None, Flag("Memory: 512M, 4G or a manifest's {column}. MiB if bare.", "SIZE")
     ]
     mem_per_cpu: Annotated[str | float | None, Flag("Memory for each CPU.", "SIZE")]
+    disk: Annotated[str | float | None, Flag("What a task may write. 0 is no bound.", "SIZE")]
     time: Annotated[
         str | float | timedelta | None,
         Flag("Time limit: minutes, MM:SS, [D-]HH:MM:SS, 10s or {column}.", "TIME", "t"),
@@ -80,8 +81,16 @@ class SubmitOptions(TypedDict, total=False):
     host_job: Annotated[bool | None, Flag("Make a host job, even with a manifest.")]
     backend: Annotated[Literal["container"] | None, Flag("The kind of sandbox.", "container")]
     network: Annotated[
-        Literal["none", "host"] | None,
-        Flag("Loopback only (the default), or the host's.", "none|host"),
+        str | Iterable[str] | Mapping[str, bool] | None,
+        Flag("none (the default), host, or what to allow: pypi,192.0.2.7:443/tcp.", "RULES"),
+    ]
+    protect: Annotated[
+        StrPath | Iterable[StrPath] | None,
+        Flag("Not even root inside can change this.", "PATH", repeats=True),
+    ]
+    hide: Annotated[
+        StrPath | Iterable[StrPath] | None,
+        Flag("Not even root inside can read this.", "PATH", repeats=True),
     ]
     bind: Annotated[
         StrPath | Iterable[StrPath] | None,

@@ -5,11 +5,12 @@ import re
 import signal
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from dsec.errors import InvalidRequest, LimitExceeded
 from dsec.indices import MAX_INDEX, IndexSet
-from dsec.spec import InputFile, LatencyClass, WarningSignal
+from dsec.network_rules import read_rules
+from dsec.spec import MAX_RULED_PATHS, InputFile, LatencyClass, WarningSignal
 from dsec.units import MIB, TIB, format_size, parse_size, parse_time_limit
 
 _Choice = TypeVar("_Choice", bound=str)
@@ -122,6 +123,26 @@ def inputs(value: object) -> list[InputFile]:
 
 def globs(value: object) -> list[str]:
     return [filled(item) for item in several(value)]
+
+
+def ruled_paths(value: object) -> tuple[str, ...]:
+    if len(paths := tuple(dict.fromkeys(globs(value)))) > MAX_RULED_PATHS:
+        raise LimitExceeded(f"{len(paths):,} paths are over the limit of {MAX_RULED_PATHS}")
+    if longest := next((path for path in paths if len(path.encode()) > 4095), ""):
+        raise InvalidRequest(f"{longest[:80]!r} is too long for a path")
+    return paths
+
+
+def network(value: object) -> Literal["none", "host"] | dict[str, bool]:
+    if isinstance(value, str) and filled(value).strip().lower() in ("none", "host"):
+        return "host" if value.strip().lower() == "host" else "none"
+    return read_rules(value)
+
+
+def disk_bytes(value: object) -> int:
+    if (size := parse_size(text(value))) > _MAX_MEMORY_BYTES or 0 < size < MIB:
+        raise InvalidRequest(f"{value!r} is not from 1M to 1024T, or 0 for no bound")
+    return size
 
 
 def array(value: object) -> tuple[IndexSet | None, int]:

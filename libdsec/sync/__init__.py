@@ -6,6 +6,7 @@
 from libdsec import (
     CommandResult,
     Conflict,
+    Denials,
     DSecContainerRunArgs,
     DSecError,
     HistoryEntry,
@@ -37,6 +38,7 @@ __all__ = [
     "DSecClient",
     "DSecContainerRunArgs",
     "DSecError",
+    "Denials",
     "HistoryEntry",
     "HttpResponse",
     "InvalidRequest",

@@ -5,6 +5,7 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Any, Self, Unpack, cast
 
 from dsec import api, calls
+from dsec.spec import Denials
 from dsec.stacks import Kind
 from dsec.states import State
 from dsec.units import GIB
@@ -347,6 +348,30 @@ class Sandbox:
         If one fails to start, or has not after `timeout` seconds, all are stopped.
         """
         return [Sandbox(each) for each in loop.run(self._inner.fork(n, timeout))]
+
+    def set_network_rules(self, rules: Mapping[str, bool] | Iterable[str]) -> None:
+        """Replace what it may reach. Connections that are no longer allowed are cut."""
+        loop.run(self._inner.set_network_rules(rules))
+
+    def set_file_rules(
+        self,
+        *,
+        protect: checks.StrPath | Iterable[checks.StrPath] | None = None,
+        hide: checks.StrPath | Iterable[checks.StrPath] | None = None,
+    ) -> None:
+        """Replace the paths that are unchangeable, or unreadable. What is None stays as it is.
+
+        It raises `Conflict`, and changes nothing, if a process or a hard link could get past.
+        """
+        loop.run(self._inner.set_file_rules(protect=protect, hide=hide))
+
+    def address(self) -> str | None:
+        """By which another sandbox's rule can name it. It has one once a rule allows something."""
+        return loop.run(self._inner.address())
+
+    def denials(self) -> Denials:
+        """What it has tried and been refused. It can be asked after the sandbox has ended."""
+        return loop.run(self._inner.denials())
 
     def history(self) -> list[calls.HistoryEntry]:
         """The commands that it was sent by any client, oldest first."""

@@ -41,6 +41,12 @@ need_programs() {
     [ ${#packages[@]} = 0 ] || apt_install "${packages[@]}" || die "missing: ${packages[*]}"
 }
 
+# The system's bcc, for network rules by address. The package of that name on PyPI is another's.
+need_bcc() {
+    compgen -G '/usr/lib*/python3*/*-packages/bcc' >/dev/null || apt_install python3-bpfcc ||
+        die "missing: python3-bpfcc"
+}
+
 # Arguments for `pip install`, which runs once for each virtual environment.
 need_python_package() {
     local stamp

@@ -68,9 +68,7 @@ async def drain(stream):
 
 def test_the_papers_example_runs_as_printed(cluster):
     done = cluster.run([sys.executable, "-c", PAPER])
-    assert done.stdout == "hello world\n"
-    (warning,) = done.stderr.splitlines()
-    assert "no network" in warning
+    assert (done.stdout, done.stderr) == ("hello world\n", "")
     assert cluster.json("dq --json") == []
 
 

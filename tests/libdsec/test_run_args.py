@@ -58,7 +58,9 @@ def test_a_time_limit_is_seconds_or_a_flags_text(limit):
         ("labels", {"step": 3}),
         ("name", "a\0"),
         ("name", "n" * 2000),
-        ("network_rules", ["pypi"]),
+        ("network_rules", ["pypi:"]),
+        ("protect", [""]),
+        ("disk_limit_mb", -1),
         ("network_rules", {"pypi": "no"}),
     ],
 )
@@ -67,14 +69,9 @@ def test_a_bad_value_is_named_by_its_field(field, value):
         spec_of(**{field: value})
 
 
-def test_a_true_network_rule_warns_once(caplog):
-    run_args._warn_once_of_no_network.cache_clear()
-    spec_of(network_rules={"npm": False})
-    assert not caplog.records
-    assert (
-        spec_of(network_rules={"pypi": True}) == spec_of(network_rules={"npm": True}) == spec_of()
-    )
-    assert len(caplog.records) == 1
+def test_network_rules_are_a_mapping_a_list_or_text():
+    forms = ({"pypi": True, "npm": False}, ["pypi", "!npm"], "pypi,!npm")
+    assert [spec_of(network_rules=form).rules.network for form in forms] == [forms[0]] * 3
 
 
 def test_idle_times_take_text_as_the_time_limit_does():

@@ -14,7 +14,12 @@ _WORDS = {
 }
 
 
+_FEATURES = {"AppArmor": "apparmor", "project quotas": "disk-quotas"}
+
+
 def has(cluster, feature):
+    if feature in _FEATURES:
+        return _FEATURES[feature] in cluster.call(api.NODES, api.Nothing())[0].features
     lacks = [text for node in cluster.call(api.NODES, api.Nothing()) for text in node.lacks]
     return not any(text.startswith(_WORDS[feature]) for text in lacks)
 

@@ -9,6 +9,7 @@ from dsec import pidfile
 from dsec.config import load_config
 from dsec.fsmount.server import messages
 from dsec.home import socket_address
+from dsec.sidecar import Reply
 
 
 def status(cluster, node="node1"):
@@ -24,7 +25,7 @@ def status(cluster, node="node1"):
         connection.sendall(msgspec.msgpack.encode(messages.GetStatus(settings=settings)))
         connection.shutdown(socket.SHUT_WR)
         with connection.makefile("rb") as reply:
-            kind = messages.Reply[messages.Status]
+            kind = Reply[messages.Status]
             return msgspec.msgpack.decode(reply.read(), type=kind).answer
 
 

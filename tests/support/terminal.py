@@ -4,7 +4,7 @@ import json
 import os
 import signal
 import subprocess
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 from tests.support.waiting import scaled
 
@@ -31,6 +31,7 @@ class Terminal:
             self.env["PATH"] = "/usr/local/bin:/usr/bin:/bin"
         self.env["PATH"] = f"{account.commands}:{self.env['PATH']}"
         self.env |= variables
+        self.within = nullcontext
         self._started = []
 
     def write(self, name, content, mode=0o644):
@@ -49,13 +50,14 @@ class Terminal:
             "stdout": subprocess.PIPE,
             "stderr": subprocess.PIPE,
         }
-        process = subprocess.Popen(
-            ["bash", "-c", command] if isinstance(command, str) else command,
-            cwd=self.folder / (cwd or ""),
-            env=self.env | (env or {}),
-            start_new_session=True,
-            **streams | {"text": True} | self.account.popen_arguments | popen_arguments,
-        )
+        with self.within():
+            process = subprocess.Popen(
+                ["bash", "-c", command] if isinstance(command, str) else command,
+                cwd=self.folder / (cwd or ""),
+                env=self.env | (env or {}),
+                start_new_session=True,
+                **streams | {"text": True} | self.account.popen_arguments | popen_arguments,
+            )
         self._started.append(process)
         return process
 

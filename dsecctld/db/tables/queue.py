@@ -161,6 +161,8 @@ class AttemptRow(SQLModel, table=True):
     # A `KeptOutput` each.
     stdout: bytes | None
     stderr: bytes | None
+    # `Denials`, if there were any.
+    denials: bytes | None
 
 
 class JobStackRow(SQLModel, table=True):

@@ -43,6 +43,13 @@ def test_an_edit_that_keeps_size_and_time_is_still_seen(cluster, folder):
     assert upload(cluster, folder)[0] != digest
 
 
+def test_a_folder_may_hold_the_cache(cluster, folder, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
+    upload(cluster, folder)
+    digest, _ = upload(cluster, folder)
+    assert upload(cluster, folder) == (digest, set())
+
+
 def test_a_damaged_cache_costs_only_a_reading(cluster, folder, tmp_path):
     digest, _ = upload(cluster, folder)
     (entry,) = (tmp_path / "cache").glob("dsec/folders/*/*")

@@ -1,8 +1,9 @@
-"""What a read that failed, or that waited for the store, means for an attempt.
+"""What it means for an attempt if a read fails or waits for the store, or if its guards fail.
 
 A task may ignore the error and exit with 0, so nothing that it gave after one is believed.
 """
 
+import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from typing import Protocol
@@ -10,6 +11,7 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from dsec.backends.agent.messages import Exit
+from dsec.backends.interface import Backend
 from dsec.dsecslurmd.verdict import Verdict
 from dsec.errors import DSecError, SandboxEnded
 from dsec.fsmount.on_demand import OnDemand
@@ -22,10 +24,15 @@ WAITED_FOR_STORE = Verdict(State.PREEMPTED, "spent most of its time limit waitin
 _LEAST_BLOCKED_SHARE = 0.2
 
 
-class LayerFaults:
+class Faults:
     def __init__(
-        self, on_demand: OnDemand, name: str, stop: Callable[[float, Verdict], None]
+        self,
+        on_demand: OnDemand,
+        name: str,
+        stop: Callable[[float, Verdict], None],
+        guard_fault: Callable[[], str],
     ) -> None:
+        self._guard_fault = guard_fault
         self._on_demand = on_demand
         self._name = name
         self._stop = stop
@@ -36,12 +43,16 @@ class LayerFaults:
             self._reason = reason
             self._stop(0, Verdict(State.NODE_FAIL, reason))
 
+    def check_guards(self) -> None:
+        if reason := self._guard_fault():
+            self.end_attempt(reason)
+
     def give_up_reads(self, after_s: float) -> None:
         self._on_demand.give_up_reads(self._name, after_s)
 
     @asynccontextmanager
     async def checked(self) -> AsyncIterator[None]:
-        """What the block returns or raises stands only if no read has failed by then."""
+        """What the block returns or raises stands only if nothing has failed by then."""
         try:
             yield
         except (DSecError, OSError):
@@ -65,7 +76,7 @@ class LayerFaults:
 
     async def _failure(self) -> str:
         """The server forgets one when the sandbox's agent has gone."""
-        return self._reason or await self._on_demand.failure(self._name)
+        return self._reason or self._guard_fault() or await self._on_demand.failure(self._name)
 
     async def _check(self) -> None:
         if reason := await self._failure():
@@ -74,15 +85,21 @@ class LayerFaults:
 
 
 class _Attempt(Protocol):
-    layer_faults: LayerFaults
+    faults: Faults
 
 
-async def watch_layers(on_demand: OnDemand, attempts: Mapping[AttemptId, _Attempt]) -> None:
-    """Ends the attempts whose reads have failed, without waiting for them to ask."""
+async def watch_faults(backend: Backend, attempts: Mapping[AttemptId, _Attempt]) -> None:
+    """Ends the attempts that have met one, without waiting for them to ask."""
 
     def end(reasons: dict[str, str]) -> None:
         for key, attempt in attempts.items():
             if reason := reasons.get(str(key)):
-                attempt.layer_faults.end_attempt(reason)
+                attempt.faults.end_attempt(reason)
 
-    await on_demand.watch(end)
+    def check_guards() -> None:
+        for attempt in attempts.values():
+            attempt.faults.check_guards()
+
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(backend.gateway.watch(check_guards))
+        await backend.stacker.on_demand.watch(end)

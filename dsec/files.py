@@ -1,0 +1,18 @@
+"""Writes the small files from which a later daemon carries on."""
+
+import os
+
+
+def replace_file(path: str, data: bytes) -> None:
+    """A daemon that is killed meanwhile leaves the old file or the new one, never a part."""
+    write_file(f"{path}.new", data)
+    os.rename(f"{path}.new", path)
+
+
+def write_file(path: str, data: bytes) -> None:
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+    try:
+        while data:
+            data = data[os.write(descriptor, data) :]
+    finally:
+        os.close(descriptor)
