@@ -18,6 +18,9 @@ from dsec.stacks import Packed, Packing
 # In every sandbox, for the platform's files. It is in memory, and no part of the stack.
 PLATFORM_FOLDER = "/run/dsec"
 
+# When file rules are set: before anything has run, with or without files of the host's, or later.
+Moment = Literal["start", "start with binds", "later"]
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Surroundings:
@@ -88,7 +91,7 @@ class Guards(Protocol):
 
     async def set_network(self, rules: Mapping[str, bool]) -> None: ...
 
-    async def set_files(self, protect: Sequence[str], hide: Sequence[str], has_run: bool) -> None:
+    async def set_files(self, protect: Sequence[str], hide: Sequence[str], moment: Moment) -> None:
         """The paths are absolute. After `Conflict` or `InvalidRequest` nothing has changed."""
 
     async def denials(self, has_own_network: bool) -> Denials: ...

@@ -1,15 +1,19 @@
 """What a sandbox's network rules come to, once its services have been looked up."""
 
 from collections.abc import Iterator, Mapping
+from itertools import permutations
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from msgspec import Struct
 
 from dsec.config import Service
-from dsec.errors import InvalidRequest
+from dsec.errors import InvalidRequest, LimitExceeded
 from dsec.network_rules import AddressRule, HostRule, parse_rule, parse_rules
 from dsec.services import mirror_host
+
+# Each is a listener of the gateway's.
+_MAX_NAME_PORTS = 32
 
 
 class Range(NamedTuple):
@@ -103,8 +107,27 @@ def resolve(rules: Mapping[str, bool], services: Mapping[str, Service]) -> Allow
             for server, name in _names_of(rule, services[rule], allows):
                 claim((server, name.port), text)
                 names[name.pattern, name.port] = name
+    _check_mirrors(rules, services)
+    if len({port for _, port in names}) > _MAX_NAME_PORTS:
+        raise LimitExceeded(f"a sandbox's host names may use {_MAX_NAME_PORTS} different ports")
     order = sorted(names.values(), key=lambda name: ("*" in name.pattern, -len(name.pattern)))
     return AllowList(tuple(ranges), tuple(order))
+
+
+def _check_mirrors(rules: Mapping[str, bool], services: Mapping[str, Service]) -> None:
+    """The proxy goes by the server, so allowing one mirror there opens them all."""
+    servers = {name: _server_of(each.mirror) for name, each in services.items() if each.mirror}
+    for (name, server), (other, other_server) in permutations(servers.items(), 2):
+        if server == other_server and rules.get(name) and not rules.get(other):
+            raise InvalidRequest(
+                f"{name!r} and {other!r} can't be told apart, since their mirrors have one host and"
+                " port; allow both, or give each mirror a name of its own in dsec.toml"
+            )
+
+
+def _server_of(mirror: str) -> tuple[str, int]:
+    url = urlsplit(mirror)
+    return url.hostname or "", url.port or (443 if url.scheme == "https" else 80)
 
 
 def _names_of(own_name: str, service: Service, allows: bool) -> Iterator[tuple[str, Name]]:
@@ -120,7 +143,6 @@ def _names_of(own_name: str, service: Service, allows: bool) -> Iterator[tuple[s
                 Name(rule.pattern, port, allows, is_trusted, service.address, mirror),
             )
     if service.mirror:
-        url = urlsplit(service.mirror)
-        host, port = url.hostname or "", url.port or (443 if url.scheme == "https" else 80)
+        host, port = _server_of(service.mirror)
         inside = mirror_host(own_name, service)
         yield host, Name(inside, port, allows, True, service.address or host)

@@ -192,7 +192,7 @@ class Plan:
         self,
         slot: int,
         upper: str,
-        merged: str,
+        mounts: str,
         folder: str,
         *,
         globs: Sequence[str],
@@ -201,12 +201,12 @@ class Plan:
     ) -> None:
         """Add the writable layer of `folder` to an index in `slot`, and contents in the next.
 
-        Renamed folders are read from the mount at `merged`. What `globs` match has no content.
+        Renamed folders are read in the namespace at `mounts`. What `globs` match has no content.
         Past the limits, which span the plan, it fails with EFBIG and EMLINK, and with E2BIG if
         the entries' names and attributes are too long for their number. It changes folder.
         """
         numbers, text = (slot, most_bytes, most_entries), string_list((folder, *globs))
-        self._add(_Op.COPY_OUT, "copy the changes", *numbers, path=upper, other=merged, text=text)
+        self._add(_Op.COPY_OUT, "copy the changes", *numbers, path=upper, other=mounts, text=text)
 
     def chmod(self, path: str, mode: int) -> None:
         self._add(_Op.CHMOD, f"change the mode of {path}", mode, path=path)
@@ -335,6 +335,10 @@ class Plan:
         It fails with ESTALE if `path` is something else. With no `place`, that is all it does.
         """
         self._add(_Op.PIN, f"pin {path}", path=path, other=place, text=target)
+
+    def check_is_file(self, path: str) -> None:
+        """It fails with ESTALE for a folder or a symlink."""
+        self._add(_Op.PIN, f"look at {path}", True, path=path)
 
     def measure(self, slot: int, names: Sequence[str]) -> None:
         """Say how many bytes these trees in a folder take, with the deleted files that are open."""

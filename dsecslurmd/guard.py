@@ -1,6 +1,7 @@
 """One attempt's rules and the bound on its writes, and what they mean for its outcome."""
 
 import asyncio
+import logging
 import posixpath
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from dsec.api import Guarding, RuleChange
-from dsec.backends.interface import Sandbox
+from dsec.backends.interface import Moment, Sandbox
 from dsec.dsecslurmd.verdict import Verdict
 from dsec.errors import InvalidRequest
 from dsec.files import replace_file
@@ -22,6 +23,8 @@ from dsec.units import MIB, format_size
 
 # A write that a quota refuses leaves up to this much of it unused.
 _QUOTA_SLACK_BYTES = 2 * MIB
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +52,7 @@ class Guard:
         self.rules = spec.rules
         self._node = node
         self._has_own_network = not (isinstance(spec, JobSpec) and spec.network == "host")
+        self._has_binds = isinstance(spec, JobSpec) and (bool(spec.binds) or not spec.sealed)
         self._is_interactive = isinstance(spec, InteractiveSpec)
         self._was_asked_for = spec.disk_bytes is not None
         self._disk_bytes = node.default_disk_bytes if spec.disk_bytes is None else spec.disk_bytes
@@ -62,7 +66,9 @@ class Guard:
         if self.rules.network:
             await sandbox.guards.set_network(self.rules.network)
         if self.rules.protect or self.rules.hide:
-            await self._set_file_rules(self.rules, has_run=False)
+            await self._set_file_rules(
+                self.rules, "start with binds" if self._has_binds else "start"
+            )
 
     def recover(self, sandbox: Sandbox) -> None:
         with suppress(FileNotFoundError), open(self._path, "rb") as file:
@@ -79,7 +85,7 @@ class Guard:
                 self._keep(replace(self.rules, network=change.network))
             paths = {"protect": change.protect, "hide": change.hide}
             if given := {kind: each for kind, each in paths.items() if each is not None}:
-                await self._set_file_rules(rules := replace(self.rules, **given), has_run=True)
+                await self._set_file_rules(rules := replace(self.rules, **given), "later")
                 self._keep(rules)
 
     async def report(self) -> Guarding:
@@ -123,7 +129,11 @@ class Guard:
 
     async def _is_over(self) -> bool:
         slack_bytes = 0 if self._watched else min(_QUOTA_SLACK_BYTES, self._disk_bytes // 2)
-        return await self._sandbox.guards.written_bytes() + slack_bytes > self._disk_bytes
+        try:
+            return await self._sandbox.guards.written_bytes() + slack_bytes > self._disk_bytes
+        except OSError as error:
+            log.warning("can't measure a sandbox at its end: %s", error)
+            return False
 
     def _cpu_seconds(self) -> float:
         try:
@@ -138,12 +148,12 @@ class Guard:
     def _verdict(self) -> Verdict:
         return Verdict(State.FAILED, f"reached its disk limit of {format_size(self._disk_bytes)}")
 
-    async def _set_file_rules(self, rules: Rules, has_run: bool) -> None:
+    async def _set_file_rules(self, rules: Rules, moment: Moment) -> None:
         protect, hide = (
             [posixpath.join(self._workdir, path) for path in paths]
             for paths in (rules.protect, rules.hide)
         )
-        await self._sandbox.guards.set_files(protect, hide, has_run)
+        await self._sandbox.guards.set_files(protect, hide, moment)
 
     def _keep(self, rules: Rules) -> None:
         self.rules = rules

@@ -17,6 +17,9 @@ from dsec.units import KIB
 
 _ROUND_S = 0.1
 _AT_ONCE = 2
+# One that hangs, as on a bind of a dead server, must not keep the others from their turn.
+_PATIENCE_S = 60
+_FAILURES_TO_WARN = 10
 _BYTES_PER_FILE = 4 * KIB
 # For each second that a measurement takes, its sandbox is left alone for this many.
 _REST_FACTOR = 2
@@ -34,6 +37,7 @@ class Watched:
     due_at_bytes: float = 0
     not_before: float = 0
     last_cpu_seconds: float = 0
+    failures: int = 0
 
 
 class Watchdog:
@@ -85,13 +89,19 @@ class Watchdog:
             began, growth_bytes = time.monotonic(), self._growth_bytes
             try:
                 if watched in self._watched:
-                    room_bytes = watched.limit_bytes - await watched.measure()
+                    async with asyncio.timeout(_PATIENCE_S):
+                        room_bytes = watched.limit_bytes - await watched.measure()
                     watched.due_at_bytes = growth_bytes + room_bytes
                     if room_bytes < 0:
                         self.forget(watched)
                         watched.on_excess()
             except (DSecError, OSError) as error:
-                log.debug("can't measure a sandbox, which may be ending: %s", error)
+                # The first may be of a sandbox that is ending.
+                if (failures := watched.failures + 1) == _FAILURES_TO_WARN:
+                    log.warning(
+                        "can't measure a sandbox, so its disk bound may not hold: %r", error
+                    )
+                watched.failures = failures
             watched.not_before = time.monotonic() + _REST_FACTOR * (time.monotonic() - began)
             self._queued.remove(watched)
 

@@ -4,6 +4,7 @@
 #include <fnmatch.h>
 #include <limits.h>
 #include <search.h>
+#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/sendfile.h>
@@ -197,9 +198,9 @@ static int copy_entry(struct copy *copy, const struct place *parent, const char 
         if (!parent->renamed)
             return errno == ENOENT ? 0 : -1;
         scoped_fd lower = open_below(parent->merged, name, O_PATH);
-        // What is mounted here is no part of the stack, nor is what the sandbox can't read.
+        // What the sandbox can't read is no part of its stack.
         if (lower < 0 || fstat(lower, &status) < 0)
-            return errno == EXDEV || errno == EACCES ? 0 : -1;
+            return errno == EACCES ? 0 : -1;
     }
     struct place place = {-1, -1, parent->depth + 1, parent->rule, false};
     copy->names[parent->depth] = name;
@@ -240,12 +241,24 @@ static int copy_folder(struct copy *copy, const struct place *place) {
     return errno = error, result;
 }
 
+// The sandbox's overlay at `top`, without the mounts that protect or hide parts of it.
+static int open_merged(const char *namespace, const char *top) {
+    enum { TREE_CLONE = 1 };
+    scoped_fd own = open("/proc/self/ns/mnt", O_RDONLY | O_CLOEXEC);
+    scoped_fd theirs = open(namespace, O_RDONLY | O_CLOEXEC);
+    if (own < 0 || theirs < 0 || setns(theirs, CLONE_NEWNS) < 0)
+        return -1;
+    int how = TREE_CLONE | O_CLOEXEC | AT_SYMLINK_NOFOLLOW;
+    scoped_fd merged = syscall(NR_OPEN_TREE, AT_FDCWD, *top ? top : ".", how);
+    return setns(own, CLONE_NEWNS) < 0 ? -1 : take_fd(&merged);
+}
+
 // `text` lists the folder of the root that the layer is for, and then the rules.
 int step_copy_out(const struct step *step) {
     const char *top = step->text.data;
     struct copy copy = {step, top + strlen(top) + 1, top + step->text.length, {0}, {top}};
     scoped_fd upper = open(step->path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    scoped_fd merged = *step->other ? open(step->other, O_PATH | O_DIRECTORY | O_CLOEXEC) : -1;
+    scoped_fd merged = *step->other ? open_merged(step->other, top) : -1;
     struct place place = {upper, merged, *top != '\0', *top ? find_rule(&copy, 1) : NO_RULE, false};
     struct stat status;
     bool failed = upper < 0 || (*step->other && merged < 0) || fstat(upper, &status) < 0 ||

@@ -131,6 +131,8 @@ int step_pin(const struct step *step) {
     struct stat status;
     if (entry < 0 || fstat(entry, &status) < 0)
         return -1;
+    if (step->a)
+        return S_ISLNK(status.st_mode) || S_ISDIR(status.st_mode) ? (errno = ESTALE, -1) : 0;
     if (S_ISLNK(status.st_mode) ? readlinkat(entry, "", target, sizeof target - 1) < 0
                                 : !S_ISDIR(status.st_mode))
         return errno = ESTALE, -1;

@@ -105,6 +105,8 @@ struct scan {
     visitor *thread, *link;
     int task;
     const char *process;
+    // A process that may not be looked into is passed over.
+    bool is_lenient;
 };
 
 static int scan_thread(int tasks, const char *name, void *context) {
@@ -114,7 +116,7 @@ static int scan_thread(int tasks, const char *name, void *context) {
         return 0;
     if (scan->link(task, "cwd", scan) || scan->link(task, "root", scan) ||
         scan->link(task, "exe", scan) || for_each_entry(task, "fd", scan->link, scan))
-        return -1;
+        return scan->is_lenient && errno == EACCES ? 0 : -1;
     return scan->thread ? scan->thread(task, name, scan) : 0;
 }
 
@@ -139,12 +141,20 @@ static int add_if_deleted(int folder, const char *name, void *unused) {
     return 0;
 }
 
+// Only the host's root may follow these links.
+static int add_mapped(int task, const char *name, void *context) {
+    if (!strcmp(name, ((struct scan *)context)->process))
+        for_each_entry(task, "../../map_files", add_if_deleted, NULL);
+    return 0;
+}
+
 int step_measure(const struct step *step) {
     struct stat folder;
     if (fstat(slot_fd(step->a), &folder) < 0 || add_paths(step, slot_fd(step->a)) < 0)
         return -1;
     layer_device = folder.st_dev;
-    if (for_each_entry(AT_FDCWD, "/proc", scan_process, &(struct scan){.link = add_if_deleted}) < 0)
+    struct scan scan = {.thread = add_mapped, .link = add_if_deleted, .is_lenient = true};
+    if (for_each_entry(AT_FDCWD, "/proc", scan_process, &scan) < 0)
         return -1;
     struct file *all;
     int64_t total_bytes = 0;

@@ -15,7 +15,7 @@ from msgspec import Struct
 from dsec.backends.agent.messages import FileStatus
 from dsec.backends.agent.protocol import Agent
 from dsec.backends.container.kernel_folders import INERT, PINS_FOLDER
-from dsec.backends.interface import PLATFORM_FOLDER
+from dsec.backends.interface import PLATFORM_FOLDER, Moment
 from dsec.errors import InvalidRequest, LimitExceeded
 from dsec.plan import Mount, Plan
 
@@ -158,16 +158,21 @@ def lay(plan: Plan, covers: Covers, tops: list[str], readable: bool) -> None:
     plan.mount("none", PINS_FOLDER, Mount.REMOUNT | Mount.READ_ONLY | INERT)
 
 
-def check(plan: Plan, old: Covers, new: Covers, tops: list[str], has_run: bool) -> None:
+def check(plan: Plan, old: Covers, new: Covers, tops: list[str], moment: Moment) -> None:
     """Steps that change nothing, and fail if the new rules would not hold."""
     for path, target in new.pins.items():
         if not old.hides(path):
             plan.pin(path, target, "")
-    if has_run:
-        plan.check_unused(tops)
     added = set(new.mounts) - set(old.mounts)
-    for hides in (True, False) if has_run else (True,):
-        # A write through an image's other link would go to a copy, so at first that is harmless.
+    for mount in (mount for mount in added if not old.hides(mount.path)):
+        if mount.is_folder:
+            plan.pin(mount.path, "", "")
+        else:
+            plan.check_is_file(mount.path)
+    if moment == "later" and (ruled := [top for top in tops if _below(new, [top])]):
+        plan.check_unused(ruled)
+    # A write through a layer's other link would go to a copy, so at first that is harmless.
+    for hides in (True,) if moment == "start" else (True, False):
         if own := _outermost(mount.path for mount in added if mount.hides == hides):
             every = _outermost(mount.path for mount in new.mounts if mount.hides >= hides)
             others = [path for path in every if not any(_holds(path, each) for each in own)]

@@ -15,6 +15,7 @@ from dsec.backends.agent.visit import VisitFailed, namespace_of, visit
 from dsec.backends.container import file_rules
 from dsec.backends.container.file_rules import Covers
 from dsec.backends.container.stillness import Stillness
+from dsec.backends.interface import Moment
 from dsec.config import Config
 from dsec.denials import added
 from dsec.errors import Conflict, InvalidRequest
@@ -129,7 +130,7 @@ class Guards:
     def fault(self) -> str:
         if self._state.is_torn:
             return "a change of its file rules was cut short"
-        link = self._state.link
+        link = self._state.link if self.address else None
         return GATEWAY_DIED if link and link.gateway_pid != self._node.gateway.pid else ""
 
     def confine(self, plan: Plan) -> None:
@@ -138,10 +139,10 @@ class Guards:
 
     async def set_network(self, rules: Mapping[str, bool]) -> None:
         gateway = self._node.gateway
-        if not (self._state.link or any(rules.values())):
+        if not (self.address or any(rules.values())):
             gateway.check(rules)
             return
-        if not self._state.link:
+        if not self.address:
             # First, so that the gateway is told of the sandbox's end whatever happens now.
             self._save(link=Link(await gateway.live_pid(), ""))
         async with namespace_of(self._agent, self._pid, "net") as namespace:
@@ -152,8 +153,8 @@ class Guards:
         if address != link.address:
             self._save(link=link._replace(address=address))
 
-    async def set_files(self, protect: Sequence[str], hide: Sequence[str], has_run: bool) -> None:
-        old = self._state.covers
+    async def set_files(self, protect: Sequence[str], hide: Sequence[str], moment: Moment) -> None:
+        old, has_run = self._state.covers, moment == "later"
         new = await file_rules.find_covers(self._agent, protect, hide, old)
         if new == old:
             return
@@ -163,7 +164,7 @@ class Guards:
             self._stillness().throughout(plan) if has_run else nullcontext(),
         ):
             plan.enter_mounts()
-            file_rules.check(plan, old, new, tops, has_run)
+            file_rules.check(plan, old, new, tops, moment)
             plan.say(_CHECKED)
             file_rules.lift(plan, old, tops)
             file_rules.lay(plan, new, tops, readable=profiles is not None)

@@ -88,7 +88,7 @@ class Packer:
                 plan.copy_out(
                     _INDEX,
                     upper,
-                    f"/proc/{subject.pid}/root/{folder}" if is_privileged else "",
+                    f"/proc/{subject.pid}/ns/mnt" if is_privileged else "",
                     folder,
                     globs=[rule.glob for rule in rules],
                     most_bytes=spec.most_bytes,

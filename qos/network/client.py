@@ -40,8 +40,8 @@ class Link(NamedTuple):
 
 class GatewayClient:
     def __init__(self, node: NodeHome, config: Config) -> None:
-        settings = msgspec.json.encode(config.network).decode()
-        command = ("dsec.qos.network", str(node.cluster), node.path.name, settings)
+        self._config = config.network
+        command = ("dsec.qos.network", str(node.cluster), node.path.name)
         self._sidecar = Sidecar(command, node.gateway_pid_file, node.gateway_socket)
         self._socket = node.gateway_socket
         self._services = known_services(config.services)
@@ -53,7 +53,7 @@ class GatewayClient:
 
     async def set_rules(self, name: str, pid: int, inode: int, rules: Mapping[str, bool]) -> str:
         """For the network namespace with this inode, which `pid` is in. Returns its address."""
-        question = messages.SetRules(name, pid, inode, resolve(rules, self._services))
+        question = messages.SetRules(name, pid, inode, resolve(rules, self._services), self._config)
         return await self._ask(question, Reply[str])
 
     def check(self, rules: Mapping[str, bool]) -> None:

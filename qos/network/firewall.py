@@ -1,7 +1,7 @@
 """What the host's network needs for the gateways' links: forwarding, NAT, and a way past a DROP.
 
 All the gateways of a host share it, and the last one to leave puts back what was there. A chain's
-own rules stay first: only its policy is overridden, by two rules at its end.
+own rules stay first: only its policy, or a last rule that refuses all, is overridden.
 """
 
 import fcntl
@@ -71,14 +71,10 @@ class Firewall:
                 nft(_TABLE)
             for version in versions:
                 self._forward(version)
-            for chain in _dropping(chains):
-                if not _our_rules(chain):
-                    rule = f'add rule {chain} {{}} {_OURS} counter accept comment "{_COMMENT}"\n'
-                    nft(rule.format("iifname") + rule.format("oifname"))
+            for chain in _forwarding(chains):
+                _pass_through(chain)
             for program in _legacy_programs():
-                rules = _run(program, "-w", "-S", "FORWARD")
-                if "-P FORWARD DROP" in rules and LINK_PREFIX not in rules:
-                    _change_legacy(program, "-A")
+                _pass_through_legacy(program)
 
     def close(self) -> None:
         """It also clears up after a gateway that was killed."""
@@ -161,8 +157,34 @@ def _forwarding(chains: list[Any]) -> list[Any]:
     ]
 
 
-def _dropping(chains: list[Any]) -> list[str]:
-    return [_name_of(chain) for chain in _forwarding(chains) if chain["policy"] == "drop"]
+def _pass_through(chain: Any) -> None:
+    name = _name_of(chain)
+    rules = _listed("rule", f"list chain {name}")
+    if rules and _refuses_all(rules[-1]["expr"]):
+        place = f"insert rule {name} position {rules[-1]['handle']}"
+    elif chain["policy"] == "drop":
+        place = f"add rule {name}"
+    else:
+        return
+    if not any(_is_ours(rule["expr"]) for rule in rules):
+        rule = f'{place} {{}} {_OURS} counter accept comment "{_COMMENT}"\n'
+        nft(rule.format("iifname") + rule.format("oifname"))
+
+
+def _refuses_all(expressions: list[Any]) -> bool:
+    kept = [each for each in expressions if not each.keys() & {"counter", "log"}]
+    # iptables' REJECT shows as `xt`.
+    return len(kept) == 1 and bool(kept[0].keys() & {"reject", "drop", "xt"})
+
+
+def _pass_through_legacy(program: str) -> None:
+    policy, *rules = _run(program, "-w", "-S", "FORWARD").splitlines()
+    if any(LINK_PREFIX in rule for rule in rules):
+        return
+    if rules and rules[-1].startswith(("-A FORWARD -j REJECT", "-A FORWARD -j DROP")):
+        _change_legacy(program, "-I", str(len(rules)))
+    elif policy.endswith("DROP"):
+        _change_legacy(program, "-A")
 
 
 def _name_of(chain: Any) -> str:
@@ -190,9 +212,9 @@ def _legacy_programs() -> list[str]:
     return [name for name in used if find_program(name)]
 
 
-def _change_legacy(program: str, verb: str) -> None:
+def _change_legacy(program: str, verb: str, *place: str) -> None:
     for way in ("-i", "-o"):
-        _run(program, "-w", verb, "FORWARD", way, f"{LINK_PREFIX}+", "-j", "ACCEPT")
+        _run(program, "-w", verb, "FORWARD", *place, way, f"{LINK_PREFIX}+", "-j", "ACCEPT")
 
 
 def _switch(version: int, interface: str) -> Path:

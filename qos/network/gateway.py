@@ -5,6 +5,7 @@ import logging
 import os
 import socket
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from ipaddress import ip_network
 
@@ -32,16 +33,16 @@ from dsec.spec import NO_DENIALS, Denials
 
 # How long addresses may be out of reach after the host's firewall has been loaded anew.
 _MENDING_S = 5
-# A listener stays for as long as the gateway does.
-_MOST_PORTS = 1024
+# Past this many, those that no sandbox needs are closed.
+_KEPT_LISTENERS = 64
 _BACKLOG = 4096
 
 log = logging.getLogger(__name__)
 
 
 class Gateway:
-    def __init__(self, config: NetworkConfig) -> None:
-        self._always_guarded = (*GUARDED, *map(ip_network, config.guarded))
+    def __init__(self) -> None:
+        self._config = NetworkConfig()
         self._guarded: list[Network] = []
         self._obstacle, self._filter = compiler.obstacle(), None
         try:
@@ -54,8 +55,12 @@ class Gateway:
         self._by_slot: dict[int, Tenant] = {}
         # The longest unused first, by when the kernel has long taken its link away.
         self._free_slots = deque(range(FIRST_SLOT, SLOTS))
-        self._proxy = Proxy(self._tenant_at, self._is_guarded, config.proxy_connections)
-        self._ports: set[int] = set()
+        self._proxy = Proxy(
+            self._tenant_at, self._is_guarded, lambda: self._config.proxy_connections
+        )
+        self._listeners: dict[int, asyncio.Server] = {}
+        # Not one of those that look names up, which sandboxes can keep busy.
+        self._host_thread = ThreadPoolExecutor(1)
         self._changing = asyncio.Lock()
         self._address_changes = netlink.address_changes()
         asyncio.get_running_loop().add_reader(self._address_changes, self._guard_own_addresses)
@@ -81,7 +86,7 @@ class Gateway:
             try:
                 async with self._changing:
                     if self._router:
-                        await asyncio.to_thread(self._router.reach_host, set())
+                        await self._reach_host(self._router, set())
             except (DSecError, OSError) as error:
                 log.warning("can't keep the host's firewall open: %s", error)
 
@@ -94,17 +99,15 @@ class Gateway:
         allowed = question.allowed
         if allowed.versions and not self._filter:
             raise Unsupported(f"a rule for an address needs eBPF, but {self._obstacle}")
-        if len(self._ports | allowed.ports) > _MOST_PORTS:
-            raise LimitExceeded(f"a node's host names may use {_MOST_PORTS:,} different ports")
+        if question.config != self._config:
+            self._config = question.config
+            self._guard_own_addresses()
         namespace = _open_namespace(question)
         try:
             router = self._router or await self._start_routing(namespace)
             if not router.reaches_host(allowed.versions):
-                await asyncio.to_thread(router.reach_host, allowed.versions)
-            for port in allowed.ports - self._ports:
-                listener = router.listen(socket.SOCK_STREAM, port)
-                await asyncio.start_server(self._proxy.serve, sock=listener, backlog=_BACKLOG)
-                self._ports.add(port)
+                await self._reach_host(router, allowed.versions)
+            await self._listen(router, allowed.ports)
             is_new = question.name not in self._tenants
             tenant = self._admit(question.name, router, namespace)
             if 6 in allowed.versions and not tenant.has_ipv6:
@@ -114,6 +117,21 @@ class Gateway:
             return str(address_of(tenant.slot))
         finally:
             os.close(namespace)
+
+    async def _reach_host(self, router: Router, versions: set[int]) -> None:
+        loop = asyncio.get_running_loop()
+        await loop.run_in_executor(self._host_thread, router.reach_host, versions)
+
+    async def _listen(self, router: Router, ports: set[int]) -> None:
+        missing = ports - self._listeners.keys()
+        if missing and len(self._listeners) > _KEPT_LISTENERS:
+            used = ports.union(*(tenant.allowed.ports for tenant in self._tenants.values()))
+            for port in self._listeners.keys() - used:
+                self._listeners.pop(port).close()
+        for port in missing:
+            self._listeners[port] = await asyncio.start_server(
+                self._proxy.serve, sock=router.listen(socket.SOCK_STREAM, port), backlog=_BACKLOG
+            )
 
     async def _start_routing(self, beside: int) -> Router:
         router = Router(beside, self._filter)
@@ -177,7 +195,10 @@ class Gateway:
         with suppress(OSError):
             while self._address_changes.recv(1):
                 pass
-        self._guarded = [*self._always_guarded, *map(ip_network, netlink.own_addresses())]
+        self._guarded = [
+            *GUARDED,
+            *map(ip_network, (*self._config.guarded, *netlink.own_addresses())),
+        ]
         if self._filter:
             self._filter.set_guards(self._guarded)
 

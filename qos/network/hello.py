@@ -5,19 +5,21 @@ import io
 
 HANDSHAKE = b"\x16"
 _CLIENT_HELLO, _SERVER_NAME = 1, 0
-_MAX_HELLO_BYTES = 64 * 1024
+_MAX_HELLO_BYTES, _MAX_RECORDS = 64 * 1024, 64
 
 
 async def read_hello(reader: asyncio.StreamReader) -> tuple[str, bytes]:
     """After the first byte. Returns the name, empty if there is not just one, and all it read."""
     raw, hello = bytearray(), b""
-    while len(hello) < 4 + int.from_bytes(hello[1:4]):
+    for _ in range(_MAX_RECORDS):
         head = await reader.readexactly(5) if raw else HANDSHAKE + await reader.readexactly(4)
         if head[:1] != HANDSHAKE or len(raw) > _MAX_HELLO_BYTES:
-            return "", b""
+            break
         body = await reader.readexactly(int.from_bytes(head[3:]))
         raw, hello = raw + head + body, hello + body
-    return server_name(hello), bytes(raw)
+        if len(hello) >= 4 + int.from_bytes(hello[1:4]):
+            return server_name(hello), bytes(raw)
+    return "", b""
 
 
 def server_name(hello: bytes) -> str:

@@ -40,6 +40,7 @@ class _Side:
     async def receive(self) -> Any:
         while (event := self.parser.next_event()) is h11.NEED_DATA:
             self.parser.receive_data(await self.streams.reader.read(_READ_BYTES))
+        await asyncio.sleep(0)  # One read may hold thousands of chunks, and others are waiting.
         return event
 
     async def send(self, event: h11.Event) -> None:

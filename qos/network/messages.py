@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from dsec.allowlist import AllowList
+from dsec.config import NetworkConfig
 
 
 class Question(Struct, frozen=True, tag=True):
@@ -17,6 +18,8 @@ class SetRules(Question, frozen=True):
     pid: int
     inode: int
     allowed: AllowList
+    # The daemon's, which may have been restarted with another.
+    config: NetworkConfig
 
 
 class GetDenials(Question, frozen=True):

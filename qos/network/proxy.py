@@ -30,7 +30,7 @@ class Proxy:
         self,
         tenant_at: Callable[[str], Tenant | None],
         is_guarded: Callable[[Address], bool],
-        most_connections: int,
+        most_connections: Callable[[], int],
     ) -> None:
         self._tenant_at = tenant_at
         self._is_guarded = is_guarded
@@ -39,7 +39,7 @@ class Proxy:
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         peer, own = writer.get_extra_info("peername"), asyncio.current_task()
         tenant = self._tenant_at(peer[0]) if peer else None
-        if not (tenant and own) or len(tenant.connections) >= self._most_connections:
+        if not (tenant and own) or len(tenant.connections) >= self._most_connections():
             writer.transport.abort()
             return
         tenant.connections[own] = None
@@ -105,7 +105,9 @@ class Proxy:
         if name.is_trusted:
             return Streams(*await asyncio.open_connection(name.address or host, name.port))
         loop, failure = asyncio.get_running_loop(), None
-        for *_, found in await loop.getaddrinfo(host, name.port, type=socket.SOCK_STREAM):
+        async with tenant.lookups:
+            answers = await loop.getaddrinfo(host, name.port, type=socket.SOCK_STREAM)
+        for *_, found in answers:
             address = ip_address(found[0])
             if not (self._is_guarded(address) or tenant.allowed.denies(address.packed, name.port)):
                 try:

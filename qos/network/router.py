@@ -72,6 +72,7 @@ class Router:
 
     def listen(self, kind: socket.SocketKind, port: int) -> socket.socket:
         listener = socket_in(self._namespace, socket.AF_INET, kind)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind((str(address_of(GATEWAY_SLOT)), port))
         return listener
 

@@ -16,6 +16,8 @@ class Tenant:
     allowed: AllowList = field(default_factory=AllowList)
     has_ipv6: bool = False
     denied: Tally = field(default_factory=Tally)
+    # Each takes a thread, and a wildcard lets it choose names that are slow.
+    lookups: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(2))
     # Its connections through the proxy, each with the host and port that it last asked for.
     connections: dict[asyncio.Task[None], tuple[str, int] | None] = field(default_factory=dict)
 

@@ -54,8 +54,11 @@ async def test_no_way_round_changes_what_is_protected_or_shows_what_is_hidden(sa
 
 
 async def test_the_same_attacks_work_without_rules(sandbox):
-    assert "SECRET" in await said(sandbox, f"cd /w; {ATTACKS[3]}")
-    assert await said(sandbox, INTACT) == "x\n"
+    # No sandbox may make a namespace.
+    for attack in (attack for attack in ATTACKS if not attack.startswith(("mkdir m", "unshare"))):
+        await sandbox.run_shell(f"rm -rf /w /gone; {FILES}")
+        has_read = "SECRET" in await said(sandbox, f"cd /w; {attack}")
+        assert has_read or await said(sandbox, INTACT) != "kept\nkept\ndeep\n", attack
 
 
 async def test_all_else_works_as_before(sandbox):
@@ -140,6 +143,28 @@ async def test_a_fork_has_the_rules_and_the_hidden_files(sandbox):
         assert await said(fork, "echo x >/w/a/file; cat /w/a/file /w/a/answer") == "kept\n"
         await fork.set_file_rules(hide=[])
         assert await said(fork, "cat /w/a/answer") == "SECRET\n"
+
+
+async def test_a_fork_has_the_ruled_files_of_a_layers_folder_that_was_renamed(sandbox):
+    async with (await sandbox.fork(1))[0] as first:
+        await first.run_shell("mv /w/a /w/moved")
+        await first.set_file_rules(protect="/w/moved/tests", hide="/w/moved/answer")
+        async with (await first.fork(1))[0] as second:
+            await second.set_file_rules(hide=[])
+            assert await said(second, "cd /w/moved; cat tests/deep/t answer") == "kept\nSECRET\n"
+
+
+async def test_a_rule_can_be_taken_away_under_a_shell(sandbox):
+    await sandbox.set_file_rules(protect="/w")
+    shell = await sandbox.open_shell(cwd="/w")
+    await sandbox.set_file_rules(protect=[])
+    assert (await shell.run("touch /w/new && cd /w && touch newer")).exit_code == 0
+
+
+def test_a_hard_link_on_the_host_is_an_error_at_the_start(node):
+    node.run("mkdir linked; echo kept >linked/t; ln linked/t copy")
+    task = node.finish("--protect linked --wrap 'echo x >copy'")
+    assert (task["state"], "hard link" in task["reason"]) == ("BOOT_FAIL", True)
 
 
 @pytest.mark.parametrize("kind", ["--workspace .", "--host-job"])

@@ -85,6 +85,17 @@ def test_a_task_that_floods_its_disk_fails_and_is_not_run_again(node, kind, floo
     assert (task["state"], task["reason"], task["attempts"]) == ("FAILED", OVER, 1)
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="seeing mapped files takes CAP_CHECKPOINT_RESTORE")
+def test_deleted_files_that_are_only_mapped_count(cluster):
+    script = """#!/usr/bin/python3
+import ctypes, os, time
+for _ in range(8):
+    os.write(fd := os.open("/held", os.O_CREAT | os.O_RDWR), bytes(10 << 20))
+    ctypes.CDLL(None).mmap(0, 1, 1, 1, fd, 0), os.close(fd), os.unlink("/held")
+time.sleep(600)"""
+    assert cluster.finish("--image host --disk 20M", stdin=script)["reason"] == OVER
+
+
 def test_a_short_task_is_judged_by_what_it_leaves_and_a_sparse_file_is_free(sealed):
     assert sealed("head -c 21M /dev/zero >/big", "--disk 20M")["reason"] == OVER
     script = "head -c 15M /dev/zero >/big; ln /big /link; truncate -s 9G /sparse; sleep 0.3"

@@ -92,8 +92,9 @@ def test_mirrors_on_one_host_and_port_cannot_be_told_apart():
         {name: Service(mirror=f"https://lab/{name}") for name in ("pypi", "npm")}
     )
     assert resolve({"pypi": True, "npm": True}, services).find("lab", 443)
-    with pytest.raises(InvalidRequest, match="can't be told apart"):
-        resolve({"pypi": True, "npm": False}, services)
+    for rules in ({"pypi": True, "npm": False}, {"pypi": True}):
+        with pytest.raises(InvalidRequest, match="can't be told apart"):
+            resolve(rules, services)
 
 
 def test_a_mirror_takes_the_place_of_the_usual_hosts_and_tls_is_still_checked():

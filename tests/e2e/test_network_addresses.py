@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import signal
 import socket
 import threading
@@ -50,7 +51,10 @@ except OSError as error:
 REFUSED = "Connection refused"
 DOCKER = """iptables -P FORWARD DROP; iptables -N DOCKER-USER; iptables -A FORWARD -j DOCKER-USER
     iptables -t nat -A POSTROUTING -s 172.17.0.0/16 -j MASQUERADE"""
+REJECTING = f"iptables -A FORWARD -d {OTHER_SERVER} -j REJECT; iptables -A FORWARD -j REJECT"
 FIREWALLS = {
+    "one that ends in a refusal": REJECTING,
+    "the same, with legacy iptables": REJECTING.replace("iptables", "iptables-legacy"),
     "Docker's": f"{DOCKER}; iptables -A DOCKER-USER -d {OTHER_SERVER} -j REJECT",
     "Docker's, with legacy iptables": (
         f"{DOCKER}; iptables -A DOCKER-USER -d {OTHER_SERVER} -j REJECT"
@@ -280,11 +284,24 @@ async def test_nothing_is_left_after_a_thousand_sandboxes_and_a_killed_daemon():
                 assert all(await asyncio.gather(*reached))
                 gateway = pidfile.holder(cluster.home.node("node1").gateway_pid_file)
                 assert links_of(gateway) == count
+                full_bytes = map_bytes_of(gateway)
                 await client.stop(name="crowd")
                 cluster.kill("node1")
                 await asyncio.to_thread(cluster.up)
             await eventually(lambda: not links_of(gateway))
+            await eventually(lambda: map_bytes_of(gateway) <= full_bytes / 5)
         assert lab.node.run(STATE) == before
+
+
+def map_bytes_of(gateway):
+    """Of the map of rules. Before Linux 6.4 the kernel does not say, and this is zero."""
+    if tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < (6, 4):
+        return 0
+    infos = (path.read_text() for path in Path(f"/proc/{gateway}/fdinfo").iterdir())
+    with suppress(FileNotFoundError):
+        trie = next(info for info in infos if "map_type:\t11\n" in info)
+        return int(re.search(r"memlock:\s+(\d+)", trie)[1])
+    return map_bytes_of(gateway)
 
 
 def links_of(gateway):

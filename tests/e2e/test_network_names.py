@@ -10,7 +10,7 @@ import pip
 import pytest
 
 from dsec import pidfile
-from libdsec import DSecClient, InvalidRequest, SandboxEnded, State, Unsupported
+from libdsec import DSecClient, InvalidRequest, LimitExceeded, SandboxEnded, State, Unsupported
 from libdsec import DSecContainerRunArgs as Args
 from tests.support import servers
 from tests.support.accounts import current_account
@@ -211,6 +211,14 @@ def test_dctl_network_shows_and_changes_the_rules_of_running_tasks(node):
     assert "is running" in node.refused(f"dctl network {job} a")
 
 
+async def test_ports_that_no_sandbox_needs_make_room_and_can_come_back(start, site):
+    for first in range(2000, 2120, 30):
+        await (await start([f"x.test:{port}" for port in range(first, first + 30)])).stop()
+    assert await succeeds(await start("a"), f"{CURL} a.test:{site.plain}")
+    with pytest.raises(LimitExceeded, match="32 different ports"):
+        await start([f"x.test:{port}" for port in range(2000, 2033)])
+
+
 async def test_an_unknown_service_is_an_error_that_lists_the_known_ones(node, start):
     assert "the services are a, apt, b, conda" in node.refused("dsub --network pipy --wrap true")
     with pytest.raises(InvalidRequest, match="no service 'pipy'"):
@@ -230,11 +238,11 @@ async def test_an_address_without_root_is_an_error_that_says_what_to_install(roo
 async def test_names_work_while_the_daemon_is_down_and_rules_change_after(node, start, site):
     sandbox = await start("b")
     await sandbox.set_network_rules("a")
-    loop = f"for n in 1 2 3; do sleep 0.3; {CURL} a.test:{site.plain}/$n; done"
-    fetching = await sandbox.start(loop)
+    await sandbox.start(f"while sleep 0.1; do {CURL} a.test:{site.plain}/{sandbox.id}; done")
     node.kill("node1")
+    servers.Web.asked.clear()
+    await eventually(lambda: servers.Web.asked[f"/{sandbox.id}"] > 1)
     node.up()
-    assert (await fetching.wait()).stdout.count("a.test") == 3
     assert node.json(f"dctl network {sandbox.id} --json")[0]["network"] == {"a": True}
     await sandbox.set_network_rules("b")
     assert await succeeds(sandbox, f"{CURL} b.test:{site.plain} && ! getent hosts a.test")

@@ -6,6 +6,7 @@ import ssl
 import subprocess
 import threading
 import zipfile
+from collections import Counter
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler
 
@@ -49,8 +50,10 @@ class Web(BaseHTTPRequestHandler):
     """A package index. Any other path gives the request's host and path, and its body."""
 
     protocol_version = "HTTP/1.1"
+    asked = Counter()
 
     def do_GET(self):
+        self.asked[self.path] += 1
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         body = {
             "/simple/greeting/": f'<a href="/files/{WHEEL}">{WHEEL}</a>'.encode(),
