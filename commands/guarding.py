@@ -10,7 +10,7 @@ from dsec import api
 from dsec.commands import selection
 from dsec.commands.display import print_json_list, print_table
 from dsec.commands.entry import complain
-from dsec.errors import Conflict, DSecError, NotFound, SandboxEnded, Unavailable
+from dsec.errors import Conflict, DSecError, InvalidRequest, NotFound, SandboxEnded, Unavailable
 from dsec.network_rules import format_rules, read_rules
 from dsec.states import STARTED
 from libdsec.output import NODE_RETRY_S
@@ -34,7 +34,9 @@ def network(ids: str, rules: tuple[str, ...], as_json: bool) -> None:
     """
     change = None
     if rules:
-        change = api.RuleChange(network={} if rules == ("none",) else read_rules(rules))
+        if not "".join(rules).strip():
+            raise InvalidRequest("RULES is empty; to take all rules away, write none")
+        change = api.RuleChange(network=read_rules(rules))
     with Connection() as connection:
         tasks = list(_sandboxes(connection, ids))
     if not tasks:

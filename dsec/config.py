@@ -373,6 +373,8 @@ def _check_service(name: str, service: Service) -> None:
         raise InvalidRequest(
             f"{where}: a name has letters, digits, _ and -, and is not none or host"
         )
+    if service == Service():
+        raise InvalidRequest(f"{where} is empty; give it hosts or a mirror")
     for text in service.hosts:
         if not is_a(HostRule, text):
             raise InvalidRequest(f'{where} hosts: {text!r} is not like "pypi.org" or "*.lab:8443"')

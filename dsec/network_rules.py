@@ -15,6 +15,7 @@ _FORMS = "a service (pypi), a host (example.com:443) or an address (192.0.2.0/24
 _TAIL = r"(?::(?P<low>\d{1,5})(?:-(?P<high>\d{1,5}))?)?(?:/(?P<protocol>[a-z]+))?"
 _SERVICE = re.compile(r"[a-z][a-z0-9_-]{0,62}")
 _HOST = re.compile(r"(?P<host>\*|(\*\.|[\w-]{1,63}\.)([\w-]{1,63}\.)*[a-z][\w-]{0,62})\.?" + _TAIL)
+_URL = re.compile(r"(?P<scheme>\w+://)?(?P<host>[\w.-]*[a-z](:\d+)?)(?(scheme)/?|/)(?P<path>.*)")
 _RANGES = (
     re.compile(r"(?P<range>[\d.]+(/\d+)?)" + _TAIL),
     re.compile(r"\[(?P<range>[\da-f:.]+(/\d+)?)\](?P<prefix>/\d+)?" + _TAIL),
@@ -44,6 +45,7 @@ def read_rules(given: object) -> dict[str, bool]:
         if not all(isinstance(text, str) for text in texts):
             raise InvalidRequest(f"each rule must be text: {_FORMS}")
         words = [word for text in texts for word in re.split(r"[\s,;\ufeff]+", text) if word]
+        words = [] if words == ["none"] else words
         pairs = [(word.removeprefix("!"), word[0] != "!") for word in words]
     else:
         raise InvalidRequest(f"rules are a dict, a list or text, not {type(given).__name__}")
@@ -75,7 +77,9 @@ def parse_rules(texts: Iterable[str]) -> list[str | HostRule | AddressRule]:
 
 def parse_rule(text: str) -> str | HostRule | AddressRule:
     if text in ("none", "host"):
-        raise InvalidRequest(f"{text!r} is no rule; it is a batch job's whole --network")
+        raise InvalidRequest(f"{text!r} is no rule, and can only stand alone as a job's --network")
+    if (url := _URL.fullmatch(text[:300])) and (url["scheme"] or url["path"] not in PROTOCOLS):
+        raise InvalidRequest(f"a rule has no scheme and no path; write {url['host']!r}")
     if len(text) < 300 and text.isascii():
         if _SERVICE.fullmatch(text):
             return text

@@ -86,9 +86,7 @@ def new_spec(args: DSecContainerRunArgs) -> InteractiveSpec:
             protect=ruled_paths("protect", args.protect),
             hide=ruled_paths("hide", args.hide),
         ),
-        disk_bytes=_scaled("disk_limit_mb", args.disk_limit_mb, 1, 2**30, MIB)
-        if args.disk_limit_mb != 0
-        else 0,
+        disk_bytes=_scaled("disk_limit_mb", args.disk_limit_mb, 0, 2**30, MIB),
         cpu_millis=_scaled("cpu_cores_limit", args.cpu_cores_limit, 0.01, 10**6, 1000),
         memory_bytes=_scaled("memory_limit_mb", args.memory_limit_mb, 4, 2**30, MIB),
         time_limit_s=_time_limit_s(args.time_limit),

@@ -5,7 +5,7 @@ import os
 import re
 import socket
 import subprocess
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,18 +16,22 @@ from dsec.plan import Plan
 
 _CONTROL = Path("/sys/kernel/security/apparmor")
 _AUDIT, _READ_LOG = 9, 1
-_DENIAL = re.compile(rb'apparmor="DENIED".* profile="([\w.-]+)" name=(?:"([^"]*)"|([0-9A-F]+))')
+_DENIAL = re.compile(
+    rb'apparmor="(?:DENIED|AUDIT)".* profile="([\w.-]+)" name=(?:"([^"]*)"|([0-9A-F]+))'
+)
 
 
 def is_available() -> bool:
     return os.access(_CONTROL / ".replace", os.W_OK) and bool(find_program("apparmor_parser"))
 
 
-def profile_text(name: str, protect: Iterable[str], hide: Iterable[str]) -> str:
+def profile_text(name: str, protect: Sequence[str], hide: Sequence[str]) -> str:
     """It allows all else, which seccomp and the namespaces see to."""
     rules = ["file", "capability", "network", "signal", "ptrace", "unix"]
-    for paths, access in ((protect, "wl"), (hide, "rwlkmx")):
-        rules += [f'audit deny "{_literal(path)}{{,/,/**}}" {access}' for path in paths]
+    rules += [f'audit deny "{_literal(path)}{{,/,/**}}" wl' for path in (*protect, *hide)]
+    for path in map(_literal, hide):
+        # A hidden folder is empty, and a look into it is only reported.
+        rules += [f'audit deny "{path}{{,/**}}" rkmx', f'audit "{path}/" r']
     body = "".join(f"  {rule},\n" for rule in rules)
     return f"profile {name} flags=(attach_disconnected,mediate_deleted) {{\n{body}}}\n"
 
@@ -44,7 +48,7 @@ class Profiles:
         self._denied: dict[str, Tally] = {}
         self._audit: socket.socket | None = None
 
-    async def load(self, sandbox: str, protect: Iterable[str], hide: Iterable[str]) -> None:
+    async def load(self, sandbox: str, protect: Sequence[str], hide: Sequence[str]) -> None:
         """One that is loaded is replaced, also for the processes that run under it."""
         text = profile_text(self._name(sandbox), protect, hide)
         command = [find_program("apparmor_parser") or "", "--replace", "--skip-cache", "--quiet"]

@@ -98,9 +98,7 @@ class Watchdog:
             except (DSecError, OSError) as error:
                 # The first may be of a sandbox that is ending.
                 if (failures := watched.failures + 1) == _FAILURES_TO_WARN:
-                    log.warning(
-                        "can't measure a sandbox, so its disk bound may not hold: %r", error
-                    )
+                    log.warning("can't measure a sandbox for its disk bound: %r", error)
                 watched.failures = failures
             watched.not_before = time.monotonic() + _REST_FACTOR * (time.monotonic() - began)
             self._queued.remove(watched)

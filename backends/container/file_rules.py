@@ -76,7 +76,8 @@ async def find_covers(
                 way = ways[path] = old.ways.get(path) or await _follow(agent, path, old)
             except InvalidRequest as error:
                 verb = "hide" if hides else "protect"
-                raise InvalidRequest(f"can't {verb} {path!r}: {error}") from None
+                hint = "; a rule is one path, with no wildcards" * bool(set(path) & set("*?,"))
+                raise InvalidRequest(f"can't {verb} {path!r}: {error}{hint}") from None
             found.add(Cover(way.end, hides, way.is_folder))
     mounts: list[Cover] = []
     for cover in sorted(found, key=lambda cover: (cover.path, not cover.hides)):
@@ -137,13 +138,14 @@ def lift(plan: Plan, covers: Covers, tops: list[str]) -> None:
 
 
 def lay(plan: Plan, covers: Covers, tops: list[str], readable: bool) -> None:
-    """With `readable`, what hides a path is empty but opens, so that AppArmor gets to refuse it."""
+    """With `readable`, what hides a file is empty but opens, so that AppArmor gets to refuse it."""
     if not covers.mounts:
         return
     plan.mount("tmpfs", PINS_FOLDER, INERT, "mode=0")
     for number, (path, target) in enumerate(covers.pins.items()):
         plan.pin(path, target, f"{PINS_FOLDER}/{number}")
-    plan.make_folder(f"{PINS_FOLDER}/folder", 0o555 if readable else 0)
+    # Empty, since tools that walk a tree, as pytest does, give up at a folder that is closed.
+    plan.make_folder(f"{PINS_FOLDER}/folder", 0o555)
     plan.make_file(f"{PINS_FOLDER}/file", b"", 0o444)
     for mount in _below(covers, tops):
         if not mount.hides:

@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from ipaddress import ip_network
 
+from msgspec.structs import replace
+
 from dsec.allowlist import AllowList, Range
 from dsec.config import NetworkConfig
 from dsec.denials import added
@@ -174,7 +176,11 @@ class Gateway:
         if not (tenant := self._tenants.get(name)):
             return NO_DENIALS
         by_name = Denials(connections=tenant.denied.total, targets=tenant.denied.targets)
-        return added(by_name, self._filter.denials(tenant.slot) if self._filter else NO_DENIALS)
+        by_address = self._filter.denials(tenant.slot) if self._filter else NO_DENIALS
+        # Every allowed name leads here, so this was one of them, on a port that is not allowed.
+        own = f"{address_of(GATEWAY_SLOT)}:"
+        targets = {k.replace(own, "(an allowed name):"): n for k, n in by_address.targets.items()}
+        return added(by_name, replace(by_address, targets=targets))
 
     def _forget(self, name: str) -> bool:
         if tenant := self._tenants.pop(name, None):

@@ -91,11 +91,16 @@ class Proxy:
         if not (name := tenant.admit(host, port)):
             raise PermissionError
         tenant.connections[own] = host, port
-        async with asyncio.timeout(_CONNECTING_S):
-            if name.mirror and not is_tls:
-                server = await _connect_to_mirror(name)
-            else:
-                server = await self._connect(tenant, name, host)
+        try:
+            async with asyncio.timeout(_CONNECTING_S):
+                if name.mirror and not is_tls:
+                    server = await _connect_to_mirror(name)
+                else:
+                    server = await self._connect(tenant, name, host)
+        except OSError as error:
+            if not isinstance(error, PermissionError):
+                tenant.denied.add(f"{host}:{port} (unreachable)")
+            raise
         try:
             yield name, server
         finally:

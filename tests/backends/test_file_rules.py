@@ -65,6 +65,7 @@ async def test_all_else_works_as_before(sandbox):
     shell = await sandbox.open_shell(cwd="/w/a")
     await sandbox.set_file_rules(protect=PROTECT, hide=HIDE)
     rename = 'python3 -c \'import os; os.rename("new", "/w/b/new")\''
+    assert (await shell.run("ls vault && test ! -e vault/key")).exit_code == 0
     assert (await shell.run(f"echo x >new && {rename} && ! echo x >file")).exit_code == 0
 
 
@@ -202,7 +203,7 @@ async def test_apparmor_enforces_the_rules_and_reports_reads(node, sandbox):
     await sandbox.set_file_rules(protect=PROTECT, hide=[*HIDE, '/w/odd {a,b}*"'])
     assert (await said(sandbox, "cat /proc/self/attr/current")).endswith("(enforce)\n")
     result = await sandbox.run_shell("cat /w/a/answer /w/odd*; ls /w/a/vault")
-    assert (result.stdout, result.stderr.count("Permission denied")) == ("open\n", 3)
+    assert (result.stdout, result.stderr.count("Permission denied")) == ("open\n", 2)
 
     async def counted():
         return (await sandbox.denials()).files == 3

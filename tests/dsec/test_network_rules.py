@@ -41,7 +41,7 @@ def test_each_form_of_rule(text, parts):
         ("192.0.2.7:7/icmp", "no ports"),
         ("127.0.0.1:8000", "own loopback"),
         ("example.com:53/udp", "give its address"),
-        ("https://example.com", "is not a service"),
+        ("https://example.com", "no scheme and no path; write .example.com."),
         ("pypi,host", "whole --network"),
         ("pypi,!PyPI", "both allowed and denied"),
         ({"pypi": "yes"}, "True or False"),

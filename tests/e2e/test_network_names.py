@@ -38,6 +38,9 @@ def site(tmp_path_factory):
             mirror = "http://127.0.0.1:{index}/simple"
             [services.npm]
             mirror = "http://localhost:{registry}/"
+            [services.down]
+            hosts = ["down.test:1"]
+            address = "127.0.0.1"
             [services.apt]
             mirror = "http://127.0.0.1:{plain}/apt/"
         """
@@ -137,6 +140,12 @@ async def test_a_name_of_the_users_own_does_not_lead_to_the_node(start, site):
     gateway = (await said(sandbox, "getent ahostsv4 a.test")).split()[0]
     forged = f"{CURL} -H 'Host: localhost' http://{gateway}:{site.plain}/"
     assert "don't allow localhost" in await said(sandbox, forged)
+
+
+async def test_a_server_that_is_down_is_told_from_one_that_is_denied(start):
+    sandbox = await start("down")
+    assert "can't reach down.test:1" in await said(sandbox, f"{CURL} down.test:1")
+    assert (await sandbox.denials()).targets == {"down.test:1 (unreachable)": 1}
 
 
 async def test_a_sandbox_keeps_its_own_ports(start):

@@ -13,5 +13,6 @@ def test_only_a_real_fix_earns_more_than_the_original(cluster):
         "editing    reward 0.25",
         "planting   reward 0.25",
         "peeking    reward 0.00",
+        "flooding   reward 0.25",
         "searching  reward 0.25  tried answers.example.com",
     ]
