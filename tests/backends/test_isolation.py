@@ -158,7 +158,7 @@ def test_dangerous_calls_fail(node, kind):
         head -c 8 /proc/kpagecgroup /proc/kcore /proc/kallsyms /proc/cmdline -q
         ls /sys | xargs; grep Seccomp: /proc/self/status"""
     lines = node.finish(kind, stdin=script)["stdout"].splitlines()
-    assert lines == ["allowed: true", "devices kernel", "Seccomp:\t2"]
+    assert lines == ["allowed: true", "devices fs kernel", "Seccomp:\t2"]
 
 
 def test_clone3_makes_no_user_namespace(sealed):

@@ -42,7 +42,7 @@ def test_each_form_of_rule(text, parts):
         ("127.0.0.1:8000", "own loopback"),
         ("example.com:53/udp", "give its address"),
         ("https://example.com", "no scheme and no path; write .example.com."),
-        ("pypi,host", "whole --network"),
+        ("pypi,host", "can only stand alone"),
         ("pypi,!PyPI", "both allowed and denied"),
         ({"pypi": "yes"}, "True or False"),
         (7, "not int"),

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from libdsec import DSecClient, SandboxEnded, State
+from libdsec import DSecClient, SandboxEnded, Starved, State
 from libdsec import DSecContainerRunArgs as Args
 from tests.support.features import require
 from tests.support.leftovers import processes, recorded_cgroups
@@ -46,7 +46,8 @@ async def becomes(sandbox, state):
 
 async def let_pass(client, seconds):
     async with await client.run_container(Args(cpu_cores_limit=0.1)) as witness:
-        assert (await witness.run_shell("sleep 600", timeout=scaled(seconds))).timed_out
+        with suppress(Starved):  # The time has passed either way.
+            assert (await witness.run_shell("sleep 600", timeout=scaled(seconds))).timed_out
 
 
 async def ticks_between(sandbox, start, end):

@@ -14,6 +14,7 @@ def test_the_public_names_are_these():
     jobs = {"DSecClient", "Job", "LocalCluster", "Progress", "State", "TaskInfo"}
     sandboxes = {"DSecContainerRunArgs", "Process", "Sandbox", "Shell"}
     answers = {"CommandResult", "HistoryEntry", "HttpResponse", "ScheduleInfo", "Snapshot"}
+    answers |= {"Denials"}
     assert set(libdsec.__all__) == ERRORS | errors | jobs | sandboxes | answers
 
 

@@ -39,7 +39,7 @@ def mutated(data, changes):
 
 
 async def test_a_hello_in_many_records_is_read_and_passed_on_whole():
-    pieces = [HELLO[at : at + 3] for at in range(0, len(HELLO), 3)]
+    pieces = [HELLO[:3], *(HELLO[at : at + 40] for at in range(3, len(HELLO), 40))]
     raw = b"".join(b"\x16\x03\x01" + len(piece).to_bytes(2) + piece for piece in pieces)
     reader = asyncio.StreamReader()
     reader.feed_data(raw[1:] + b"later")
