@@ -17,6 +17,8 @@ from dsec.stacks import Packed, Packing
 
 # In every sandbox, for the platform's files. It is in memory, and no part of the stack.
 PLATFORM_FOLDER = "/run/dsec"
+CALL_FOLDER = "/tmp"
+CLEARED_FOLDERS = (CALL_FOLDER, "/dev/shm", PLATFORM_FOLDER)
 
 # When file rules are set: before anything has run, with or without files of the host's, or later.
 Moment = Literal["start", "start with binds", "later"]
@@ -43,11 +45,21 @@ class OutputFiles(Struct, frozen=True):
     append: bool = False
 
 
+class Outfit(Struct, frozen=True):
+    """What only some sandboxes have."""
+
+    # It takes FnCalls, so nothing can be written outside `CLEARED_FOLDERS`.
+    for_calls: bool = False
+    # Files of the host, each with its path below /dev.
+    devices: tuple[tuple[str, str], ...] = ()
+
+
 class SandboxSpec(Struct, frozen=True, kw_only=True):
     # Unique on the node. The sandbox's folder has this name.
     name: str
     surroundings: Surroundings
     allowance: Allowance
+    outfit: Outfit = Outfit()
     output_files: OutputFiles = OutputFiles()
     # Small files for the platform's folder: each path, with its content and mode.
     files: tuple[tuple[str, bytes, int], ...] = ()
@@ -77,6 +89,9 @@ class User(Struct, frozen=True):
     @property
     def owner(self) -> Owner:
         return self.uid, self.gid
+
+
+CALL_USER = User(65534, 65534, ())
 
 
 class Guards(Protocol):
@@ -152,9 +167,12 @@ class Sandbox(Protocol):
 
 
 class Backend(Protocol):
-    name: str
     stacker: Stacker
     gateway: GatewayClient
+
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        """Those of `--backend` that it can run."""
 
     @property
     def features(self) -> list[str]: ...

@@ -25,8 +25,8 @@ MAX_SLOWDOWN = 1.5
 FEW = 10
 ROUNDS, COMMANDS_IN_A_ROUND = 5, 100
 TIMEOUT_S = 1200
-# For the daemons to finish their writes, and the kernel to free what ended commands held.
-SETTLE_S = 2
+# For the spare sandbox to go, and the kernel to free what ended commands held.
+SETTLE_S = 7
 
 # The signs of strain. The climb ends at the first.
 STEP_TIMEOUT_S = 60

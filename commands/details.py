@@ -10,7 +10,7 @@ from dsec import api
 from dsec.commands.display import as_text, format_gres, inert, print_table
 from dsec.dependencies import format_dependencies
 from dsec.network_rules import format_rules
-from dsec.spec import NO_DENIALS, Denials, JobSpec, Rules
+from dsec.spec import NO_DENIALS, Denials, JobSpec, Rules, is_gpu
 from dsec.states import OWN_FAILURES, PLATFORM_FAILURES, State
 from dsec.units import format_duration, format_size
 
@@ -79,6 +79,7 @@ def _request(spec: JobSpec) -> dict[str, object]:
         "CPUs": spec.cpu_millis and f"{spec.cpu_millis / 1000:g}",
         "Memory": spec.memory_bytes and format_size(spec.memory_bytes),
         "Gres": format_gres(spec.gres),
+        "GPU mode": spec.gpu_mode if any(map(is_gpu, spec.gres)) else None,
         "Latency class": spec.latency_class,
         "Oversubscribe": "yes" if spec.oversubscribe or spec.interactive else None,
         "Time limit": format_duration(spec.time_limit_s) if spec.time_limit_s else "UNLIMITED",
@@ -87,6 +88,7 @@ def _request(spec: JobSpec) -> dict[str, object]:
         "Snapshot": spec.snapshot,
         "Allow snapshot": "yes" if spec.allow_snapshot else None,
         "Backend": spec.backend,
+        "Preload": ",".join(spec.preload),
         **_guards(spec.rules, spec.disk_bytes),
         **({"Network": "host"} if spec.network == "host" else {}),
         "Nice": spec.nice or None,

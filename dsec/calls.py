@@ -38,6 +38,10 @@ Count = Annotated[int, Meta(ge=0, lt=2**62)]
 Seconds = Annotated[float, Meta(gt=0, le=10**9)]
 # A file name need not be UTF-8. A relative path starts at the sandbox's folder.
 FilePath = Annotated[bytes, Meta(min_length=1, max_length=4095)]
+# Relative, with no empty name, . or .. in it.
+CallPath = Annotated[str, Meta(pattern=r"^(?!(.*/)?\.{0,2}(/|\Z))[^\x00\n]+\Z", max_length=1024)]
+# What a compiler may make.
+MAX_PROGRAM_BYTES = 8 * MIB
 
 
 class Call(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True):
@@ -73,6 +77,8 @@ class Result(Record, frozen=True, kw_only=True):
     timed_out: bool = False
     oom_killed: bool = False
     duration_s: float = 0
+    # It is the compiler's.
+    compile_failed: bool = False
 
 
 class Run(Call, frozen=True, kw_only=True):
@@ -268,6 +274,38 @@ class Guard(Call, frozen=True, kw_only=True):
     change: RuleChange | None = None
 
 
+class Build(Call, frozen=True, kw_only=True):
+    """`Built`. As for `FnCall`."""
+
+    language: Name
+    code: bytes
+    files: dict[CallPath, bytes] = {}
+
+
+class Built(Record, frozen=True, kw_only=True):
+    """With neither, the language needs no building."""
+
+    program: bytes | None = None
+    failure: Result | None = None
+
+
+class FnCall(Call, frozen=True, kw_only=True):
+    """`Result`, from any worker of this one's pool on the node, or `Overloaded`.
+
+    It has no key and leaves no trace, so one that is sent again runs again.
+    """
+
+    language: Name
+    # The source, or what `Build` has made of it.
+    code: bytes
+    files: dict[CallPath, bytes] = {}
+    args: tuple[Text, ...] = ()
+    stdin: bytes = b""
+    timeout_s: Seconds | None = None
+    # Kept of each stream, if that is less than the cluster keeps.
+    output_bytes: Count | None = None
+
+
 class Abandon(Call, frozen=True, kw_only=True):
     """The request with this id needs no answer. It is not answered itself."""
 
@@ -293,6 +331,8 @@ AnyCall = (
     | History
     | Touch
     | Guard
+    | Build
+    | FnCall
     | Abandon
 )
 

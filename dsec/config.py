@@ -14,6 +14,7 @@ from msgspec.structs import asdict
 from dsec.config_values import checked_sections, explain_syntax, header_of
 from dsec.errors import InvalidRequest
 from dsec.network_rules import HostRule, parse_rule
+from dsec.spec import is_gpu
 from dsec.units import GIB, KIB, MIB
 
 Positive = Annotated[int, Meta(gt=0)]
@@ -90,12 +91,44 @@ class Service(Section, frozen=True):
     env: dict[str, str] = {}
 
 
+class Language(Section, frozen=True):
+    """What FnCall does with code. `dsec.languages` has the built-in ones."""
+
+    # The code's name, in the call's folder.
+    file: str = ""
+    # A command that makes the one file `main` from it, if it needs that.
+    build: tuple[str, ...] = ()
+    build_timeout_s: Seconds = 60
+    run: tuple[str, ...] = ()
+    # `run` is a Python and the file, so a call can be forked from one that is warm.
+    warm: bool = False
+
+
+class GpuConfig(Section, frozen=True):
+    # How many sandboxes may share one.
+    shares: Annotated[int, Meta(ge=1, le=100)] = 8
+    # Patterns for the GPUs, for the devices that any of them needs, and for their descriptions.
+    devices: tuple[str, ...] = ("/dev/nvidia[0-9]*",)
+    helpers: tuple[str, ...] = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")
+    information: str = "/proc/driver/nvidia/gpus/*/information"
+    # Patterns for names in the linker's cache, or for paths.
+    libraries: tuple[str, ...] = (
+        "libcuda.so*",
+        "libcudadebugger.so*",
+        "libnvidia-*",
+        "libnvcuvid.so*",
+    )
+    programs: tuple[str, ...] = ("nvidia-smi",)
+
+
 class NodeTraits(Section, frozen=True):
     """What the nodes whose names match have, beside what they find for themselves."""
 
     features: tuple[str, ...] = ()
     # Counted, and no more: by NAME or NAME:TYPE.
     gres: dict[str, Annotated[int, Meta(gt=0, le=10**15)]] = {}
+    # In place of `[gpus] devices`.
+    gpus: tuple[str, ...] = ()
 
 
 class Partition(Section, frozen=True):
@@ -170,6 +203,8 @@ class Limits(Section, frozen=True):
     collect_files: Positive = 10_000
     # Processes and threads in one sandbox.
     processes: Positive = 1024
+    # FnCalls that wait for one pool on one node.
+    queued_calls: Positive = 1024
     # One archive or folder that a client sends.
     upload_bytes: Positive = 64 * GIB
     toolkits: Positive = 32
@@ -229,6 +264,7 @@ class Config(Section, frozen=True):
     controller: ControllerConfig = ControllerConfig()
     node: NodeConfig = NodeConfig()
     defaults: Defaults = Defaults()
+    gpus: GpuConfig = GpuConfig()
     limits: Limits = Limits()
     network: NetworkConfig = NetworkConfig()
     registry: RegistryConfig = RegistryConfig()
@@ -236,6 +272,7 @@ class Config(Section, frozen=True):
     priority: Priority = Priority()
     retention: Retention = Retention()
     services: dict[str, Service] = {}
+    languages: dict[str, Language] = {}
     # By a host list each.
     nodes: dict[str, NodeTraits] = {}
     partitions: dict[str, Partition] = field(
@@ -259,6 +296,7 @@ class Config(Section, frozen=True):
         return NodeTraits(
             features=tuple(dict.fromkeys(name for traits in found for name in traits.features)),
             gres={name: count for traits in found for name, count in traits.gres.items()},
+            gpus=tuple(pattern for traits in found for pattern in traits.gpus),
         )
 
 
@@ -275,6 +313,8 @@ def load_config(path: Path) -> Config:
         _check_partitions(config)
         for name, service in config.services.items():
             _check_service(name, service)
+        for name, language in config.languages.items():
+            _check_language(name, language)
         return config
     except FileNotFoundError:
         return Config()
@@ -323,6 +363,10 @@ def _check_names(config: Config) -> None:
             _hosts(hosts)
         except InvalidRequest as error:
             raise InvalidRequest(f"{header}: {error}") from None
+        if any(map(is_gpu, traits.gres)):
+            raise InvalidRequest(
+                f"{header} gres: a node finds its GPUs; `gpus` can name their devices"
+            )
         names += [(f"{header} features", name, _NAME) for name in traits.features]
         names += [(f"{header} gres", name, f"{_NAME}(:{_NAME})?") for name in traits.gres]
     for where, name, pattern in names:
@@ -383,3 +427,19 @@ def _check_service(name: str, service: Service) -> None:
         raise InvalidRequest(f'{where} mirror must be like "http://HOST:PORT/PATH", with no login')
     if not re.fullmatch(r"[\w.-]*|[\da-fA-F.]*:[\da-fA-F.]*:[\da-fA-F:.]*", service.address):
         raise InvalidRequest(f"{where} address must be a host or an address, with no port")
+
+
+def _check_language(name: str, language: Language) -> None:
+    where = header_of("languages", name)
+    if not re.fullmatch(r"\w[\w.-]*", language.file) or not language.run:
+        raise InvalidRequest(
+            f'{where} needs file and run, such as "main.js" and ["node", "main.js"]'
+        )
+    if "\0" in "".join((*language.build, *language.run)):
+        raise InvalidRequest(f"{where}: no command can hold a NUL")
+    if language.warm and (
+        language.build or len(language.run) < 2 or language.run[-1] != language.file
+    ):
+        raise InvalidRequest(
+            f"{where} warm needs a run that is a Python and the file, and no build"
+        )

@@ -14,6 +14,7 @@ from dsec.units import format_size, parse_size, parse_time_limit
 
 _NUMBER = re.compile(r"\s*[0-9]+(\.[0-9]+)?\s*")
 _EXAMPLES = {
+    **dict.fromkeys(("build", "run"), 'a list of words, such as ["node", "main.js"]'),
     "default": "true or false, with no quotes",
     "features": 'a list of names, such as ["nvme", "avx512"]',
     "guarded": 'a list of ranges, such as ["10.1.0.0/16"]',

@@ -68,6 +68,13 @@ class Unavailable(DSecError):
     http_status = 503
 
 
+class Overloaded(DSecError):
+    """Too many FnCalls wait, so this one was not run. The client sends it again."""
+
+    code = "overloaded"
+    http_status = 429
+
+
 class StorageFailed(DSecError):
     """The database or the store can't be written, as when its disk is full."""
 

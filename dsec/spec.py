@@ -31,10 +31,19 @@ Nice = Annotated[int, Meta(ge=-2147483645, le=2147483645)]
 Gres = dict[Name, Annotated[int, Meta(ge=1, le=10**15)]]
 # Best effort, or latency sensitive.
 LatencyClass = Literal["be", "ls"]
+Backend = Literal["container", "fncall"]
+GpuMode = Literal["shared", "exclusive"]
+Modules = Annotated[
+    tuple[Annotated[str, Meta(pattern=r"^\w+(\.\w+)*$")], ...], Meta(max_length=256)
+]
 # Zero is no bound.
 DiskBytes = Annotated[int, Meta(ge=0, le=1024 * TIB)]
 RuledPaths = Annotated[tuple[SandboxPath, ...], Meta(max_length=MAX_RULED_PATHS)]
 TimeLimit = Annotated[int, Meta(ge=0, le=10 * 365 * 86400)]
+
+
+def is_gpu(gres: str) -> bool:
+    return gres.partition(":")[0] == "gpu"
 
 
 class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -142,14 +151,18 @@ class InteractiveSpec(Record, frozen=True, kw_only=True, forbid_unknown_fields=T
     idle_stop_s: IdleTime | None = None
     idle_pause_s: IdleTime | None = None
     paused_stop_s: IdleTime | None = None
+    preload: Modules = ()
 
     # As in `JobSpec`. These are the job's, so tasks that are created together agree in them.
+    # With "fncall" it is a worker, in a pool with its user's others that are like it.
+    backend: Backend = "container"
     project: Name | None = None
     qos: Name | None = None
     latency_class: LatencyClass = "be"
     partitions: tuple[Name, ...] = ()
     constraint: Name = ""
     gres: Gres = {}
+    gpu_mode: GpuMode = "shared"
 
 
 class JobSpec(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -188,7 +201,9 @@ class JobSpec(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
     snapshot: Name | None = None
     # A task may ask for its own snapshot, from inside.
     allow_snapshot: bool = False
-    backend: Literal["container"] = "container"
+    backend: Backend = "container"
+    # What the warm interpreter of "fncall" loads beforehand.
+    preload: Modules = ()
     # With "none" it has a network of its own, from which `rules` may lead out.
     network: Literal["none", "host"] = "none"
     rules: Rules = NO_RULES
@@ -231,6 +246,7 @@ class JobSpec(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
     # Of node features, in Slurm's syntax: `dsec.constraints` reads it.
     constraint: Name = ""
     gres: Gres = {}
+    gpu_mode: GpuMode = "shared"
     nodelist: tuple[Name, ...] = ()
     exclude: tuple[Name, ...] = ()
 

@@ -20,7 +20,7 @@ from dsec.dsecctld.vetting import check_rules, label_texts, stack_count
 from dsec.indices import IndexSet
 from dsec.link import DefineJob
 from dsec.scheduler.jobs import on_submitted
-from dsec.spec import NO_RULES, InteractiveSpec, JobSpec, LatencyClass
+from dsec.spec import NO_RULES, GpuMode, InteractiveSpec, JobSpec, LatencyClass
 from dsec.stacks import StackNames
 
 _DEFAULT_NAME = "sandbox"
@@ -37,6 +37,8 @@ class Common(NamedTuple):
     partitions: tuple[str, ...]
     constraint: str
     gres: tuple[tuple[str, int], ...]
+    gpu_mode: GpuMode
+    backend: str
 
 
 class VettedTask(NamedTuple):
@@ -68,6 +70,8 @@ def vet_task(given: InteractiveSpec, project: str, qos: str, config: Config) -> 
         partitions,
         given.constraint,
         tuple(sorted(given.gres.items())),
+        given.gpu_mode,
+        given.backend,
     )
     variant = Variant(
         name=given.name or _DEFAULT_NAME,
@@ -105,12 +109,13 @@ def terms_of(common: Common, first: Variant) -> Terms:
         cpu_millis=first.cpu_millis,
         memory_bytes=first.memory_bytes,
         time_limit_s=first.time_limit_s,
-        backend="container",
+        backend=common.backend,
         qos=common.qos,
         latency_class=common.latency_class,
         partitions=common.partitions,
         constraint=common.constraint,
         gres=dict(common.gres),
+        gpu_mode=common.gpu_mode,
         variants=(first,),
     )
 
@@ -206,4 +211,7 @@ def _job_spec(first: InteractiveSpec, array: str | None, *, alike: bool) -> JobS
         partitions=first.partitions,
         constraint=first.constraint,
         gres=first.gres,
+        gpu_mode=first.gpu_mode,
+        backend=first.backend,
+        preload=first.preload,
     )

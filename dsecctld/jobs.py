@@ -17,8 +17,8 @@ from dsec.dsecctld.images.pins import Pin
 from dsec.ids import task_id
 from dsec.indices import IndexSet
 from dsec.scheduler.layers import StackLayers
-from dsec.scheduler.model import Attempt, Job, Needs, PerTask
-from dsec.spec import Account, Dependencies, JobSpec, LatencyClass, Record
+from dsec.scheduler.model import WHOLE_GPU, Attempt, Job, Needs, PerTask
+from dsec.spec import Account, Dependencies, GpuMode, JobSpec, LatencyClass, Record
 from dsec.states import State
 
 # How many tasks have ended in each state with each exit code.
@@ -54,6 +54,7 @@ class Terms(Record, frozen=True, kw_only=True):
     partitions: tuple[str, ...] = ()
     constraint: str = ""
     gres: dict[str, int] = {}
+    gpu_mode: GpuMode = "shared"
     begin_at: float | None = None
     dependencies: Dependencies = Dependencies()
     # Each run of this many tasks starts whole or not at all.
@@ -114,6 +115,7 @@ class Terms(Record, frozen=True, kw_only=True):
                 partition_nodes=standing.nodes_in(partitions, config),
                 constraint=self.constraint,
                 gres=tuple(sorted(self.gres.items())),
+                gpu_millis=WHOLE_GPU // (config.gpus.shares if self.gpu_mode == "shared" else 1),
             )
         )
 

@@ -1,13 +1,14 @@
 """Lists the nodes, partitions and QoS, for `dinfo` and `dctl show`."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Literal
 
 from dsec.api import NodeInfo, Nothing, PartitionInfo, QosInfo
 from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.identity import Caller
 from dsec.dsecctld.peers import Peer
-from dsec.scheduler.model import Node
+from dsec.scheduler.model import WHOLE_GPU, Node
+from dsec.spec import is_gpu
 from dsec.states import State
 
 
@@ -86,8 +87,11 @@ def _info(node: Node, peer: Peer, partitions: list[str]) -> NodeInfo:
 
 def _used_gres(node: Node) -> dict[str, int]:
     """What was asked for without a type is shown on the first types that have any left."""
-    used = {key: node.gres_used[key] if ":" in key else 0 for key in node.offer.gres}
-    untyped = node.gres_used.copy()
+    # Shares of GPUs are added up, and rounded up.
+    untyped = Counter(
+        {k: -(-n // WHOLE_GPU) if is_gpu(k) else n for k, n in node.gres_used.items()}
+    )
+    used = {key: untyped[key] if ":" in key else 0 for key in node.offer.gres}
     for key, count in used.items():
         untyped[key.partition(":")[0]] -= count
     for key, count in node.offer.gres.items():

@@ -128,7 +128,7 @@ def _demands(nodes: Mapping[str, Node], needs: Needs, terms: Terms) -> list[tupl
         ),
         (
             "gres",
-            f"{none} has {gres}; the nodes declare {declared or 'no gres'} in dsec.toml."
+            f"{none} has {gres}; the nodes have {declared or 'no gres'}."
             f" Change it, or {drop('--gres')}",
         ),
         (

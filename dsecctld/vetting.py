@@ -65,6 +65,7 @@ def vet(submission: Submission, principal: Principal, config: Config, home: Path
     columns = _check_rows(spec, rows, indices, config.limits)
     stacks, stack_numbers = _stacks(spec, rows, config.limits)
     snapshots = _snapshot_names(spec, rows, indices)
+    _check_backend(spec, bool(snapshots))
 
     cpu_millis = spec.cpu_millis or round(defaults.cpus * 1000)
     memory_bytes = spec.memory_bytes or defaults.memory_bytes
@@ -91,6 +92,7 @@ def vet(submission: Submission, principal: Principal, config: Config, home: Path
         partitions=partitions,
         constraint=spec.constraint,
         gres=spec.gres,
+        gpu_mode=spec.gpu_mode,
         begin_at=spec.begin_at,
         dependencies=spec.dependencies,
         nice=spec.nice,
@@ -127,6 +129,22 @@ def vet(submission: Submission, principal: Principal, config: Config, home: Path
 def check_rules(rules: Rules, config: Config) -> None:
     if rules.network:
         resolve(rules.network, known_services(config.services))
+
+
+def _check_backend(spec: JobSpec, has_snapshots: bool) -> None:
+    if spec.backend != "fncall":
+        if spec.preload:
+            raise InvalidRequest("--preload needs --backend fncall")
+        return
+    lacking = {
+        "be a host job": not spec.sealed,
+        "have a snapshot": has_snapshots or spec.allow_snapshot,
+        "have output files; dlog has its output": spec.output or spec.error,
+        "have a writable bind; add :ro": not all(bind.read_only for bind in spec.binds),
+        "be on the host's network": spec.network == "host",
+    }
+    for what in filter(lacking.get, lacking):
+        raise InvalidRequest(f"a FnCall leaves nothing behind, so it can't {what}")
 
 
 def label_texts(labels: dict[str, str]) -> tuple[str, ...]:

@@ -8,20 +8,25 @@ import asyncio
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from dsec.backends.agent.channel import AgentLost
 from dsec.backends.agent.messages import Audience
-from dsec.backends.interface import Backend, Sandbox, SandboxSpec, SnapshotSpec
+from dsec.backends.gpus import with_gpu_variables
+from dsec.backends.interface import Backend, Outfit, Sandbox, SandboxSpec, SnapshotSpec
 from dsec.calls import SCRIPT_KEY
+from dsec.config import Language
 from dsec.dsecslurmd.desk.commands import Commands
 from dsec.dsecslurmd.desk.ledger import Ledger
 from dsec.dsecslurmd.desk.setting import Defaults, Setting
 from dsec.dsecslurmd.faults import Faults
 from dsec.dsecslurmd.filenames import output_files
+from dsec.dsecslurmd.fncall.pools import Pools
+from dsec.dsecslurmd.fncall.reserve import Reserve
+from dsec.dsecslurmd.gpus import Gpus
 from dsec.dsecslurmd.guard import Bounds, Guard
 from dsec.dsecslurmd.harvest import Keeper
 from dsec.dsecslurmd.idleness import Idleness
@@ -60,6 +65,10 @@ class Facilities:
     snapshots: Snapshots
     room: Room
     bounds: Bounds
+    gpus: Gpus
+    pools: Pools
+    reserve: Reserve
+    languages: Mapping[str, Language]
     tasks: asyncio.TaskGroup
     sandboxes_folder: str
     report: Callable[[Report], None]
@@ -72,8 +81,10 @@ class Facilities:
 class Attempt(ABC):
     _dsnap: asyncio.Task[None] | None = None
     _rest: Rest | None = None
-    _fetching: asyncio.Timeout | None = None
+    _waiting: asyncio.Timeout | None = None
     _is_stopped = False
+    # Their devices.
+    _gpus: tuple[str, ...] = ()
 
     def __init__(self, node: Facilities, job: Job, start: Start) -> None:
         self.id = start.attempt
@@ -171,8 +182,8 @@ class Attempt(ABC):
 
     def stop(self, grace_s: float, verdict: Verdict | None = None) -> None:
         self._is_stopped = True
-        if self._fetching and not self._fetching.expired():
-            self._fetching.reschedule(0)
+        if self._waiting and not self._waiting.expired():
+            self._waiting.reschedule(0)
         self.faults.give_up_reads(grace_s)
         self._stop(grace_s, verdict)
 
@@ -207,19 +218,31 @@ class Attempt(ABC):
         if self._commands is None:
             if self.sandbox is None or self.outcome:
                 raise self.ended_error()
-            setting = Setting(
-                sandbox=self.sandbox,
-                defaults=self._defaults(self.sandbox),
-                cpu_millis=self.start.cpu_millis,
-                output_bytes=self.job.limits.output_bytes,
-                on_node_shortage=self.check_memory,
-                disk_problem=self._node.disk_problem,
-                faults=self.faults,
-                paused_s=lambda: self.paused_s,
-            )
+            setting = self._setting(self.sandbox)
             book = self._node.ledger.book(str(self.id), self._folder)
             self._commands = Commands(setting, book, self.idleness, self._node.tasks)
         return self._commands
+
+    def _setting(self, sandbox: Sandbox) -> Setting:
+        return Setting(
+            sandbox=sandbox,
+            defaults=self._defaults(sandbox),
+            cpu_millis=self.start.cpu_millis,
+            output_bytes=self.job.limits.output_bytes,
+            on_node_shortage=self.check_memory,
+            disk_problem=self._node.disk_problem,
+            faults=self.faults,
+            paused_s=lambda: self.paused_s,
+        )
+
+    def _with_gpus(self, variables: dict[str, str]) -> dict[str, str]:
+        return with_gpu_variables(variables, len(self._gpus))
+
+    def _new_record(self, sandbox: Sandbox) -> Record:
+        job = self.job.without_script
+        return Record(
+            job=job, start=self.start, handle=sandbox.handle, gpus=self._gpus, login=self._login
+        )
 
     async def snapshot(self, packing: Packing) -> Packed:
         await self.settled.wait()
@@ -269,6 +292,9 @@ class Attempt(ABC):
         self.settled.set()
         if self._rest:
             await self._rest.close()
+        self._let_go(outcome)
+        if self.job.has_gpus and self.sandbox is None:
+            self._node.gpus.release(self.id)
         if await self._turn():
             self._node.release(self.id)
             self.report()
@@ -280,7 +306,15 @@ class Attempt(ABC):
         if self._commands:
             await self._commands.close()
         self._node.ledger.discard(str(self.id))
-        await remove_sandbox(self._node.backend, str(self.id))
+        await self._remove()
+        if self.job.has_gpus:
+            self._node.gpus.release(self.id)
+
+    def _let_go(self, outcome: Outcome) -> None:  # noqa: B027
+        """Its chance to give its sandbox to another, and to leave `sandbox` None."""
+
+    async def _remove(self) -> None:
+        await remove_sandbox(self._node.backend, self.faults.name)
 
     async def _excuse(self, outcome: Outcome, begun: float) -> Outcome:
         """Outages requeue without limit, so an attempt that failed at once waits as a read does."""
@@ -294,41 +328,60 @@ class Attempt(ABC):
         return replace(outcome, store_was_away=True)
 
     async def _begin(self) -> Outcome:
-        if self.start.stack and self.start.stack.layers and not await self._fetch_layers():
+        if not self.job.has_gpus or await self._unless_stopped(self._claim_gpus(), None):
+            self.sandbox = await self._get_sandbox()
+        if self.sandbox is None:
             return self._outcome(Verdict(State.CANCELLED))
-        self.sandbox = await self._node.backend.start(
-            SandboxSpec(
-                name=str(self.id),
-                surroundings=self.job.surroundings,
-                allowance=self.allowance,
-                output_files=output_files(self.job, self.id.task_index),
-                files=self._first_files(),
-                is_awaited=self.job.spec.interactive,
-            )
-        )
         if self.start.allow_snapshot:
             await install_dsnap(self.sandbox.agent)
             self._serve_dsnap(self.sandbox)
         return await self._launch(self.sandbox)
 
-    async def _fetch_layers(self) -> bool:
-        """False if the attempt is stopped first."""
-        self._expect_within(_FETCH_PATIENCE_S)
+    async def _claim_gpus(self) -> None:
+        spec = self.job.spec
+        self._gpus = await self._node.gpus.claim(self.id, spec.gres, spec.gpu_mode == "exclusive")
+        self._expect_within(0)
+
+    async def _get_sandbox(self) -> Sandbox | None:
+        """None if the attempt is stopped first."""
+        backend, name, seen = self._node.backend, self.faults.name, self.job.surroundings
+        has_layers = self.start.stack and self.start.stack.layers
+        if has_layers and not await self._unless_stopped(
+            backend.fetch(name, seen), _FETCH_PATIENCE_S
+        ):
+            return None
+        return await backend.start(
+            SandboxSpec(
+                name=name,
+                surroundings=seen,
+                allowance=self.allowance,
+                outfit=Outfit(self.job.for_calls, self._node.gpus.hardware.files_for(self._gpus)),
+                output_files=output_files(self.job, self.id.task_index),
+                files=self._first_files(),
+                is_awaited=self.job.spec.interactive and not self.job.for_calls,
+            )
+        )
+
+    async def _unless_stopped(self, step: Awaitable[None], patience_s: float | None) -> bool:
+        self._expect_within(patience_s)
         try:
-            async with asyncio.timeout(0 if self._is_stopped else None) as self._fetching:
-                await self._node.backend.fetch(str(self.id), self.job.surroundings)
+            async with asyncio.timeout(0 if self._is_stopped else None) as self._waiting:
+                await step
         except TimeoutError:
             if not self._is_stopped:
                 raise
         finally:
-            self._fetching = None
+            self._waiting = None
         return not self._is_stopped
 
     async def _recover(self, record: Record) -> Outcome:
         self.started_at, self._login = record.started_at, record.login
         if record.outcome:
             return record.outcome
-        self.sandbox = await self._node.backend.recover(str(self.id), record.handle)
+        self._gpus = record.gpus
+        self._node.gpus.hold(self.id, record.gpus, self.job.spec.gpu_mode == "exclusive")
+        self.faults.name = record.loan.name if record.loan else self.faults.name
+        self.sandbox = await self._node.backend.recover(self.faults.name, record.handle)
         await self.sandbox.agent.hello()
         self.guard.recover(self.sandbox)
         resting = await self.sandbox.agent.rest()

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from dsec.api import Stream
 from dsec.backends.agent.messages import Bounds, Chunk, Exit, Kind, ScriptSettings, Spawn
-from dsec.backends.interface import PLATFORM_FOLDER, Sandbox
+from dsec.backends.interface import CALL_FOLDER, PLATFORM_FOLDER, Sandbox
 from dsec.calls import SCRIPT_KEY
 from dsec.dsecslurmd import harvest
 from dsec.dsecslurmd.attempt import Attempt
@@ -29,6 +29,7 @@ from dsec.dsecslurmd.variables import (
 from dsec.dsecslurmd.verdict import Verdict, judge_exit
 from dsec.errors import DSecError, InvalidRequest, LimitExceeded
 from dsec.link import INLINE_OUTPUT_BYTES, KeptOutput, Outcome
+from dsec.qos.limits import Usage
 from dsec.stacks import Packing
 from dsec.states import OWN_FAILURES, State
 from dsec.units import MIB
@@ -75,16 +76,13 @@ class BatchAttempt(Attempt):
         if self._login or self.start.allow_snapshot:
             given = {name: variables[name] for name in self.job.spec.env}
             variables = completed(variables, login.variables, self.start, given)
-        return Defaults(login, self.job.workdir, variables)
+        return Defaults(login, self.job.workdir, self._with_gpus(variables))
 
     def _first_files(self) -> tuple[tuple[str, bytes, int], ...]:
         return tuple(filter(_is_small, _own_files(self.job, self.start.row)))
 
     async def _launch(self, sandbox: Sandbox) -> Outcome:
-        stack = self.start.stack
-        if stack and stack.user not in ("", "root"):
-            self._login = await find_login(sandbox, stack.user)
-        await self._stage(sandbox)
+        await self._prepare(sandbox)
         await self.guard.impose(sandbox)
         if not await self._turn() or self._stop_grace_s is not None:
             return self._outcome(Verdict(State.CANCELLED))
@@ -92,23 +90,24 @@ class BatchAttempt(Attempt):
             self.start = replace(self.start, row=b"")
         spec = self.job.spec
         argv = (*(() if spec.script.startswith(b"#!") else ("/bin/sh",)), SCRIPT_PATH, *spec.args)
-        job = self.job.without_script
-        record = Record(
-            job=job, start=self.start, handle=sandbox.handle, argv=argv, login=self._login
-        )
-        save_record(self._folder, record)
+        save_record(self._folder, record := replace(self._new_record(sandbox), argv=argv))
         return await self._resume(sandbox, record)
+
+    async def _prepare(self, sandbox: Sandbox) -> None:
+        stack = self.start.stack
+        if stack and stack.user not in ("", "root"):
+            self._login = await find_login(sandbox, stack.user)
+            # The script writes its result there.
+            owner = self._login.user.owner
+            await sandbox.agent.set_attributes(PLATFORM_FOLDER, True, None, None, owner, b"")
+        await self._stage(sandbox)
 
     async def _stage(self, sandbox: Sandbox) -> None:
         job, owner = self.job, (self._login or sandbox).user.owner
         purpose = f"make the folder {job.workdir}"
         try:
-            if job.spec.sealed and job.workdir != "/":
+            if job.spec.sealed and job.workdir != (CALL_FOLDER if job.for_calls else "/"):
                 await sandbox.agent.make_entry(job.workdir, "folder", "", owner)
-            if self._login:
-                # The script writes its result there.
-                purpose = f"hand over {PLATFORM_FOLDER}"
-                await sandbox.agent.set_attributes(PLATFORM_FOLDER, True, None, None, owner, b"")
             large = filterfalse(_is_small, _own_files(job, self.start.row))
             for path, data, mode in chain(large, _other_files(job, self.start.row)):
                 purpose = f"write {path}"
@@ -168,9 +167,12 @@ class BatchAttempt(Attempt):
             ),
         )
 
+    def _usage(self, sandbox: Sandbox) -> Usage:
+        return sandbox.usage()
+
     async def _harvest(self, sandbox: Sandbox, ended: Exit) -> Outcome:
         """It can be done again, by the next daemon, with the same answer."""
-        job, agent, usage = self.job, sandbox.agent, sandbox.usage()
+        job, agent, usage = self.job, sandbox.agent, self._usage(sandbox)
         cpu_seconds = ended.cpu_seconds if usage.cpu_seconds is None else usage.cpu_seconds
         verdict = judge_exit(ended, cpu_seconds, sandbox.oom_kills(), self.allowance)
         timed_out = verdict.state is State.TIMEOUT

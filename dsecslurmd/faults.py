@@ -34,7 +34,8 @@ class Faults:
     ) -> None:
         self._guard_fault = guard_fault
         self._on_demand = on_demand
-        self._name = name
+        # The sandbox's.
+        self.name = name
         self._stop = stop
         self._reason = ""
 
@@ -48,7 +49,7 @@ class Faults:
             self.end_attempt(reason)
 
     def give_up_reads(self, after_s: float) -> None:
-        self._on_demand.give_up_reads(self._name, after_s)
+        self._on_demand.give_up_reads(self.name, after_s)
 
     @asynccontextmanager
     async def checked(self) -> AsyncIterator[None]:
@@ -72,11 +73,11 @@ class Faults:
         if ended.blocked_share < _LEAST_BLOCKED_SHARE:
             return False
         start, end = ended.started_at, ended.started_at + ended.duration_s + paused_s
-        return await self._on_demand.waited_s(self._name, start, end) > ended.duration_s / 2
+        return await self._on_demand.waited_s(self.name, start, end) > ended.duration_s / 2
 
     async def _failure(self) -> str:
         """The server forgets one when the sandbox's agent has gone."""
-        return self._reason or self._guard_fault() or await self._on_demand.failure(self._name)
+        return self._reason or self._guard_fault() or await self._on_demand.failure(self.name)
 
     async def _check(self) -> None:
         if reason := await self._failure():
@@ -92,8 +93,8 @@ async def watch_faults(backend: Backend, attempts: Mapping[AttemptId, _Attempt])
     """Ends the attempts that have met one, without waiting for them to ask."""
 
     def end(reasons: dict[str, str]) -> None:
-        for key, attempt in attempts.items():
-            if reason := reasons.get(str(key)):
+        for attempt in attempts.values():
+            if reason := reasons.get(attempt.faults.name):
                 attempt.faults.end_attempt(reason)
 
     def check_guards() -> None:

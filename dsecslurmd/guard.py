@@ -40,6 +40,7 @@ class Guard:
     _watched: Watched | None = None
     _changing: asyncio.Lock | None = None
     _has_stopped_it = False
+    was_changed = False
 
     def __init__(
         self,
@@ -78,6 +79,7 @@ class Guard:
     async def change(self, change: RuleChange) -> None:
         if change.network is not None and not self._has_own_network:
             raise InvalidRequest("a task on the host's network can't be given network rules")
+        self.was_changed = True
         self._changing = self._changing or asyncio.Lock()
         async with self._changing:
             if change.network is not None:

@@ -66,7 +66,7 @@ class InteractiveAttempt(Attempt):
             # The image's HOME is for the image's user.
             variables |= login.variables
         variables = completed(variables, login.variables, self.start, self._spec.env)
-        return Defaults(login, self._workdir, variables)
+        return Defaults(login, self._workdir, self._with_gpus(variables))
 
     async def _launch(self, sandbox: Sandbox) -> Outcome:
         stack = self.start.stack
@@ -80,13 +80,7 @@ class InteractiveAttempt(Attempt):
         await self.guard.impose(sandbox)
         if self._verdict.done():
             return self._outcome(self._verdict.result())
-        record = Record(
-            job=self.job.definition,
-            start=self.start,
-            handle=sandbox.handle,
-            login=self._login,
-            started_at=time.time(),
-        )
+        record = replace(self._new_record(sandbox), started_at=time.time())
         save_record(self._folder, record)
         return await self._resume(sandbox, record)
 

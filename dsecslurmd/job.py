@@ -5,11 +5,11 @@ from functools import cached_property
 
 import msgspec
 
-from dsec.backends.interface import Surroundings
+from dsec.backends.interface import CALL_FOLDER, Surroundings
 from dsec.dsecslurmd.admission import count_gres
 from dsec.dsecslurmd.variables import job_variables
 from dsec.link import DefineJob
-from dsec.spec import Bind, Stack
+from dsec.spec import Bind, Stack, is_gpu
 
 # Neighbouring tasks mostly share a stack, or one of a few.
 _MAX_VARIANTS = 16
@@ -37,10 +37,15 @@ class Job:
         self.mirrors = mirrors if spec.network == "none" else {}
         self.reserves_memory = not (spec.interactive or spec.oversubscribe)
         self.reserves_cpus = self.reserves_memory or spec.latency_class == "ls"
-        self.gres = count_gres(spec.gres)
+        # GPUs are not counted but claimed, once an attempt has been admitted.
+        self.gres = count_gres({name: n for name, n in spec.gres.items() if not is_gpu(name)})
+        self.has_gpus = any(map(is_gpu, spec.gres))
+        self.for_calls = spec.backend == "fncall"
         # Making such a sandbox changes nothing on the host, so it can be undone.
-        self.can_prepare = self.reserves_memory and not (spec.output or spec.error or spec.binds)
-        self.workdir = spec.workdir or (stack.workdir if stack else "/")
+        is_contained = not (spec.output or spec.error or spec.binds or self.has_gpus)
+        self.can_prepare = self.reserves_memory and is_contained and not self.for_calls
+        usual_folder = CALL_FOLDER if self.for_calls else stack.workdir if stack else "/"
+        self.workdir = spec.workdir or usual_folder
         writable = (
             () if spec.sealed else dict.fromkeys(filter(None, (spec.submit_dir, spec.workdir)))
         )

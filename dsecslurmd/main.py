@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import socket
+from collections import Counter
 from contextlib import AsyncExitStack, closing, suppress
 
 import click
@@ -13,6 +14,7 @@ import dsec
 from dsec import link, pidfile
 from dsec.backends.agent.channel import AgentLost
 from dsec.backends.container.driver import open_containers
+from dsec.backends.gpus import Hardware, find_hardware
 from dsec.backends.interface import Backend
 from dsec.config import Config, NodeConfig, NodeTraits, StoreConfig, load_config
 from dsec.daemon import log_to, run_daemon
@@ -41,11 +43,19 @@ log = logging.getLogger(__name__)
 @click.option("--name", default=socket.gethostname, help="The node's name [the host's].")
 @click.option("--cpus", type=click.FloatRange(min=0.01), help="CPUs to offer [all].")
 @click.option("--mem", metavar="SIZE", help="Memory to offer [90% of the machine's].")
+@click.option("--no-gpus", is_flag=True, help="Take only the GPUs that its [nodes] section names.")
 @click.option("--probe", "probing", is_flag=True, help="Print what this host can do, as JSON.")
 @click.option("--wipe", is_flag=True, help="Kill and remove the node's sandboxes, then exit.")
 @click.version_option(dsec.__version__)
 def main(
-    home_path: str | None, name: str, cpus: float | None, mem: str | None, probing: bool, wipe: bool
+    *,
+    home_path: str | None,
+    name: str,
+    cpus: float | None,
+    mem: str | None,
+    no_gpus: bool,
+    probing: bool,
+    wipe: bool,
 ) -> None:
     """Run a node. SIGTERM stops the daemon, and leaves its sandboxes for the next one."""
     home = Home(home_path) if home_path else own_home()
@@ -56,7 +66,11 @@ def main(
             click.echo(msgspec.json.encode(found))
             return
         node_home = _claim(home, name)
-        await (_wipe(home, node_home) if wipe else _serve(home, node_home, _capacity(cpus, mem)))
+        await (
+            _wipe(home, node_home)
+            if wipe
+            else _serve(home, node_home, _capacity(cpus, mem), no_gpus)
+        )
 
     run_daemon("dsecslurmd", run)
 
@@ -79,8 +93,12 @@ def _capacity(cpus: float | None, mem: str | None) -> Demand:
     )
 
 
-async def _serve(home: Home, node_home: NodeHome, capacity: Demand) -> None:
+async def _serve(home: Home, node_home: NodeHome, capacity: Demand, no_gpus: bool) -> None:
     settings = load_config(home.config)
+    traits = settings.traits_of(node_home.path.name)
+    hardware = find_hardware(
+        settings.gpus, traits.gpus or (() if no_gpus else settings.gpus.devices)
+    )
     config, store = settings.node, open_store(home, settings.store)
     identity = load_identity(node_home.identity)
     async with AsyncExitStack() as stack:
@@ -98,6 +116,7 @@ async def _serve(home: Home, node_home: NodeHome, capacity: Demand) -> None:
             capacity,
             Pressure(backend.pool, capacity),
             backend=backend,
+            hardware=hardware,
             store=store,
             ledger=ledger,
             tasks=tasks,
@@ -116,7 +135,7 @@ async def _serve(home: Home, node_home: NodeHome, capacity: Demand) -> None:
             pid=os.getpid(),
             cluster_id=identity.cluster_id,
             incarnation=identity.incarnation,
-            offer=_offer(capacity, config, settings.traits_of(node.name), backend),
+            offer=_offer(capacity, config, traits, backend, hardware),
             unix_url=f"{UNIX_SCHEME}{node_home.socket}",
             tcp_url=tcp_url,
         )
@@ -124,14 +143,14 @@ async def _serve(home: Home, node_home: NodeHome, capacity: Demand) -> None:
 
 
 def _offer(
-    capacity: Demand, config: NodeConfig, traits: NodeTraits, backend: Backend
+    capacity: Demand, config: NodeConfig, traits: NodeTraits, backend: Backend, hardware: Hardware
 ) -> link.Offer:
     return link.Offer(
         cpu_millis=capacity.cpu_millis,
         memory_bytes=capacity.memory_bytes,
-        backends=(backend.name,),
+        backends=backend.kinds,
         features=tuple(dict.fromkeys((*backend.features, *traits.features))),
-        gres=traits.gres,
+        gres=traits.gres | Counter(gpu.gres for gpu in hardware.gpus),
         lacks=tuple(backend.lacks),
         latency_classes=backend.latency_classes,
         only_uid=os.geteuid() or None,

@@ -7,9 +7,11 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 
 from dsec import link
+from dsec.backends.gpus import Hardware
 from dsec.backends.interface import Backend
 from dsec.config import Config
 from dsec.dsecslurmd.admission import Admission, Demand, count_gres
@@ -17,6 +19,11 @@ from dsec.dsecslurmd.attempt import Attempt, Facilities, remove_sandbox
 from dsec.dsecslurmd.batch import BatchAttempt
 from dsec.dsecslurmd.builds import Builds
 from dsec.dsecslurmd.desk.ledger import Ledger
+from dsec.dsecslurmd.fncall.batch import WarmAttempt
+from dsec.dsecslurmd.fncall.member import PoolAttempt
+from dsec.dsecslurmd.fncall.pools import Pools
+from dsec.dsecslurmd.fncall.reserve import Reserve
+from dsec.dsecslurmd.gpus import Gpus
 from dsec.dsecslurmd.guard import Bounds
 from dsec.dsecslurmd.harvest import Keeper
 from dsec.dsecslurmd.interactive import InteractiveAttempt
@@ -54,6 +61,7 @@ class Node:
         pressure: Pressure,
         *,
         backend: Backend,
+        hardware: Hardware,
         store: Store,
         ledger: Ledger,
         tasks: asyncio.TaskGroup,
@@ -101,6 +109,10 @@ class Node:
                 reclaim_turns=asyncio.Semaphore(_MAX_RECLAIMING),
             ),
             bounds=Bounds(watchdog=self.watchdog, default_disk_bytes=settings.defaults.disk_bytes),
+            gpus=Gpus(hardware),
+            pools=Pools(),
+            reserve=Reserve(tasks, partial(remove_sandbox, backend)),
+            languages=settings.languages,
             tasks=tasks,
             sandboxes_folder=str(home.sandboxes),
             report=self._report,
@@ -111,13 +123,15 @@ class Node:
     async def recover(self) -> None:
         """Carry on with the sandboxes of the last daemon, and remove those that never ran."""
         folder = self._facilities.sandboxes_folder
-        for name in os.listdir(folder):
-            if record := load_record(f"{folder}/{name}"):
+        records = {name: load_record(f"{folder}/{name}") for name in os.listdir(folder)}
+        lent = {record.loan.name for record in records.values() if record and record.loan}
+        for name, record in records.items():
+            if record:
                 job = Job(record.job, self.name, self._mirrors, record.start.stack)
                 attempt = self._new_attempt(job, record.start)
                 self._admission.hold(attempt.id, _demand(attempt))
                 self._begin(attempt, record)
-            else:
+            elif name not in lent:
                 self._lives[name] = self._facilities.tasks.create_task(self._clear_away(name))
         self._facilities.ledger.keep_only(set(map(str, self.attempts)))
         # So that the controller does not take those that are paused for running.
@@ -229,8 +243,9 @@ class Node:
 
     def _new_attempt(self, job: Job, start: link.Start) -> Attempt:
         if start.interactive:
-            return InteractiveAttempt(self._facilities, job, start, start.interactive)
-        return BatchAttempt(self._facilities, job, start)
+            kind = PoolAttempt if job.for_calls else InteractiveAttempt
+            return kind(self._facilities, job, start, start.interactive)
+        return (WarmAttempt if job.for_calls else BatchAttempt)(self._facilities, job, start)
 
     def _start(self, order: link.Start) -> None:
         if order.attempt not in self.attempts and order.attempt not in self._waiting:

@@ -13,12 +13,24 @@ from dsec.link import DefineJob, Outcome, Start
 FORMAT = 1
 
 
+class Loan(msgspec.Struct, frozen=True):
+    """The worker in which a batch task of FnCall runs."""
+
+    name: str
+    # The script is a fork of its interpreter.
+    is_warm: bool = False
+    # What it had used before.
+    cpu_seconds: float = 0
+
+
 class Record(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     # The script and the row are left empty, since they are in the sandbox by now.
     job: DefineJob
     start: Start
     handle: bytes
+    gpus: tuple[str, ...] = ()
+    loan: Loan | None = None
     # For a batch task.
     argv: tuple[str, ...] = ()
     login: Login | None = None

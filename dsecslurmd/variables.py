@@ -3,17 +3,18 @@
 import math
 from itertools import islice
 
-from dsec.backends.interface import PLATFORM_FOLDER
+from dsec.backends.interface import CALL_FOLDER, PLATFORM_FOLDER
 from dsec.dependencies import format_dependencies
 from dsec.ids import task_id
 from dsec.indices import IndexSet
 from dsec.link import DefineJob, Start
-from dsec.spec import Stack
+from dsec.spec import Stack, is_gpu
 from dsec.units import MIB
 
 INPUT_PATH = f"{PLATFORM_FOLDER}/input.json"
 RESULT_PATH = f"{PLATFORM_FOLDER}/result.json"
 TOOLS_FOLDER = f"{PLATFORM_FOLDER}/bin"
+CALL_VARIABLES = {"HOME": CALL_FOLDER, "USER": "nobody", "LOGNAME": "nobody"}
 
 _MAX_VARIABLE_LENGTH = 100_000
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -49,6 +50,7 @@ def job_variables(job: DefineJob, stack: Stack | None, node_name: str) -> dict[s
     }
     if_given = {
         "SUBMIT_DIR": spec.submit_dir,
+        "GPUS_ON_NODE": str(sum(n for name, n in spec.gres.items() if is_gpu(name)) or ""),
         "JOB_QOS": spec.qos,
         "JOB_PARTITION": ",".join(spec.partitions),
         "JOB_CONSTRAINTS": spec.constraint,

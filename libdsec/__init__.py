@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from dsec.states import State
     from libdsec.client import DSecClient
     from libdsec.errors import SandboxOSError, StartTimeout
+    from libdsec.fncall.args import DSecFnCallArgs
     from libdsec.job import Job
     from libdsec.local import LocalCluster
     from libdsec.run_args import DSecContainerRunArgs
@@ -43,6 +44,7 @@ __all__ = [
     "DSecClient",
     "DSecContainerRunArgs",
     "DSecError",
+    "DSecFnCallArgs",
     "Denials",
     "HistoryEntry",
     "HttpResponse",
@@ -74,6 +76,7 @@ _MODULES = dict.fromkeys(__all__, "dsec.errors") | {
     "CommandResult": "libdsec.sandbox.command",
     "DSecClient": "libdsec.client",
     "DSecContainerRunArgs": "libdsec.run_args",
+    "DSecFnCallArgs": "libdsec.fncall.args",
     "Denials": "dsec.spec",
     "HistoryEntry": "dsec.calls",
     "HttpResponse": "libdsec.sandbox.web",

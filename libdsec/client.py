@@ -13,9 +13,12 @@ from libdsec import caller, checks
 from libdsec.connections import Connections
 from libdsec.control.tasks import Action
 from libdsec.errors import ended, start_timeout
+from libdsec.fncall.args import DSecFnCallArgs
+from libdsec.fncall.pools import Pools
 from libdsec.job import Job
 from libdsec.run_args import DSecContainerRunArgs, encode_spec, new_spec
 from libdsec.sandbox.channel import Channel
+from libdsec.sandbox.command import CommandResult
 from libdsec.sandbox.sandbox import Sandbox
 from libdsec.submission import SubmitOptions
 from libdsec.submission.build import prepare
@@ -34,6 +37,7 @@ class DSecClient:
     def __init__(self, url: str | None = None, token: str | None = None) -> None:
         self._endpoint = find_endpoint(url, token)
         self._open: Connections | None = None
+        self._own_pools: Pools | None = None
 
     @property
     def url(self) -> str:
@@ -110,6 +114,22 @@ class DSecClient:
         async with aclosing(creator.create_array(wanted, timeout_s, size)) as started:
             async for place, info in started:
                 yield Sandbox(Channel(self._connections, info), info, place)
+
+    async def call(self, args: DSecFnCallArgs) -> CommandResult:
+        """Run a short program in a clean worker of a pool, which grows and shrinks by itself.
+
+        Nothing of it is kept or recorded. If its worker is lost, it runs again in another.
+        """
+        return await self._pools().call(args)
+
+    async def call_many(
+        self, args: DSecFnCallArgs, inputs: Iterable[checks.Data]
+    ) -> list[CommandResult]:
+        """Compile once, and `call` with each of `inputs` as its standard input.
+
+        The results are in their order. If the code does not compile, each says so.
+        """
+        return await self._pools().call_many(args, inputs)
 
     async def attach(self, id: str | int, timeout: float | None = None) -> Sandbox:  # noqa: A002
         """The sandbox of an interactive or a batch task, waiting for it if it is still queued.
@@ -268,6 +288,12 @@ class DSecClient:
         if not found:
             raise NotFound(f"there is no task {task_id}")
         return found[0]
+
+    def _pools(self) -> Pools:
+        connections = self._connections()
+        if self._own_pools is None or self._own_pools.connections is not connections:
+            self._own_pools = Pools(connections)
+        return self._own_pools
 
     def _controller(self) -> AsyncConnection:
         return self._connections().controller

@@ -44,6 +44,8 @@ class Connections:
         self.readiness = Readiness(self.controller)
         self.stacks = StackSender(endpoint)
         self.creator = Creator(self.controller, self.tasks, self.readiness, self.stacks)
+        # They end before anything that they use is closed.
+        self.helpers: set[asyncio.Task[None]] = set()
         self._nodes: dict[str, NodeConnection] = {}
         self._followers: WeakSet[Follower] = WeakSet()
         self._rounds = self.loop.create_task(self._make_rounds())
@@ -56,7 +58,10 @@ class Connections:
             return
         self._is_closing = True
         try:
-            await self.creator.aclose()  # First, since it withdraws what still waits.
+            for helper in self.helpers:
+                helper.cancel()
+            await asyncio.gather(*self.helpers, return_exceptions=True)
+            await self.creator.aclose()  # Early, since it withdraws what still waits.
         finally:
             _unclosed.discard(self)
             self._rounds.cancel()

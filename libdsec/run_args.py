@@ -10,7 +10,7 @@ import msgspec
 
 from dsec.errors import InvalidRequest
 from dsec.network_rules import read_rules
-from dsec.spec import HOST_IMAGE, InteractiveSpec, LatencyClass, Rules
+from dsec.spec import HOST_IMAGE, GpuMode, InteractiveSpec, LatencyClass, Rules
 from dsec.units import MIB, parse_time_limit
 from libdsec import checks
 from libdsec.submission import scheduling, values
@@ -65,6 +65,9 @@ class DSecContainerRunArgs:
     partition: str | Sequence[str] | None = None
     constraint: str | None = None
     gres: str | Mapping[str, int] | None = None
+    # A number, or as `dsub` takes --gpus.
+    gpus: int | str | None = None
+    gpu_mode: GpuMode = "shared"
 
 
 def new_spec(args: DSecContainerRunArgs) -> InteractiveSpec:
@@ -98,7 +101,11 @@ def new_spec(args: DSecContainerRunArgs) -> InteractiveSpec:
         qos=_parsed("qos", args.qos, scheduling.one_name) or None,
         partitions=_parsed("partition", args.partition, scheduling.names) or (),
         constraint=_parsed("constraint", args.constraint, scheduling.one_name) or "",
-        gres=_parsed("gres", args.gres, scheduling.gres) or {},
+        gres=scheduling.with_gpus(
+            _parsed("gres", args.gres, scheduling.gres) or {},
+            _parsed("gpus", args.gpus, scheduling.gpus) or {},
+        ),
+        gpu_mode=_parsed("gpu_mode", args.gpu_mode, scheduling.gpu_mode) or "shared",
     )
 
 

@@ -13,7 +13,7 @@ from dsec.scheduler.accounts import Accounts
 from dsec.scheduler.alarms import Alarms
 from dsec.scheduler.decisions import Decision, JobEnded
 from dsec.scheduler.lanes import Lanes
-from dsec.scheduler.model import Attempt, Job, Node, count_gres
+from dsec.scheduler.model import Attempt, Job, Node
 from dsec.scheduler.policy import Policy
 from dsec.scheduler.priority import rank_of
 from dsec.scheduler.watches import Watches
@@ -149,7 +149,7 @@ class Cluster:
             node.used_short.cpu_millis += times * needs.cpu_millis * attempt.holds_cpus
             node.used_short.memory_bytes += times * needs.memory_bytes
         if needs.gres:
-            room.add(node.gres_used, count_gres(needs.gres), times)
+            room.add(node.gres_used, room.gres_of(needs.gres, needs.gpu_millis), times)
         if attempt.stopping or attempt.ordered == "pause":
             _index(node.leaving, attempt, times)
         if job.qos in self.preemptable:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from dsec.scheduler.room import Room
 
 _NO_DEPENDENCIES = Dependencies()
+WHOLE_GPU = 1000
 
 
 class Needs(NamedTuple):
@@ -44,6 +45,8 @@ class Needs(NamedTuple):
     constraint: str = ""
     # How many, by NAME or NAME:TYPE.
     gres: tuple[tuple[str, int], ...] = ()
+    # How much it takes of each of its GPUs.
+    gpu_millis: int = WHOLE_GPU
 
     @property
     def reserves_cpus(self) -> bool:

@@ -1,11 +1,12 @@
 """Room on a node, as an amount in each of its pools. A task draws on two, and on its gres."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
 from dsec.link import Offer
-from dsec.scheduler.model import Attempt, Needs, Node, count_gres
+from dsec.scheduler.model import WHOLE_GPU, Attempt, Needs, Node, count_gres
+from dsec.spec import is_gpu
 
 # A pool that is missing holds nothing. Amounts may be negative.
 Room = Mapping[str, int]
@@ -23,8 +24,13 @@ def demand_of(needs: Needs) -> Room:
     return {
         RESERVED_CPU if needs.reserves_cpus else SHARED_CPU: needs.cpu_millis,
         SHARED_MEMORY if needs.shared else RESERVED_MEMORY: needs.memory_bytes,
-        **count_gres(needs.gres),
+        **gres_of(needs.gres, needs.gpu_millis),
     }
+
+
+def gres_of(gres: Iterable[tuple[str, int]], gpu_millis: int = WHOLE_GPU) -> Room:
+    """GPUs are counted in thousandths, since they can be shared."""
+    return count_gres((name, count * (gpu_millis if is_gpu(name) else 1)) for name, count in gres)
 
 
 def held_by(attempt: Attempt) -> Room:
@@ -52,7 +58,7 @@ def _size_of(offer: Offer) -> Room:
         RESERVED_MEMORY: offer.memory_bytes,
         SHARED_CPU: int(offer.cpu_millis * offer.cpu_overcommit),
         SHARED_MEMORY: int(offer.memory_bytes * offer.memory_overcommit),
-        **count_gres(offer.gres.items()),
+        **gres_of(offer.gres.items()),
     }
 
 

@@ -90,7 +90,7 @@ static handler *const HANDLERS[] = {
     handle_list_folder, handle_write_input, handle_resize,         handle_release,
     handle_stat,        handle_make_entry,  handle_set_attributes, handle_run_in_shell,
     handle_connect,     handle_pause,       handle_resume,         handle_await_dsnap,
-    handle_answer_dsnap, handle_rest,
+    handle_answer_dsnap, handle_rest,       handle_clear,          handle_call,
 };
 
 // Returns false if the request must wait.

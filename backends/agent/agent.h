@@ -12,7 +12,7 @@ void put_hello(struct buffer *reply, pid_t host_pid);
 // A handler returns 0 with the reply's fields, an errno, or NOT_YET to be called again later.
 enum { NOT_YET = -1 };
 typedef int handler(struct reader *request, struct buffer *reply);
-handler handle_spawn, handle_run_in_shell, handle_connect;
+handler handle_spawn, handle_run_in_shell, handle_connect, handle_clear, handle_call;
 handler handle_wait, handle_signal, handle_read_output, handle_write_input, handle_resize,
     handle_release;
 handler handle_write_file, handle_read_file, handle_list_folder, handle_stat, handle_make_entry,

@@ -19,6 +19,9 @@ struct family {
     // If set, only what this shell has started since `since`, with the descendants of that.
     pid_t shell;
     struct birth since;
+    // If set, it is instead the whole sandbox, but for the agent and `spared`.
+    bool is_all;
+    pid_t spared;
 };
 
 struct birth latest_birth(void);

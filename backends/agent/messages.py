@@ -22,6 +22,9 @@ class Kind(IntEnum):
     SCRIPT = auto()
     # Its input is a socket, on which it also reports the status of each command.
     SHELL = auto()
+    # When it ends, everything does but the interpreter. With no program, that forks it.
+    CALL = 5
+    INTERPRETER = auto()
 
 
 class Cause(IntEnum):

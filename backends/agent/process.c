@@ -117,13 +117,24 @@ void mark_exited(struct process *process, int status) {
     process->duration_ms = running_ms() - process->started_ms;
 }
 
+static int64_t cpu_us_of(const struct rusage *usage) {
+    int64_t seconds = usage->ru_utime.tv_sec + usage->ru_stime.tv_sec;
+    return seconds * 1000000 + usage->ru_utime.tv_usec + usage->ru_stime.tv_usec;
+}
+
 void reap_children(void) {
     int status;
     pid_t pid;
-    while ((pid = waitpid(-1, &status, WNOHANG | __WALL)) > 0)
+    struct rusage usage;
+    while ((pid = wait4(-1, &status, WNOHANG | __WALL, &usage)) > 0)
         for (struct process *process = processes; process; process = process->next)
             if (process->pid == pid && !process->exited) {
                 mark_exited(process, status);
+                process->cpu_us = cpu_us_of(&usage), process->max_rss_kib = usage.ru_maxrss;
+                if (process->partner && process->kind == INTERPRETER) {
+                    static const char failure[] = "32 keep the warm interpreter";
+                    buffer_append(&process->partner->failure, failure, sizeof failure - 1);
+                }
                 if (process->partner)
                     leave_shell(process->partner, status);
             }
@@ -134,9 +145,22 @@ static void finish(struct process *process);
 
 enum audience { PROCESS, SANDBOX, GROUP };
 
-static void send_signal(struct process *process, int number, enum audience audience) {
-    if (audience == SANDBOX)
+static void signal_sandbox(int number) {
+    struct family family = all_but_the_interpreter();
+    if (family.spared)
+        signal_family(&family, number);
+    else
         kill(-1, number);
+}
+
+static bool owns_sandbox(const struct process *process) {
+    return process->kind == SCRIPT || process->kind == CALL;
+}
+
+static void send_signal(struct process *process, int number, enum audience audience) {
+    // The pid of a warm call is known only to the interpreter.
+    if (audience == SANDBOX || (process->kind == CALL && process->partner))
+        signal_sandbox(number);
     else if (process->pid > 0 && !process->exited)
         // A child that has not yet made its session has no group.
         if (audience != GROUP || kill(-process->pid, number) < 0)
@@ -148,7 +172,7 @@ static const struct family *family_of(struct process *process) {
     if (process->kind == SCRIPT)
         return NULL;
     pid_t member = process->kind == IN_SHELL ? process->partner->pid : process->pid;
-    if (process->family.namespace < 0)
+    if (process->family.namespace < 0 && !process->family.is_all)
         process->family.namespace = open_family_namespace(member);
     return &process->family;
 }
@@ -166,15 +190,32 @@ static void stop(struct process *process, enum cause cause, int64_t grace_ms) {
     }
     process->stopped_at_ms = running_ms();
     process->kill_at_ms = process->stopped_at_ms + grace_ms;
-    if (process->kind != SCRIPT) {
+    if (!owns_sandbox(process)) {
         // Were it to exit now, it would take the name of its family with it.
         send_signal(process, SIGSTOP, GROUP);
         family_of(process);
     }
-    if (process->kind == SCRIPT && grace_ms) {
-        kill(-1, SIGTERM);
-        kill(-1, SIGCONT);
+    if (owns_sandbox(process) && grace_ms) {
+        signal_sandbox(SIGTERM);
+        signal_sandbox(SIGCONT);
     }
+}
+
+static void release(struct process *process) {
+    free(process->key);
+    process->key = NULL;
+    for (int i = 0; i < 2; i++) {
+        buffer_clear(&process->outputs[i].head);
+        buffer_clear(&process->outputs[i].tail);
+    }
+}
+
+bool give_up(struct process *process) {
+    if (process->finished)
+        release(process);
+    else
+        stop(process, BY_STOP, 0);
+    return process->finished;
 }
 
 // One round of killing. Returns whether anything was left to kill.
@@ -246,7 +287,7 @@ static void advance(struct process *process, int64_t now_ms) {
         return;
 
     // Once a script has ended nothing may run, or it could change the result.
-    bool takes_all_along = process->kind == SCRIPT || process->cause != BY_ITSELF;
+    bool takes_all_along = owns_sandbox(process) || process->cause != BY_ITSELF;
     if (process->exited ? takes_all_along : is_due(&process->kill_at_ms, now_ms)) {
         if (kill_round(process, now_ms)) {
             wake_after_running(process->kill_at_ms = running_ms() + KILL_INTERVAL_MS);
@@ -288,21 +329,17 @@ int handle_signal(struct reader *request, struct buffer *reply) {
     if (request->bad)
         return EPROTO;
     if (number && audience == SANDBOX) {
-        kill(-1, number);
+        signal_sandbox(number);
         return 0;
     }
     if (!process)
         return ESRCH;
     if (!number)
-        stop(process, BY_STOP, process->kind == SCRIPT ? grace_ms : 0);
+        stop(process, BY_STOP, owns_sandbox(process) ? grace_ms : 0);
     else if (!serial || serial != process->last_signal_serial)
         send_signal(process, number, audience);
     process->last_signal_serial = serial;
     return 0;
-}
-
-static int64_t microseconds(struct timeval time) {
-    return time.tv_sec * INT64_C(1000000) + time.tv_usec;
 }
 
 // Answers with the status, the start of each stream, and whether a file is missing. For most
@@ -324,8 +361,8 @@ int handle_wait(struct reader *request, struct buffer *reply) {
     put_number(reply, process->samples);
     put_number(reply, process->ready_samples);
     put_number(reply, process->blocked_samples);
-    put_number(reply, microseconds(usage.ru_utime) + microseconds(usage.ru_stime));
-    put_number(reply, usage.ru_maxrss * INT64_C(1024));
+    put_number(reply, process->kind == CALL ? process->cpu_us : cpu_us_of(&usage));
+    put_number(reply, (process->kind == CALL ? process->max_rss_kib & INT32_MAX : usage.ru_maxrss) * 1024);
     put_number(reply, process->sinks[0].error ? process->sinks[0].error : process->sinks[1].error);
     put_text(reply, buffer_data(&process->failure), process->failure.length);
     for (int i = 0; i < 2; i++)
@@ -391,11 +428,6 @@ int handle_release(struct reader *request, struct buffer *reply) {
     struct process *process = read_key(request);
     if (!process || !process->finished)
         return process ? EBUSY : ESRCH;
-    free(process->key);
-    process->key = NULL;
-    for (int i = 0; i < 2; i++) {
-        buffer_clear(&process->outputs[i].head);
-        buffer_clear(&process->outputs[i].tail);
-    }
+    release(process);
     return 0;
 }

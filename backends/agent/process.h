@@ -12,6 +12,8 @@ enum kind {
     SHELL,      // reads commands from a socket, and reports their statuses there
     IN_SHELL,   // one of those commands, which has no process of its own
     CONNECTION, // to a port on loopback: its input is sent, and what comes back is its output
+    CALL,       // a FnCall: when it ends, everything does but the interpreter
+    INTERPRETER, // forks calls, which it gets and reports on as a shell does
 };
 enum cause { BY_ITSELF, BY_TIMEOUT, BY_STOP };
 
@@ -29,7 +31,7 @@ struct process {
     int failure_pipe;
     struct buffer failure;
 
-    // A shell and the command that it is running point to each other.
+    // A shell and the command that it is running point to each other. So do the interpreter's.
     struct process *partner;
     // For a shell, what it has reported. For its command, the text that asks again for a status.
     struct buffer shell_text;
@@ -47,6 +49,7 @@ struct process {
     enum cause cause;
     bool exited, finished;
     int status;
+    int64_t cpu_us, max_rss_kib;
     int64_t started_ms, duration_ms, started_realtime_ns;
     // On the way to its timeout, how often it was looked at, wanted a CPU, and was blocked.
     int64_t sample_at_ms;
@@ -66,6 +69,8 @@ bool script_has_ended(void);
 bool is_starting(const struct process *process);
 
 void mark_exited(struct process *process, int status);
+// Stops it, and once it has finished releases it and returns true.
+bool give_up(struct process *process);
 void reap_children(void);
 // Acts on deadlines, and finishes the commands that have exited.
 void advance_processes(void);
@@ -75,6 +80,14 @@ void kill_process(pid_t pid);
 void kill_family(const struct family *family);
 // Call it before killing the whole sandbox.
 void hasten_everything(void);
+
+// In calls.c.
+struct family all_but_the_interpreter(void);
+// A descriptor to read the data from, or -1.
+int memory_file(struct text data);
+// Returns 0 or an errno, which is EPIPE if no interpreter is warm.
+int fork_warm(struct process *call, const int streams[3], struct text settings);
+void on_interpreter_line(struct process *interpreter, const char *line);
 
 // In shell.c.
 bool watch_statuses(struct process *shell, int fd);

@@ -51,6 +51,8 @@ class Verb(IntEnum):
     AWAIT_DSNAP = auto()
     ANSWER_DSNAP = auto()
     REST = auto()
+    CLEAR = auto()
+    CALL = auto()
 
 
 class Agent:
@@ -136,6 +138,15 @@ class Agent:
             abandon(ended)
             raise
         return await _parsed(ended, messages.read_exit)
+
+    async def clear(self, clearing: bytes) -> None:
+        """End and release the last FnCall. `clearing` is the folders to empty, and then a plan."""
+        await self.channel.ask(Verb.CLEAR, clearing)
+
+    async def call(self, key: str, clearing: bytes, spawn: Spawn, output_bytes: int) -> Exit:
+        """`clear`, `spawn` and `wait`, in one request."""
+        fields = pack(clearing, pack(key) + bytes(spawn), pack(key, output_bytes, ""))
+        return await _parsed(self.channel.ask(Verb.CALL, fields), messages.read_exit)
 
     def release(self, key: str) -> None:
         self.channel.tell(Verb.RELEASE, pack(key))

@@ -47,7 +47,7 @@ static void on_statuses(struct watch *watch) {
     for (ssize_t i = 0; i < count; i++) {
         if (bytes[i] == '\n') {
             buffer_append(line, "", 1);
-            on_status_line(shell, buffer_data(line));
+            (shell->kind == SHELL ? on_status_line : on_interpreter_line)(shell, buffer_data(line));
             buffer_clear(line);
         } else if (line->length < MAX_LINE_BYTES) {
             buffer_append(line, &bytes[i], 1);

@@ -13,6 +13,7 @@
 
 struct command {
     // Lists of strings, each of which ends in a NUL. The first program that exists is executed.
+    // A call with no program is forked by the warm interpreter, which gets the arguments.
     struct text programs, arguments, environment;
     struct text plan;
     // Run only by a child that could not be born in `cgroup_slot`.
@@ -21,6 +22,8 @@ struct command {
     uid_t uid;
     struct text input;
     bool keeps_input_open, has_terminal;
+    // A program that can't be executed is a failure to start, and not a result.
+    bool must_exist;
     struct winsize terminal;
 };
 
@@ -47,13 +50,15 @@ static bool report_missing_interpreter(const char *path) {
     return true;
 }
 
-static _Noreturn void execute(const struct command *command) {
+static _Noreturn void execute(const struct command *command, int failure_pipe) {
     char **arguments = split(command->arguments, 1);
     environ = split(command->environment, 0);
     errno = ENOENT;
     for (char **program = split(command->programs, 0); *program && errno == ENOENT; program++)
         execvp(arguments[0] = *program, arguments);
     int error = errno;
+    if (command->must_exist)
+        dprintf(failure_pipe, "%d run %.1024s", error, arguments[0]);
     if (error != ENOENT || !report_missing_interpreter(arguments[0]))
         dprintf(STDERR_FILENO, "%s: %s\n", arguments[0], strerror(error));
     _exit(error == ENOENT ? 127 : 126);
@@ -80,7 +85,7 @@ static _Noreturn void run_child(const struct command *command, bool in_cgroup, c
     }
     // Else a path through /proc/self/fd would lead from there to the host's programs.
     fill_slot(command->cgroup_slot, -1);
-    execute(command);
+    execute(command, failure_pipe);
 }
 
 // Being born in a cgroup takes no global lock, unlike moving there.
@@ -109,8 +114,11 @@ static int open_terminal(struct process *process, const struct command *command)
 static int open_input(struct process *process, const struct command *command) {
     if (!command->input.length && !command->keeps_input_open)
         return open("/dev/null", O_RDONLY | O_CLOEXEC);
+    // A judge's programs expect a file, whose size they can ask for.
+    if (process->kind == CALL && !command->keeps_input_open)
+        return memory_file(command->input);
     int ends[2];
-    bool is_shell = process->kind == SHELL;
+    bool is_shell = process->kind == SHELL || process->kind == INTERPRETER;
     if (is_shell ? socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) : pipe2(ends, O_CLOEXEC))
         return -1;
     scoped_fd theirs = ends[0];
@@ -125,14 +133,24 @@ static bool hand_over(int fd, uid_t uid) {
     return fd >= 0 && (uid == geteuid() || fchown(fd, uid, -1) == 0);
 }
 
-static int start(struct process *process, const struct command *command) {
-    bool one_sink = process->outputs[0].sink == process->outputs[1].sink;
-    bool terminal = command->has_terminal;
+static int fork_command(struct process *process, const struct command *command, const int streams[3]) {
     int failure[2];
     if (pipe2(failure, O_CLOEXEC | O_NONBLOCK) < 0)
         return errno;
     scoped_fd failure_reader = failure[0];
     scoped_fd failure_writer = failure[1];
+    bool in_cgroup;
+    if ((process->pid = fork_into(slot_fd(command->cgroup_slot), &in_cgroup)) < 0)
+        return errno;
+    if (process->pid == 0)
+        run_child(command, in_cgroup, streams, failure_writer);
+    process->failure_pipe = take_fd(&failure_reader);
+    return 0;
+}
+
+static int start(struct process *process, const struct command *command) {
+    bool one_sink = process->outputs[0].sink == process->outputs[1].sink;
+    bool terminal = command->has_terminal;
     scoped_fd in = terminal ? open_terminal(process, command) : open_input(process, command);
     if (in < 0 || (process->input.watch.fd >= 0 && !hand_over(in, command->uid)))
         return errno;
@@ -141,12 +159,11 @@ static int start(struct process *process, const struct command *command) {
     if (!hand_over(out, command->uid) || !hand_over(err, command->uid))
         return errno;
 
-    bool in_cgroup;
-    if ((process->pid = fork_into(slot_fd(command->cgroup_slot), &in_cgroup)) < 0)
-        return errno;
-    if (process->pid == 0)
-        run_child(command, in_cgroup, (int[]){in, out, err}, failure_writer);
-    process->failure_pipe = take_fd(&failure_reader);
+    int streams[] = {in, out, err};
+    int error = command->programs.length ? fork_command(process, command, streams)
+                                         : fork_warm(process, streams, command->arguments);
+    if (error || process->input.watch.fd < 0)
+        return error;
     input_write(&process->input, command->input.data, command->input.length);
     if (!command->keeps_input_open)
         input_close(&process->input);
@@ -191,15 +208,23 @@ int handle_spawn(struct reader *request, struct buffer *reply) {
     if (process)
         return answer_started(process, reply);
     uint64_t kind = read_number(request);
-    if (kind > SHELL || script_has_ended())
-        return kind > SHELL ? EPROTO : ESHUTDOWN;
+    if (kind > INTERPRETER || kind == IN_SHELL || kind == CONNECTION)
+        return EPROTO;
+    if (script_has_ended())
+        return ESHUTDOWN;
     if (is_resting())
         return NOT_YET;
     process = new_process(kind, request);
     struct command command = {0};
     read_command(request, &command);
-    if (kind == SCRIPT)
+    if (kind == CALL)
+        process->family = all_but_the_interpreter();
+    // A batch task's script has settings, whichever its kind.
+    if (kind == SCRIPT || (kind == CALL && !key.length))
         read_script_settings(request, process);
-    int error = request->bad || !command.programs.length ? EPROTO : start(process, &command);
+    else
+        command.must_exist = kind == CALL;
+    bool is_bad = request->bad || (!command.programs.length && kind != CALL);
+    int error = is_bad ? EPROTO : start(process, &command);
     return settle_process(process, key, error, reply);
 }

@@ -40,6 +40,7 @@ class Handle(msgspec.Struct, frozen=True, kw_only=True):
     # What it holds in the node's cache of layers.
     held: tuple[str, ...] = ()
     reader: Reader | None = None
+    for_calls: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,7 +106,7 @@ class Container:
         self.guards.confine(plan)
         limits.restrict(plan)
         plan.extend(self._services.classes.command_steps(limits.allowance.latency_class))
-        plan.extend(command_steps(user, workdir))
+        plan.extend(command_steps(user, workdir, self._handle.for_calls))
         return Confinement(bytes(plan), user.uid, limits.birth_slot, limits.join_steps)
 
     def usage(self) -> Usage:

@@ -89,8 +89,6 @@ async def open_containers(
 
 
 class ContainerBackend:
-    name = "container"
-
     def __init__(
         self,
         site: recipe.Site,
@@ -135,6 +133,10 @@ class ContainerBackend:
         self._idmapped = site.ids.privileged
 
     @property
+    def kinds(self) -> tuple[str, ...]:
+        return ("container", "fncall") if self._site.ids.has_range else ("container",)
+
+    @property
     def features(self) -> list[str]:
         return [*self._limiter.features, f"layers-{self.stacker.way}", *self.guardians.features]
 
@@ -147,8 +149,9 @@ class ContainerBackend:
         gaps = {
             "No idmapped mounts: on the host image a task can add files to /etc, /opt and "
             "/usr/local, but can't change the host's own.": not self._idmapped,
-            "No range in /etc/subuid, or no newuidmap: root is the only user inside, and the host "
-            "image shows all of its folders that you can read.": not self._site.ids.has_range,
+            "No range in /etc/subuid, or no newuidmap: root is the only user inside, there is no "
+            "FnCall, and the host image shows all of its folders that you can "
+            "read.": not self._site.ids.has_range,
             "No Landlock for Unix sockets: a host job or a bind can reach a socket outside /run "
             "and /tmp that was made after its job started.": not host_sockets.blocks_every_socket(),
             "No EROFS mounts on FUSE: layers don't load on demand, but are fetched whole and "
@@ -203,6 +206,7 @@ class ContainerBackend:
             sink_slots=recipe.sink_slots(spec.output_files),
             held=view.held if isinstance(view, Root) else (),
             reader=reader,
+            for_calls=spec.outfit.for_calls,
         )
         if self._classes.cpusets and spec.allowance.latency_class == "ls":
             await self._classes.cpusets.hold(spec.name, spec.allowance.cpu_millis)
@@ -233,7 +237,7 @@ class ContainerBackend:
         self, spec: SandboxSpec, view: View | Root | None, limits: Limits
     ) -> tuple[Agent, int]:
         seen, folder = spec.surroundings, f"{self._folder}/{spec.name}"
-        isolation = await self._isolation_steps(seen, view, spec.allowance)
+        isolation = await self._isolation_steps(spec, view)
         plan = Plan()
         limits.create(plan)
         plan.chdir(folder)
@@ -258,7 +262,7 @@ class ContainerBackend:
         launcher = await self._live_launcher()
         self.guardians.prepare(folder)
         async with self._root(_SPARE, like.surroundings) as view:
-            isolation = await self._isolation_steps(like.surroundings, view, like.allowance)
+            isolation = await self._isolation_steps(like, view)
             plan = Plan()
             plan.chdir(folder)
             plan.extend(isolation.mounting)
@@ -280,13 +284,16 @@ class ContainerBackend:
         return self.stacker.root(holder, seen.stack, seen.network == "none", seen.known_since)
 
     async def _isolation_steps(
-        self, seen: Surroundings, view: View | Root | None, allowance: Allowance
+        self, spec: SandboxSpec, view: View | Root | None
     ) -> recipe.Isolation:
+        seen, allowance = spec.surroundings, spec.allowance
         # Without what they don't depend on, so that those of an earlier sandbox are found.
         seen = _PLAIN if _is_plain(seen) else seen
         view = view._replace(reader=None) if isinstance(view, Root) else view
         memory, runs_idle = allowance.memory_bytes, self._classes.runs_idle(allowance.latency_class)
-        steps = partial(recipe.isolation_steps, self._site, seen, view, memory, runs_idle)
+        steps = partial(
+            recipe.isolation_steps, self._site, seen, view, spec.outfit, memory, runs_idle
+        )
         # Writing these looks at users' paths, which may be on a filesystem that hangs.
         return await asyncio.to_thread(steps) if seen.binds else steps()
 

@@ -47,14 +47,33 @@ def make_templates(plan: Plan, privileged: bool, slot: int) -> None:
         plan.attach(slot, name)
 
 
-def mount_kernel_folders(plan: Plan, templates: str, root: str, shm_bytes: int) -> None:
-    for name in ("dev", "sys"):
+def mount_kernel_folders(
+    plan: Plan, templates: str, root: str, shm_bytes: int, has_own_dev: bool
+) -> None:
+    for name in ("sys",) if has_own_dev else ("dev", "sys"):
         plan.mount(f"{templates}/{name}", f"{root}/{name}", Mount.BIND | Mount.RECURSIVE)
     terminals = "newinstance,ptmxmode=0666,mode=0620,max=256"
     plan.mount("devpts", f"{root}/dev/pts", Mount.NO_SUID | Mount.NO_EXEC, terminals)
     shared_memory = f"mode=1777,size={shm_bytes}"
     plan.mount("tmpfs", f"{root}/dev/shm", Mount.NO_SUID | Mount.NO_DEVICES, shared_memory)
     plan.mount("proc", f"{root}/proc", INERT)
+
+
+def mount_own_dev(
+    plan: Plan, templates: str, root: str, slot: int, devices: tuple[tuple[str, str], ...]
+) -> None:
+    """One that also has these files of the host, all read-only."""
+    plan.mount("tmpfs", f"{root}/dev", INERT, "mode=755")
+    usual = [(f"{templates}/dev/{name}", f"/dev/{name}") for name in _DEVICES]
+    for folder in ("/dev/pts", "/dev/shm", *sorted({os.path.dirname(path) for _, path in devices})):
+        plan.make_folders(root + folder)
+    for source, path in (*usual, *devices):
+        plan.make_file(root + path, b"", 0)
+        plan.mount(source, root + path, Mount.BIND)
+    for name, target in _DEVICE_LINKS.items():
+        plan.make_symlink(f"{root}/dev/{name}", target)
+    plan.clone_tree(slot, f"{root}/dev", Mount.RECURSIVE | Mount.READ_ONLY | Mount.NO_SUID)
+    plan.attach(slot, f"{root}/dev")
 
 
 def mask_proc(plan: Plan, templates: str, root: str, slot: int, as_host_root: bool) -> None:

@@ -12,7 +12,14 @@ from typing import NamedTuple
 
 from dsec.backends.container import host_sockets, kernel_folders, syscalls
 from dsec.backends.container.idmaps import Ids, bind_groups
-from dsec.backends.interface import PLATFORM_FOLDER, OutputFiles, Surroundings, User
+from dsec.backends.interface import (
+    CALL_FOLDER,
+    PLATFORM_FOLDER,
+    Outfit,
+    OutputFiles,
+    Surroundings,
+    User,
+)
 from dsec.errors import InvalidRequest, LimitExceeded, Unsupported
 from dsec.fsmount.host_image import View
 from dsec.fsmount.overlay import mount_root
@@ -89,7 +96,12 @@ class Isolation(NamedTuple):
 
 @lru_cache(maxsize=64)
 def isolation_steps(
-    site: Site, seen: Surroundings, view: View | Root | None, memory_bytes: int, runs_idle: bool
+    site: Site,
+    seen: Surroundings,
+    view: View | Root | None,
+    outfit: Outfit,
+    memory_bytes: int,
+    runs_idle: bool,
 ) -> Isolation:
     """From a clone that sees all that the launcher does, to an agent."""
     plan = Plan()
@@ -113,14 +125,20 @@ def isolation_steps(
         owner = (account.uid, account.gid) if site.ids.privileged else (0, 0)
         _mount_host_root(plan, owner, writes_root)
         maps = site.ids.host_job_maps(account)
-    kernel_folders.mount_kernel_folders(plan, MOUNTS, _ROOT, memory_bytes)
+    if outfit.devices:
+        kernel_folders.mount_own_dev(plan, MOUNTS, _ROOT, _SCRATCH, outfit.devices)
+    kernel_folders.mount_kernel_folders(plan, MOUNTS, _ROOT, memory_bytes, bool(outfit.devices))
     size_bytes = memory_bytes + _PLATFORM_FILES_BYTES
-    options = f"mode=755,uid={owner[0]},gid={owner[1]},size={size_bytes}"
+    mode = 1777 if outfit.for_calls else 755
+    options = f"mode={mode},uid={owner[0]},gid={owner[1]},size={size_bytes}"
     # No symlink of an image may be followed while the host's root is still this one.
     platform_folder = view.platform_folder if isinstance(view, Root) else PLATFORM_FOLDER
     plan.mount("tmpfs", _ROOT + platform_folder, _DATA_ONLY, options)
     if own_network:
         _bring_up_loopback(plan, site.ids if view else None)
+    if own_network and outfit.for_calls:
+        # A closed connection would keep its port from the next call.
+        plan.write(f"{_ROOT}/proc/sys/net/ipv4/tcp_max_tw_buckets", "0")
     plan.new_userns(_USERNS, f"{_ROOT}/proc", *maps)
     kernel_folders.mask_proc(plan, MOUNTS, _ROOT, _SCRATCH, site.ids.privileged and not owner[0])
     plan.open(_HOST_PROC, "/proc", os.O_PATH)
@@ -140,7 +158,14 @@ def isolation_steps(
         for name, data in network_files(own_network).items():
             plan.remove_tree(f"/etc/{name}")
             plan.make_file(f"/etc/{name}", data, 0o644, owner)
+    if outfit.for_calls:
+        plan.make_folders(CALL_FOLDER)
+        plan.mount("tmpfs", CALL_FOLDER, _DATA_ONLY, options)
     _attach_binds(plan, binds, owner)
+    for tree in view.subtrees if view and outfit.for_calls else ():
+        if tree.writable:
+            flags = Mount.REMOUNT | Mount.BIND | Mount.READ_ONLY | _DATA_ONLY
+            plan.mount("none", f"/{tree.folder}", flags)
     _hide_from(plan, site, binds, whole_host=not view, on_host=on_host)
     if not view:
         plan.mount("tmpfs", "/run", Mount.REMOUNT | Mount.BIND | Mount.READ_ONLY | _DATA_ONLY)
@@ -262,10 +287,12 @@ def _drop_privileges(plan: Plan, site: Site, seen: Surroundings, runs_idle: bool
 
 
 @lru_cache(maxsize=256)
-def command_steps(user: User, workdir: str) -> bytes:
+def command_steps(user: User, workdir: str, for_calls: bool) -> bytes:
     """From a fork of the agent that has joined its cgroups, to a command."""
     plan = Plan()
     plan.unshare(Namespace.CGROUP)
+    if for_calls:
+        plan.seccomp(syscalls.call_filter())
     plan.become(user.uid, user.gid, user.groups)
     plan.capabilities(0 if user.uid else syscalls.ROOT_CAPABILITIES)
     plan.chdir(workdir)

@@ -59,6 +59,7 @@ _ALLOWED = {
         msgrcv msgsnd semctl semget semop semtimedop shmat shmctl shmdt shmget""",
     "system": "getrandom sysinfo uname",
 }
+_CLONE_PARENT = 0x8000
 _FOR_MAKING = "mount mount_setattr move_mount open_tree pivot_root sethostname setns umount2"
 
 # By type, or by type and number. They trade blocks between files or act on a whole filesystem,
@@ -154,6 +155,19 @@ def sandbox_filter(runs_idle: bool) -> bytes:
     # With this answer sudo and su take the kernel to have no auditing, and carry on.
     audit = (seccomp.Arg(0, seccomp.EQ, socket.AF_NETLINK), bits(2, _INT, _NETLINK_AUDIT))
     rules.add_rule(unsupported, "socket", *audit)
+    return _compile(rules)
+
+
+@cache
+def call_filter() -> bytes:
+    """Closes the ways by which a FnCall could leave something that is no file and no descendant."""
+    seccomp = _library()
+    rules = seccomp.SyscallFilter(seccomp.ALLOW)
+    # Without clone3, which hides its flags, the C library uses clone.
+    for name in ("shmget", "semget", "msgget", "mq_open", "clone3"):
+        rules.add_rule(seccomp.ERRNO(errno.ENOSYS), name)
+    sibling = seccomp.Arg(0, seccomp.MASKED_EQ, _CLONE_PARENT, _CLONE_PARENT)
+    rules.add_rule(seccomp.ERRNO(errno.EPERM), "clone", sibling)
     return _compile(rules)
 
 

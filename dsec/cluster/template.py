@@ -28,6 +28,13 @@ _SERVICES = """\
 #   [services.models]
 #   hosts = ["llm.example.com:8443"]
 """
+_LANGUAGES = """\
+# What FnCall can run. python, shell, c and cpp are built in. For example:
+#   [languages.rust]
+#   file = "main.rs"
+#   build = ["rustc", "-O", "-o", "main", "main.rs"]
+#   run = ["./main"]
+"""
 
 
 def write_if_missing(path: Path) -> None:
@@ -38,7 +45,7 @@ def write_if_missing(path: Path) -> None:
         else:
             sections.append(_section(f"[{name}]", section))
     with suppress(FileExistsError), path.open("x") as file:
-        file.write("\n".join([_HEADER, *sections, _NODES, _SERVICES]))
+        file.write("\n".join([_HEADER, *sections, _NODES, _SERVICES, _LANGUAGES]))
 
 
 def _section(header: str, section: Section) -> str:

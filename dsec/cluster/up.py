@@ -84,7 +84,9 @@ def _start_missing(
     _wait_for(home, started, lambda: [] if _listens(home) else ["dsecctld"])
     for name, size in planned.items():
         if pidfile.holder(home.node(name).pid_file) is None:
-            started.append(programs.start_node(home, name, layout.daemon_flags(size, len(planned))))
+            # They share this machine, and no GPU may be on two of them.
+            flags = layout.daemon_flags(size, len(planned)) + ["--no-gpus"] * (name != "node1")
+            started.append(programs.start_node(home, name, flags))
 
     joined: dict[str, api.NodeInfo] = {}
 

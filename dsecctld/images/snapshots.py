@@ -196,6 +196,7 @@ def _spec_on(connection: Connection, target: _Target, image: str) -> Interactive
         partitions=spec.partitions,
         constraint=spec.constraint,
         gres=spec.gres,
+        gpu_mode=spec.gpu_mode,
     )
 
 

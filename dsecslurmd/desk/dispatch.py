@@ -10,6 +10,7 @@ from dsec.backends.agent.protocol import Agent
 from dsec.dsecslurmd.attempt import Attempt
 from dsec.dsecslurmd.desk import files
 from dsec.dsecslurmd.desk.commands import Commands
+from dsec.dsecslurmd.fncall.member import PoolAttempt
 from dsec.errors import InvalidRequest
 
 # A read that its caller has abandoned stays in the agent for no longer than this.
@@ -29,6 +30,8 @@ def _wakes(attempt: Attempt, call: calls.AnyCall) -> bool:
     match call:
         case calls.History() | calls.Touch() | calls.Resize() | calls.Guard():
             return False
+        case calls.FnCall() | calls.Build():
+            return False  # Another worker may take it.
         case calls.WriteInput(key=calls.SCRIPT_KEY):
             return False
         case calls.Wait() | calls.ReadOutput():
@@ -51,6 +54,11 @@ async def perform(attempt: Attempt, call: calls.AnyCall) -> object:
         raise attempt.ended_error()
     if isinstance(call, calls.Guard):
         return await guard(attempt, call.change)
+    if isinstance(call, calls.FnCall | calls.Build):
+        if not isinstance(attempt, PoolAttempt):
+            raise InvalidRequest("this sandbox is no worker of a FnCall pool")
+        with attempt.idleness:
+            return await attempt.pool.serve(call)
     with nullcontext() if isinstance(call, calls.History) else attempt.idleness:
         if isinstance(call, calls.Touch):
             return float(attempt.paused_s)

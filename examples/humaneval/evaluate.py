@@ -122,8 +122,12 @@ def write_json_lines(path: Path, rows: Iterable[Row]) -> None:
         file.writelines(json.dumps(row) + "\n" for row in rows)
 
 
-def job_flags(manifest: Path, time_limit: str = TIME_LIMIT, memory: str = MEMORY) -> list[str]:
-    limits = [f"--time={time_limit}", f"--mem={memory}"]
+def job_flags(
+    manifest: Path, time_limit: str = TIME_LIMIT, memory: str = MEMORY, backend: str = "container"
+) -> list[str]:
+    limits = [f"--time={time_limit}", f"--mem={memory}", f"--backend={backend}"]
+    if backend == "fncall":
+        limits.append("--preload=__future__,ctypes,json,signal,typing,math")
     return [f"--manifest={manifest}", "--image=host", "--job-name=humaneval", *limits, str(GRADER)]
 
 
@@ -133,12 +137,22 @@ def command(name: str) -> str:
     return str(beside_python) if beside_python.exists() else name
 
 
-def run_job(rows: Iterable[Row], time_limit: str = TIME_LIMIT, memory: str = MEMORY) -> int:
+def run_job(
+    rows: Iterable[Row],
+    time_limit: str = TIME_LIMIT,
+    memory: str = MEMORY,
+    backend: str = "container",
+) -> int:
     """The job's id, once it has ended."""
     with tempfile.TemporaryDirectory() as folder:
         manifest = Path(folder, "humaneval.jsonl")
         write_json_lines(manifest, rows)
-        argv = [command("dsub"), "--parsable", "--wait", *job_flags(manifest, time_limit, memory)]
+        argv = [
+            command("dsub"),
+            "--parsable",
+            "--wait",
+            *job_flags(manifest, time_limit, memory, backend),
+        ]
         # dsub fails whenever a completion is wrong, so only the lack of an id is an error.
         with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True) as dsub:
             assert dsub.stdout
@@ -244,13 +258,16 @@ def print_score(tasks: Sequence[Task], ks: Sequence[int] = (), indent: str = "")
 @click.option("-k", "ks", type=click.IntRange(1), multiple=True, help="A k to report; repeats.")
 @click.option("--time", "time_limit", default=TIME_LIMIT, help="Each completion's time limit.")
 @click.option("--mem", "memory", default=MEMORY, help="Each completion's memory.")
+@click.option("--backend", type=click.Choice(["container", "fncall"]), default="container")
 @click.option("--job", "job_id", type=int, help="Score an earlier job, and submit nothing.")
 @click.option("--by", metavar="COLUMN", help="A score for each value of this column.")
 def main(
+    *,
     completions: Path | None,
     ks: tuple[int, ...],
     time_limit: str,
     memory: str,
+    backend: str,
     job_id: int | None,
     by: str | None,
 ) -> None:
@@ -262,7 +279,7 @@ def main(
             require_scorable(rows, ks, by)
             if any(map((path := data_file()).is_relative_to, VISIBLE_FOLDERS)):
                 warn(f"a completion can read {path}; install it under your home folder instead")
-            job_id = run_job(rows, time_limit, memory)
+            job_id = run_job(rows, time_limit, memory, backend)
         elif completions is None and job_id is not None:
             wait_until_ended(job_id)
         else:

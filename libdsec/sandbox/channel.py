@@ -70,7 +70,7 @@ class Channel:
         if len(encoded) > calls.MAX_INPUT_BYTES:
             raise LimitExceeded(
                 f"the call is {len(encoded):,} bytes with its input, and the limit is"
-                f" {format_size(calls.MAX_INPUT_BYTES)}; send large data with write_file"
+                f" {format_size(calls.MAX_INPUT_BYTES)}; use write_file, or a workspace"
             )
         failing_since, renewed = None, False
         while not isinstance(answer := await self._exchange(encoded), msgspec.Raw):

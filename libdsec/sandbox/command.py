@@ -28,6 +28,8 @@ class CommandResult:
     truncated: bool = False
     # In seconds.
     duration: float = 0.0
+    # A FnCall's code did not compile, and all of this is the compiler's.
+    compile_failed: bool = False
 
     @cached_property
     def stdout(self) -> str:
@@ -48,6 +50,7 @@ def result_from(result: calls.Result) -> CommandResult:
         oom_killed=result.oom_killed,
         truncated=out.total_bytes > len(out.data) or err.total_bytes > len(err.data),
         duration=result.duration_s,
+        compile_failed=result.compile_failed,
     )
 
 

@@ -117,7 +117,8 @@ def _base_spec(script: Script, args: Sequence[str], settings: Settings) -> JobSp
         script=script.body,
         args=tuple(map(values.text, args)),
         submit_host=os.uname().nodename,
-        backend=settings.get("backend", values.one_of("container")) or "container",
+        backend=settings.get("backend", values.one_of("container", "fncall")) or "container",
+        preload=settings.get("preload", scheduling.modules) or (),
         network="host" if network == "host" else "none",
         rules=Rules(
             network=network if isinstance(network, dict) else {},

@@ -57,6 +57,13 @@ class SubmitOptions(TypedDict, total=False):
         str | Iterable[str] | Mapping[str, int] | None,
         Flag("Counted resources that the nodes declare.", "NAME[[:TYPE]:N],..."),
     ]
+    gpus: Annotated[str | int | None, Flag("GPUs for each task, as --gres gpu:N.", "[TYPE:]N", "G")]
+    gpus_per_node: Annotated[str | int | None, Flag("The same.", "[TYPE:]N")]
+    gpus_per_task: Annotated[str | int | None, Flag("The same.", "[TYPE:]N")]
+    gpu_mode: Annotated[
+        Literal["shared", "exclusive"] | None,
+        Flag("Whether other tasks may use its GPUs. By default they may.", "shared|exclusive"),
+    ]
     latency_class: Annotated[
         Literal["be", "ls"] | None,
         Flag("Best effort (the default), or latency sensitive.", "be|ls"),
@@ -79,7 +86,13 @@ class SubmitOptions(TypedDict, total=False):
     snapshot: Annotated[str | None, Flag("Pack the sandbox when the task completes.", "NAME")]
     allow_snapshot: Annotated[bool | None, Flag("Let a task run `dsnap pack self NAME`.")]
     host_job: Annotated[bool | None, Flag("Make a host job, even with a manifest.")]
-    backend: Annotated[Literal["container"] | None, Flag("The kind of sandbox.", "container")]
+    backend: Annotated[
+        Literal["container", "fncall"] | None,
+        Flag("A fresh container for each task, or a warm one that is cleared.", "container|fncall"),
+    ]
+    preload: Annotated[
+        str | Iterable[str] | None, Flag("Python modules that fncall loads ahead.", "MODULE,...")
+    ]
     network: Annotated[
         str | Iterable[str] | Mapping[str, bool] | None,
         Flag("none (the default), host, or what to allow: pypi,192.0.2.7:443/tcp.", "RULES"),

@@ -11,7 +11,7 @@ SHARED = """
     account= array= begin= chdir= comment= constraint= cpus-per-task= dependency= error= exclude=
     export= gres= hold input= job-name= mem= mem-per-cpu= network= nice? no-requeue nodelist= nodes=
     ntasks= open-mode= output= oversubscribe parsable partition= qos= requeue signal= test-only
-    time= wait wrap=
+    time= wait wrap= gpus= gpus-per-node= gpus-per-task=
 """
 
 # Mail, billing and placement hints: the script computes the same without them.
@@ -28,8 +28,8 @@ HARMLESS = """
 # Without one of these a script would run at another time, as another user, or with other means.
 REFUSED = """
     batch= bb= bbf= container= container-id= context= cores-per-socket=
-    cpus-per-gpu= deadline= exclusive? export-file= external extra-node-info= gid= gpus=
-    gpus-per-node= gpus-per-socket= gpus-per-task= help licenses= mem-per-gpu= mem-update=
+    cpus-per-gpu= deadline= exclusive? export-file= external extra-node-info= gid=
+    gpus-per-socket= help licenses= mem-per-gpu= mem-update=
     mincpus= nodefile= ntasks-per-gpu= ntasks-per-node= ntasks-per-tres= reboot resources=
     resv-ports? runtime= sockets-per-node= tasks-per-node= tres-per-task= uid= usage version
 """
@@ -37,9 +37,6 @@ REFUSED = """
 # With these values a refused flag asks for what every task gets anyway.
 NEUTRAL_VALUES = {
     "cores-per-socket": "1",
-    "gpus": "0",
-    "gpus-per-node": "0",
-    "gpus-per-task": "0",
     "mincpus": "1",
     "ntasks-per-node": "1",
     "sockets-per-node": "1",
@@ -50,7 +47,6 @@ NEUTRAL_VALUES = {
 LETTERS = {
     "B": "extra-node-info",
     "F": "nodefile",
-    "G": "gpus",
     "h": "help",
     "k": "no-kill",
     "L": "licenses",

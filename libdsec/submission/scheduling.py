@@ -6,12 +6,13 @@ As in sbatch an empty value asks for nothing, so `-p ''` undoes a directive.
 import re
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime, timedelta
+from typing import get_args
 
 from msgspec.structs import replace
 
 from dsec.api import Scheduling, Submission
 from dsec.errors import InvalidRequest
-from dsec.spec import Dependencies, JobSpec
+from dsec.spec import Dependencies, GpuMode, JobSpec, is_gpu
 from libdsec.submission import values
 from libdsec.submission.settings import Settings
 
@@ -31,7 +32,11 @@ def with_scheduling(spec: JobSpec, settings: Settings, warn: Callable[[str], Non
         dependencies=settings.get("dependency", dependencies) or Dependencies(),
         partitions=settings.get("partition", names) or (),
         constraint=settings.get("constraint", one_name) or "",
-        gres=settings.get("gres", gres) or {},
+        gres=with_gpus(
+            settings.get("gres", gres) or {},
+            *(settings.get(key, gpus) or {} for key in ("gpus", "gpus_per_node", "gpus_per_task")),
+        ),
+        gpu_mode=settings.get("gpu_mode", gpu_mode) or "shared",
     )
 
 
@@ -102,6 +107,36 @@ def gres(value: object) -> dict[str, int]:
         unit = 1024 ** " kmgtp".index((match[3] or " ").lower())
         counts[match[1]] = _count(int(match[2] or 1) * unit)
     return {name: count for name, count in counts.items() if count}
+
+
+def gpus(value: object) -> dict[str, int]:
+    """From `[TYPE:]COUNT,...`."""
+    items = names(str(value) if type(value) is int else value)
+    for item in items:
+        if not re.fullmatch(r"([\w.+-]+:)?\d{1,4}", item, re.ASCII):
+            raise InvalidRequest(f"{item!r} is not [TYPE:]COUNT, such as 1 or h100:2")
+    return gres([f"gpu:{item}" for item in items])
+
+
+def with_gpus(counts: dict[str, int], *more: dict[str, int]) -> dict[str, int]:
+    """A task is one script on one node, so every way to ask for GPUs must give the same."""
+    own = {name: count for name, count in counts.items() if is_gpu(name)}
+    first, *others = [asked for asked in (own, *more) if asked] or [{}]
+    if any(asked != first for asked in others):
+        raise InvalidRequest("GPUs are asked for twice, in ways that differ; keep one")
+    return counts | first
+
+
+def gpu_mode(value: object) -> GpuMode:
+    modes: tuple[GpuMode, ...] = get_args(GpuMode)
+    return values.one_of(*modes)(value)
+
+
+def modules(value: object) -> tuple[str, ...]:
+    for name in (found := names(value)):
+        if not all(map(str.isidentifier, name.split("."))):
+            raise InvalidRequest(f"{name!r} is not a module's name, such as numpy or scipy.linalg")
+    return found
 
 
 def _count(value: object) -> int:

@@ -11,6 +11,7 @@ from dsec.states import State
 from dsec.units import GIB
 from libdsec import checks
 from libdsec.client import DSecClient as AsyncDSecClient
+from libdsec.fncall.args import DSecFnCallArgs
 from libdsec.job import Job as AsyncJob
 from libdsec.run_args import DSecContainerRunArgs
 from libdsec.sandbox.command import CommandResult
@@ -467,6 +468,20 @@ class DSecClient:
             ),
             Sandbox,
         )
+
+    def call(self, args: DSecFnCallArgs) -> CommandResult:
+        """Run a short program in a clean worker of a pool, which grows and shrinks by itself.
+
+        Nothing of it is kept or recorded. If its worker is lost, it runs again in another.
+        """
+        return loop.run(self._inner.call(args))
+
+    def call_many(self, args: DSecFnCallArgs, inputs: Iterable[checks.Data]) -> list[CommandResult]:
+        """Compile once, and `call` with each of `inputs` as its standard input.
+
+        The results are in their order. If the code does not compile, each says so.
+        """
+        return loop.run(self._inner.call_many(args, inputs))
 
     def attach(self, id: str | int, timeout: float | None = None) -> Sandbox:  # noqa: A002
         """The sandbox of an interactive or a batch task, waiting for it if it is still queued.

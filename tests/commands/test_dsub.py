@@ -47,7 +47,7 @@ def test_a_flag_that_is_not_given_leaves_its_directive_in_force(cluster):
     ("arguments", "message"),
     [
         ("-d afterok: --wrap true", "--dependency: a job's id is missing"),
-        ("--gpus 1 --wrap true", "--gpus=1 is not supported by DSec"),
+        ("--licenses 1 --wrap true", "--licenses=1 is not supported by DSec"),
         ("--manifst rows.csv", "--manifest"),
         ("-Z", "-Z"),
         ("--pty --wrap true", "--pty"),

@@ -36,7 +36,7 @@ async def test_what_could_never_run_is_refused_with_the_cause(new_rig):
         ({"constraint": "ssd"}, "none has the feature 'ssd'"),
         ({"constraint": "nvme&arm"}, "meets the constraint"),
         ({"constraint": "nvme", "partitions": ("short",)}, "meets the constraint"),
-        ({"gres": {"gpu": 1}}, "has gpu:1; the nodes declare license"),
+        ({"gres": {"gpu": 1}}, "has gpu:1; the nodes have license"),
         ({"gres": {"license": 3}}, "has license:3"),
         ({"latency_class": "ls"}, "can protect the latency class ls"),
     ]:

@@ -84,7 +84,7 @@ def test_partitions_features_and_gres_place_tasks_and_show_everywhere(new_cluste
         ("--partition=gpu_long", ("gpu_long", "main", "-p")),
         ("--account=def-smith", ("def-smith", "-A", "dproject list")),
         ("--qos=debug", ("debug", "high", "low")),
-        ("--gres=gpu:1", ("gpu:1", "dsec.toml", "drop --gres or its #SBATCH line")),
+        ("--gres=gpu:1", ("gpu:1", "drop --gres or its #SBATCH line")),
         ("--constraint=skylake", ("skylake", "dinfo", "-C", "drop the flag or its #SBATCH line")),
     ],
 )

@@ -12,10 +12,10 @@ ERRORS = {kind.__name__ for kind in DSecError.__subclasses__() if kind.__module_
 def test_the_public_names_are_these():
     errors = {"DSecError", "SandboxOSError", "StartTimeout"}
     jobs = {"DSecClient", "Job", "LocalCluster", "Progress", "State", "TaskInfo"}
-    sandboxes = {"DSecContainerRunArgs", "Process", "Sandbox", "Shell"}
+    sandboxes = {"DSecContainerRunArgs", "DSecFnCallArgs", "Process", "Sandbox", "Shell"}
     answers = {"CommandResult", "HistoryEntry", "HttpResponse", "ScheduleInfo", "Snapshot"}
     answers |= {"Denials"}
-    assert set(libdsec.__all__) == ERRORS | errors | jobs | sandboxes | answers
+    assert set(libdsec.__all__) == ERRORS - {"Overloaded"} | errors | jobs | sandboxes | answers
 
 
 def test_importing_the_package_loads_nothing():

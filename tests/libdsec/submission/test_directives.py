@@ -83,7 +83,7 @@ def test_harmless_flags_give_one_warning_between_them(script):
         ("--nodes=4", "--nodes: 4 is not supported"),
         ("-n 16", "--ntasks: 16 is not supported"),
         ("--ntasks-per-node=2", "--ntasks-per-node=2 is not supported"),
-        ("-G 1", "--gpus=1 is not supported"),
+        ("-L 1", "--licenses=1 is not supported"),
         ("--dep expand:1", "--dependency: 'expand' is not a kind of dependency"),
         ("-b soon", "--begin: 'soon' is not a time"),
         ("--exclusive", "--exclusive is not supported"),

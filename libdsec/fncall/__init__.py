@@ -1,0 +1,1 @@
+"""FnCalls, and the pools of workers that take them. Start at `pools.py`."""
