@@ -6,6 +6,8 @@ more than the disk has filled, so each is measured only once that could have tak
 
 import asyncio
 import logging
+import math
+import operator
 import os
 import time
 from collections.abc import Awaitable, Callable
@@ -46,13 +48,17 @@ class Watchdog:
         self._watched: set[Watched] = set()
         self._queued: set[Watched] = set()
         self._queue: asyncio.PriorityQueue[tuple[float, int, Watched]] = asyncio.PriorityQueue()
+        self._order = count()
         self._used = self._use()
         # It never falls, since what one sandbox frees says nothing about another.
         self._growth_bytes = 0
+        # None is due before this, so an idle node need not look at each.
+        self._calm_until_bytes = math.inf
 
     def watch(self, watched: Watched, is_empty: bool) -> None:
         watched.due_at_bytes = self._growth_bytes + watched.limit_bytes if is_empty else -1
         self._watched.add(watched)
+        self._calm_until_bytes = min(self._calm_until_bytes, watched.due_at_bytes)
 
     def forget(self, watched: Watched) -> None:
         self._watched.discard(watched)
@@ -61,27 +67,26 @@ class Watchdog:
         return self._growth_bytes > watched.due_at_bytes
 
     async def run(self) -> None:
-        order = count()
         async with asyncio.TaskGroup() as tasks:
             for _ in range(_AT_ONCE):
                 tasks.create_task(self._work())
             while True:
                 await asyncio.sleep(_ROUND_S)
                 before, self._used = self._used, self._use()
-                self._growth_bytes += max(
-                    0, *(a - b for a, b in zip(self._used, before, strict=True))
-                )
-                now, growth_bytes = time.monotonic(), self._growth_bytes
-                for watched in [w for w in self._watched if growth_bytes > w.due_at_bytes]:
-                    if watched not in self._queued and now >= watched.not_before:
-                        self._queued.add(watched)
-                        # The busiest first: thousands that are idle may be due with the writer.
-                        last_s, watched.last_cpu_seconds = (
-                            watched.last_cpu_seconds,
-                            watched.cpu_seconds(),
-                        )
-                        busy_s = watched.last_cpu_seconds - last_s
-                        self._queue.put_nowait((-busy_s, next(order), watched))
+                self._growth_bytes += max(0, *map(operator.sub, self._used, before))
+                if self._growth_bytes > self._calm_until_bytes:
+                    self._queue_due()
+
+    def _queue_due(self) -> None:
+        now = time.monotonic()
+        self._calm_until_bytes = min((w.due_at_bytes for w in self._watched), default=math.inf)
+        for watched in filter(self.is_due, self._watched):
+            if watched not in self._queued and now >= watched.not_before:
+                self._queued.add(watched)
+                # The busiest first: thousands that are idle may be due with the writer.
+                last_s, watched.last_cpu_seconds = watched.last_cpu_seconds, watched.cpu_seconds()
+                busy_s = watched.last_cpu_seconds - last_s
+                self._queue.put_nowait((-busy_s, next(self._order), watched))
 
     async def _work(self) -> None:
         while True:

@@ -14,8 +14,8 @@ from dsec.units import KIB, MIB
 
 # Files start on block boundaries, so one that is added shifts the rest by whole blocks.
 _BLOCK_BYTES = 4 * KIB
-# About 384K on average: worth a request of its own, and little to store again around a change.
-_MIN_BYTES, _MAX_BYTES, _CUT_ONE_IN = 128 * KIB, 2 * MIB, 64
+# About 256K on average: worth a request of its own, and little to store again around a change.
+_MIN_BYTES, _MAX_BYTES, _CUT_ONE_IN = 128 * KIB, MIB, 32
 # The fastest level already removes the padding of small files, and keeps up with a disk.
 _ZSTD_LEVEL = 1
 
