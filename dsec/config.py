@@ -438,7 +438,9 @@ def _check_language(name: str, language: Language) -> None:
     if "\0" in "".join((*language.build, *language.run)):
         raise InvalidRequest(f"{where}: no command can hold a NUL")
     if language.warm and (
-        language.build or len(language.run) < 2 or language.run[-1] != language.file
+        language.build
+        or "py" not in "".join(language.run[:-1])
+        or language.run[-1] != language.file
     ):
         raise InvalidRequest(
             f"{where} warm needs a run that is a Python and the file, and no build"

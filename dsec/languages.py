@@ -1,5 +1,7 @@
 """The languages that FnCall runs. `[languages.NAME]` adds one, or replaces one."""
 
+import os
+import re
 from collections.abc import Mapping
 
 from dsec.config import Language
@@ -21,6 +23,15 @@ _BUILT_IN = {
     ),
 }
 _ALIASES = {"python3": "python", "py": "python", "bash": "shell", "sh": "shell", "c++": "cpp"}
+_PYTHON = re.compile(
+    rb"#![ \t]*(?:/usr/bin/env +(?:-S +)?)?((?:\S*/)?python3?[\d.]*(?: +-\w+)*)[ \t]*\n"
+)
+
+
+def python_of(script: bytes) -> tuple[str, ...]:
+    """The command in its `#!` line, if that is a Python."""
+    found = _PYTHON.match(script)
+    return tuple(os.fsdecode(found[1]).split()) if found else ()
 
 
 def find_language(name: str, configured: Mapping[str, Language]) -> Language:

@@ -105,7 +105,7 @@ def _demands(nodes: Mapping[str, Node], needs: Needs, terms: Terms) -> list[tupl
     offers = [node.offer for node in nodes.values()]
     features = {feature for offer in offers for feature in offer.features}
     unknown = constraints.features_in(needs.constraint) - features
-    declared = ", ".join(sorted({name for offer in offers for name in offer.gres}))
+    declared = ", ".join(sorted({f"{k}:{n}" for offer in offers for k, n in offer.gres.items()}))
     gres = ",".join(f"{name}:{count}" for name, count in needs.gres)
     partition, none = f"partition {' or '.join(terms.partitions)}", "run this: none that it may use"
     drop = "drop {} or its #SBATCH line".format

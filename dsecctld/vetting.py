@@ -20,8 +20,9 @@ from dsec.dsecctld.jobs import RowLimits, Terms
 from dsec.dsecctld.sizes import check_size, check_sizes, check_toolkits
 from dsec.errors import InvalidRequest, LimitExceeded, PermissionDenied
 from dsec.indices import IndexSet
+from dsec.languages import python_of
 from dsec.services import known_services
-from dsec.spec import JobSpec, Row, Rules
+from dsec.spec import InteractiveSpec, JobSpec, Row, Rules, is_gpu
 from dsec.stacks import StackNames
 
 # Rows that each bring other keys must not make the list of columns as long as the manifest.
@@ -61,6 +62,7 @@ def vet(submission: Submission, principal: Principal, config: Config, home: Path
     if spec.network == "host" and spec.rules.network:
         raise InvalidRequest("a job on the host's network can't have network rules")
     check_rules(spec.rules, config)
+    check_gpus(spec)
     host_uid = _host_uid(spec, principal, home)
     columns = _check_rows(spec, rows, indices, config.limits)
     stacks, stack_numbers = _stacks(spec, rows, config.limits)
@@ -131,16 +133,26 @@ def check_rules(rules: Rules, config: Config) -> None:
         resolve(rules.network, known_services(config.services))
 
 
+def check_gpus(spec: JobSpec | InteractiveSpec) -> None:
+    if spec.gpu_mode == "exclusive" and not any(map(is_gpu, spec.gres)):
+        raise InvalidRequest("an exclusive GPU mode needs --gpus, or gpus= in Python")
+
+
 def _check_backend(spec: JobSpec, has_snapshots: bool) -> None:
     if spec.backend != "fncall":
         if spec.preload:
             raise InvalidRequest("--preload needs --backend fncall")
         return
+    if spec.preload and not python_of(spec.script):
+        raise InvalidRequest("--preload needs a script that starts like #!/usr/bin/env python3")
     lacking = {
         "be a host job": not spec.sealed,
         "have a snapshot": has_snapshots or spec.allow_snapshot,
         "have output files; dlog has its output": spec.output or spec.error,
         "have a writable bind; add :ro": not all(bind.read_only for bind in spec.binds),
+        "have a bind in /tmp or /dev/shm, which are emptied": any(
+            f"{bind.target}/".startswith(("/tmp/", "/dev/shm/")) for bind in spec.binds
+        ),
         "be on the host's network": spec.network == "host",
     }
     for what in filter(lacking.get, lacking):

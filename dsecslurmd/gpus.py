@@ -36,13 +36,16 @@ class Gpus:
         wanted = sorted(((name, n) for name, n in gres.items() if is_gpu(name)), reverse=True)
         if self._choose(wanted, self._cards) is None:
             raise Unsupported("this node no longer has the GPUs that the task asks for")
-        while (cards := self._choose(wanted, [c for c in self._cards if not c.owner])) is None:
+        while True:
+            # It chooses anew each time, since others than those it claimed may have emptied.
+            for card in self._cards:
+                card.owner = None if card.owner == attempt else card.owner
+            if cards := self._choose(wanted, [card for card in self._cards if not card.owner]):
+                devices = tuple(card.device for card in self._cards if card in cards)
+                self.hold(attempt, devices, exclusive)
+                if not (exclusive and any(card.sharers for card in cards)):
+                    return devices
             await self._freed.wait()
-        devices = tuple(card.device for card in self._cards if card in cards)
-        self.hold(attempt, devices, exclusive)
-        while exclusive and any(card.sharers for card in cards):
-            await self._freed.wait()
-        return devices
 
     def hold(self, attempt: AttemptId, devices: tuple[str, ...], exclusive: bool) -> None:
         for card in (card for card in self._cards if card.device in devices):

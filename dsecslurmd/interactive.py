@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 
 class InteractiveAttempt(Attempt):
+    _idle_state = State.TIMEOUT
+
     def __init__(self, node: Facilities, job: Job, start: Start, spec: InteractiveSpec) -> None:
         super().__init__(node, job, start)
         self._spec = spec
@@ -44,7 +46,7 @@ class InteractiveAttempt(Attempt):
         if self._verdict.done() or self.outcome or not self.started_at:
             return
         if (idle_s := spec.idle_stop_s) and cause in (None, "idle"):
-            self.idleness.arm(idle_s, lambda: self._expire(State.TIMEOUT, "idle for", idle_s))
+            self.idleness.arm(idle_s, lambda: self._expire(self._idle_state, "idle for", idle_s))
         later = asyncio.get_running_loop().call_later
         if cause is None:
             if spec.idle_pause_s:

@@ -31,7 +31,8 @@ def profile_text(name: str, protect: Sequence[str], hide: Sequence[str]) -> str:
     rules += [f'audit deny "{_literal(path)}{{,/,/**}}" wl' for path in (*protect, *hide)]
     for path in map(_literal, hide):
         # A hidden folder is empty, and a look into it is only reported.
-        rules += [f'audit deny "{path}{{,/**}}" rkmx', f'audit "{path}/" r']
+        rules += [f'audit deny "{path}{below}" rkmx' for below in ("", "/**")]
+        rules.append(f'audit "{path}/" r')
     body = "".join(f"  {rule},\n" for rule in rules)
     return f"profile {name} flags=(attach_disconnected,mediate_deleted) {{\n{body}}}\n"
 

@@ -20,20 +20,34 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from types import ModuleType
-    from typing import NoReturn
+    from typing import Any, NoReturn
 
 _DESCRIPTOR_BYTES = 4 * 4
 _FLUSH_FAILED = 120
 _REHEARSAL = "/tmp/rehearsal.py"
+_NO_FOLDER = "/dev/null"
+_SET_DUMPABLE = 4
 _TWISTER_BYTES = 624 * 4
 
+try:
+    _ctypes: Any = __import__("_ctypes")
+    _libc = {name: _ctypes.dlsym(_ctypes.dlopen(None), name) for name in ("prctl", "fflush")}
+except (ImportError, OSError):
+    _libc = {}
 _reseeds: list[Callable[[], object]] = []
 
 
 def serve(user_id: int, modules: list[str]) -> NoReturn:
+    agent, space = _socket.socket(fileno=os.dup(0)), _socket.CMSG_SPACE(_DESCRIPTOR_BYTES)
+    # Python has taken its input for a socket, in which no call could seek.
+    os.dup2(file := os.open(_REHEARSAL, os.O_RDWR | os.O_CREAT), 0)
+    os.close(file)
+    stdin = _io.open(0, "r", -1, sys.stdin.encoding, sys.stdin.errors, "\n", closefd=False)
+    vars(sys).update(stdin=stdin, __stdin__=stdin)
+    # Nothing is imported from the calls' folder.
+    sys.path[0] = sys.path[0] or _NO_FOLDER
     for name in modules:
         __import__(name)
-    agent, space = _socket.socket(fileno=0), _socket.CMSG_SPACE(_DESCRIPTOR_BYTES)
     find_generators()
     gc.collect()
     # Else a collection in a fork would write to every page, and so copy it.
@@ -46,13 +60,14 @@ def serve(user_id: int, modules: list[str]) -> NoReturn:
         pid = os.fork()
         if not pid:
             try:
+                agent.close()
                 os._exit(run(enter(descriptors.tolist(), user_id), is_real=True))
             finally:
                 os._exit(1)
         for descriptor in descriptors:
             os.close(descriptor)
         _, status, used = os.wait4(pid, 0)
-        os.write(0, b"%d %d %d\n" % (status, 1e6 * (used[0] + used[1]), used[2]))
+        agent.sendall(b"%d %d %d\n" % (status, 1e6 * (used[0] + used[1]), used[2]))
 
 
 def find_generators() -> None:
@@ -62,7 +77,7 @@ def find_generators() -> None:
     if "numpy.random" not in sys.modules:
         return
     numpy = sys.modules["numpy.random"]
-    generator = getattr(numpy, "get_bit_generator", object)()
+    generator: Any = getattr(numpy, "get_bit_generator", object)()
     if type(generator).__name__ != "MT19937":
         _reseeds.append(numpy.seed)
         return
@@ -76,7 +91,7 @@ def find_generators() -> None:
 
 def rehearse() -> None:
     """Most of a call's cost is the pages that it touches first. Here Python fills its caches."""
-    first_folder = sys.path[0]
+    path = sys.path[:]
     with open(_REHEARSAL, "wb") as script:
         script.write(
             b"import sys\ndef f(a): return [a for _ in 'a']\nprint(*f(1), file=sys.stderr)"
@@ -85,10 +100,10 @@ def rehearse() -> None:
         if "random" in sys.modules:
             sys.modules["random"].seed()
         settings, writer = os.pipe()
-        os.write(writer, f"1\0{_REHEARSAL}\0".encode())
+        os.write(writer, f"/\0{1}\0{_REHEARSAL}\0".encode())
         os.close(writer)
         run(enter([*map(os.dup, range(3)), settings], 0), is_real=False)
-    sys.path[0] = first_folder
+    sys.path[:] = path
     gc.collect()
 
 
@@ -99,19 +114,26 @@ def enter(descriptors: list[int], user_id: int) -> str:
     os.setgroups(())
     os.setresgid(user_id, user_id, user_id)
     os.setresuid(user_id, user_id, user_id)
-    count, *words = os.fsdecode(read(descriptors.pop())).split("\0")[:-1]
+    call_libc("prctl", _SET_DUMPABLE, 1)  # Or its own files in /proc would be root's.
+    folder, count, *words = os.fsdecode(read(descriptors.pop())).split("\0")[:-1]
     for stream, descriptor in enumerate(descriptors):
         os.dup2(descriptor, stream)
         os.close(descriptor)
+    os.chdir(folder)
     sys.argv[:] = words[: int(count)]
     for variable in words[int(count) :]:
         name, _, text = variable.partition("=")
         os.environ[name] = text
-    if sys.path[0] == "":
-        sys.path[0] = sys.argv[0].rpartition("/")[0]
+    if _NO_FOLDER in sys.path:
+        sys.path[sys.path.index(_NO_FOLDER)] = sys.argv[0].rpartition("/")[0]
     for reseed in _reseeds:
         reseed()
     return sys.argv[0]
+
+
+def call_libc(name: str, *arguments: int | None) -> None:
+    if name in _libc:
+        _ctypes.call_function(_libc[name], arguments)
 
 
 def read(descriptor: int) -> bytes:
@@ -121,7 +143,7 @@ def read(descriptor: int) -> bytes:
 
 def run(script: str, is_real: bool) -> int:
     main = sys.modules["__main__"] = type(sys)("__main__")
-    main.__file__ = script
+    vars(main).update(__file__=script, __builtins__=sys.modules["builtins"])
     code = execute(main, script)
     # Python's own way out would take apart every module, which costs more than most calls do.
     try:
@@ -140,6 +162,7 @@ def run(script: str, is_real: bool) -> int:
                     stream.flush()
             except Exception:  # noqa: BLE001
                 code = _FLUSH_FAILED
+        call_libc("fflush", None)
     return code
 
 

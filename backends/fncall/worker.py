@@ -20,7 +20,7 @@ Files = Iterable[tuple[str, bytes, int]]
 _INTERPRETER_KEY = "\x01interpreter"
 _SOURCE = Path(__file__).with_name("interpreter.py").read_text()
 _READY = b"\0ready\n"
-_WARMING_S = 300
+WARMING_S = 300
 _KEPT_BYTES = 16 * KIB
 _FOLDERS = pack(string_list(CLEARED_FOLDERS))
 _UNCONFINED = Confinement(b"", CALL_USER.uid)
@@ -39,22 +39,21 @@ class Worker:
         command: tuple[str, ...],
         modules: tuple[str, ...],
         env: dict[str, str],
-        workdir: str = CALL_FOLDER,
     ) -> None:
-        """Start this Python in place of any other. `InvalidRequest` says why it did not start."""
+        """Start this Python in place of any other. `InvalidRequest` says why it did not start.
+
+        It runs as root meanwhile, so no call may come before this has ended.
+        """
         agent, self.interpreter = self.sandbox.agent, ()
         # First, or it would import what the last call left.
         await self.clear()
-        with suppress(ProcessLookupError):
-            agent.stop(_INTERPRETER_KEY)
-            await agent.wait(_INTERPRETER_KEY)
-            agent.release(_INTERPRETER_KEY)
+        await self.stop_interpreter()
         spawn = Spawn(
             kind=Kind.INTERPRETER,
             programs=command[:1],
             arguments=(*command[1:], "-c", _SOURCE, str(CALL_USER.uid), *modules),
             env=env,
-            confinement=self.sandbox.confinement(self.sandbox.user, workdir),
+            confinement=self.sandbox.confinement(self.sandbox.user, CALL_FOLDER),
             bounds=Bounds(tail_bytes=_KEPT_BYTES),
             keeps_stdin_open=True,
         )
@@ -62,10 +61,11 @@ class Worker:
         await agent.spawn(_INTERPRETER_KEY, spawn)
         what = f"{command[0]} can't " + (f"load {', '.join(modules)}" if modules else "start")
         try:
-            async with asyncio.timeout(_WARMING_S):
+            async with asyncio.timeout(WARMING_S):
                 is_ready = await self._is_ready()
         except TimeoutError:
-            raise InvalidRequest(f"{what} in {format_duration(_WARMING_S)}") from None
+            await self.stop_interpreter()
+            raise InvalidRequest(f"{what} in {format_duration(WARMING_S)}") from None
         if not is_ready:
             said = (await agent.wait(_INTERPRETER_KEY, _KEPT_BYTES)).stderr.data
             cause = said.decode(errors="replace").strip().rpartition("\n")[2][:300]
@@ -82,6 +82,13 @@ class Worker:
         """`clear`, and then run. It raises `BrokenPipeError` if the interpreter has died."""
         return await self.sandbox.agent.call(key, _clearing(files), spawn, output_bytes)
 
+    async def stop_interpreter(self) -> None:
+        agent = self.sandbox.agent
+        with suppress(ProcessLookupError):
+            agent.stop(_INTERPRETER_KEY)
+            await agent.wait(_INTERPRETER_KEY)
+            agent.release(_INTERPRETER_KEY)
+
     async def _is_ready(self) -> bool:
         heard, offset, has_ended = b"", 0, False
         while not has_ended:
@@ -93,9 +100,9 @@ class Worker:
         return False
 
 
-def as_warm(spawn: Spawn, argv: tuple[str, ...], env: dict[str, str]) -> Spawn:
+def as_warm(spawn: Spawn, folder: str, argv: tuple[str, ...], env: dict[str, str]) -> Spawn:
     """The same as a fork of the interpreter, with this `sys.argv`, and these variables added."""
-    settings = (str(len(argv)), *argv, *map("=".join, env.items()))
+    settings = (folder, str(len(argv)), *argv, *map("=".join, env.items()))
     return replace(spawn, programs=(), arguments=settings, env={}, confinement=_UNCONFINED)
 
 

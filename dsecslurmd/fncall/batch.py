@@ -4,14 +4,13 @@ Its record is in a folder of its own, and names the worker until it holds the ou
 """
 
 import os
-import re
 from collections.abc import Hashable
 from contextlib import suppress
 
 from msgspec.structs import replace
 
 from dsec.backends.agent.messages import Exit, Kind, Spawn
-from dsec.backends.fncall.worker import Worker, as_warm
+from dsec.backends.fncall.worker import WARMING_S, Worker, as_warm
 from dsec.backends.interface import CALL_USER, Sandbox
 from dsec.dsecslurmd.attempt import remove_sandbox
 from dsec.dsecslurmd.batch import BatchAttempt
@@ -22,14 +21,11 @@ from dsec.dsecslurmd.logins import Login
 from dsec.dsecslurmd.record import Loan, Record, save_record
 from dsec.dsecslurmd.variables import CALL_VARIABLES, task_variables
 from dsec.errors import DSecError
+from dsec.languages import python_of
 from dsec.link import Outcome
 from dsec.qos.limits import Usage
 from dsec.spec import NO_DENIALS
 from dsec.states import OWN_FAILURES, State
-
-_PYTHON = re.compile(
-    rb"#![ \t]*(?:/usr/bin/env +(?:-S +)?)?((?:\S*/)?python3?[\d.]*(?: +-\w+)*)[ \t]*\n"
-)
 
 
 class WarmAttempt(BatchAttempt):
@@ -62,11 +58,11 @@ class WarmAttempt(BatchAttempt):
     async def _prepare(self, sandbox: Sandbox) -> None:
         worker = self._worker = self._worker or Worker(sandbox)
         self._login = Login(CALL_USER)
-        if found := _PYTHON.match(self.job.spec.script):
-            python = tuple(os.fsdecode(found[1]).split())
-            if worker.interpreter != python:
-                variables = self._variables(self.job.variables)
-                await worker.warm_up(python, self.job.spec.preload, variables, self.job.workdir)
+        if (python := python_of(self.job.spec.script)) and worker.interpreter != python:
+            variables = self._variables(self.job.variables)
+            warming = worker.warm_up(python, self.job.spec.preload, variables)
+            if not await self._unless_stopped(warming, WARMING_S):
+                return
         await worker.clear(super()._first_files())
         await self._stage(sandbox)
 
@@ -93,7 +89,9 @@ class WarmAttempt(BatchAttempt):
     def _spawn(self, sandbox: Sandbox, argv: tuple[str, ...]) -> Spawn:
         spawn = replace(super()._spawn(sandbox, argv), kind=Kind.CALL)
         if self._loan.is_warm:
-            return as_warm(spawn, argv, task_variables(self.job.definition, self.start))
+            return as_warm(
+                spawn, self.job.workdir, argv, task_variables(self.job.definition, self.start)
+            )
         return spawn
 
     def _usage(self, sandbox: Sandbox) -> Usage:

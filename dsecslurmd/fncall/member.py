@@ -12,9 +12,12 @@ from dsec.dsecslurmd.interactive import InteractiveAttempt
 from dsec.dsecslurmd.record import Record
 from dsec.dsecslurmd.variables import CALL_VARIABLES
 from dsec.link import Outcome
+from dsec.states import State
 
 
 class PoolAttempt(InteractiveAttempt):
+    # That is how a pool shrinks.
+    _idle_state = State.COMPLETED
     # Once it has started.
     pool: Pool
     _runner: Runner
@@ -39,7 +42,13 @@ class PoolAttempt(InteractiveAttempt):
     async def _resume(self, sandbox: Sandbox, record: Record) -> Outcome:
         job, pools = self.job.definition, self._node.pools
         setting = self._setting(sandbox)
-        self._runner = Runner(Worker(sandbox), setting, self._node.languages, self._spec.preload)
+        self._runner = Runner(
+            Worker(sandbox),
+            setting,
+            self._node.languages,
+            self._spec.preload,
+            self.start.memory_bytes,
+        )
         key = job.user, job.project, msgspec.msgpack.encode((self._spec, self.start.stack))
         self.pool = pools.join(key, self, job.limits.queued_calls)
         try:

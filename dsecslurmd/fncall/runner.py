@@ -1,8 +1,10 @@
 """Runs a single call in a worker: its language's commands, and the result that they come to."""
 
+import asyncio
 import errno
 import os
-from collections.abc import Mapping
+import resource
+from collections.abc import Awaitable, Mapping
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -16,6 +18,7 @@ from dsec.dsecslurmd.desk import shell
 from dsec.dsecslurmd.desk.setting import Setting
 from dsec.errors import DSecError, InvalidRequest, LimitExceeded
 from dsec.languages import PROGRAM, find_language
+from dsec.plan import Plan
 from dsec.units import KIB, format_size
 
 _COMPILER_OUTPUT_BYTES = 256 * KIB
@@ -28,15 +31,21 @@ class Runner:
         setting: Setting,
         languages: Mapping[str, Language],
         preload: tuple[str, ...],
+        memory_bytes: int,
     ) -> None:
         self._worker = worker
         self._setting = setting
         self._languages = languages
         self._preload = preload
         self._confinement = worker.sandbox.confinement(CALL_USER, CALL_FOLDER)
+        # As at a judge, a compiled program may recurse as deeply as its memory allows.
+        (plan := Plan()).lower_rlimit(resource.RLIMIT_STACK, memory_bytes)
+        self._deep = replace(self._confinement, plan=bytes(plan) + self._confinement.plan)
+        # An earlier daemon may have left one that is still loading.
+        self._warming = asyncio.create_task(_error_of(worker.stop_interpreter()))
 
     async def build(self, call: calls.Build) -> calls.Built:
-        language = find_language(call.language, self._languages)
+        language = await self._language(call)
         if not language.build:
             return calls.Built()
         spawn = self._spawn(language.build, language.build_timeout_s, _COMPILER_OUTPUT_BYTES)
@@ -53,20 +62,32 @@ class Runner:
             )
 
     async def run(self, call: calls.FnCall) -> calls.Result:
-        language = find_language(call.language, self._languages)
+        language = await self._language(call)
         files = _files(PROGRAM if language.build else language.file, call)
         spawn = self._spawn(
             (*language.run, *call.args), call.timeout_s, call.output_bytes, call.stdin
         )
+        if language.build:
+            spawn = replace(spawn, confinement=self._deep)
         if not language.warm:
             return await self._result(files, spawn)
         interpreter, env = language.run[:-1], spawn.env
-        spawn = as_warm(spawn, (f"{CALL_FOLDER}/{language.file}", *call.args), {})
+        spawn = as_warm(spawn, CALL_FOLDER, (f"{CALL_FOLDER}/{language.file}", *call.args), {})
         if self._worker.interpreter == interpreter:
             with suppress(BrokenPipeError):
                 return await self._result(files, spawn)
-        await self._worker.warm_up(interpreter, self._preload, env)
+        # It outlasts a call that is cancelled, or callers with little patience would never get one.
+        warming = self._worker.warm_up(interpreter, self._preload, env)
+        self._warming = asyncio.create_task(_error_of(warming))
+        if error := await asyncio.shield(self._warming):
+            raise error
         return await self._result(files, spawn)
+
+    async def _language(self, call: calls.Build | calls.FnCall) -> Language:
+        """Once no interpreter is loading."""
+        if not self._warming.done():
+            await asyncio.shield(self._warming)
+        return find_language(call.language, self._languages)
 
     def _spawn(
         self,
@@ -129,6 +150,14 @@ class Runner:
 def without_interpreters_death(ended: Exit, passed_its_memory: bool) -> Exit:
     """When a call fills the memory, the kernel may kill the interpreter in its place."""
     return replace(ended, setup_error=None) if passed_its_memory else ended
+
+
+async def _error_of(work: Awaitable[None]) -> DSecError | OSError | None:
+    try:
+        await work
+    except (DSecError, OSError) as error:
+        return error
+    return None
 
 
 def _files(main: str, call: calls.Build | calls.FnCall) -> Files:

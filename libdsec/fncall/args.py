@@ -1,7 +1,7 @@
 """What a caller asks of a FnCall, and the call and the workers' spec that this becomes."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from operator import attrgetter
@@ -58,6 +58,12 @@ class DSecFnCallArgs:
     gres: str | Mapping[str, int] | None = None
     gpus: int | str | None = None
     gpu_mode: GpuMode = "shared"
+
+    def __post_init__(self) -> None:
+        # They are read more than once.
+        for name in ("args", "preload", "toolkits", "network_rules", "hide"):
+            if isinstance(value := getattr(self, name), Iterator):
+                setattr(self, name, tuple(value))
 
 
 _SHARED = [each.name for each in fields(DSecFnCallArgs) if hasattr(DSecContainerRunArgs, each.name)]

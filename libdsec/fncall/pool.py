@@ -17,12 +17,21 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from dsec import api, calls
-from dsec.errors import DSecError, InvalidRequest, NotFound, Overloaded, SandboxEnded, Unavailable
+from dsec.errors import (
+    DSecError,
+    InvalidRequest,
+    NotFound,
+    Overloaded,
+    SandboxEnded,
+    Starved,
+    Unavailable,
+)
 from dsec.spec import HOST_IMAGE, InteractiveSpec
 from dsec.stacks import FOLDER_PREFIX
+from dsec.states import State
 from libdsec.connections import Connections
 from libdsec.run_args import encode_spec
-from libdsec.sandbox.channel import Channel
+from libdsec.sandbox.channel import TICKET_WAIT_S, Channel, out_of_reach
 
 _Reply = TypeVar("_Reply")
 
@@ -63,6 +72,7 @@ class Pool:
         self._doors: dict[str, _Door] = {}
         self._waiting: deque[asyncio.Future[_Door]] = deque()
         self._call_count = 0
+        self._closed_since = 0.0
         self._used_at = time.monotonic()
         # With those that have not started.
         self._worker_count = 0
@@ -87,6 +97,9 @@ class Pool:
                     # It keeps its place meanwhile, so that this client sends no faster.
                     pause_s = min(2 * pause_s, _MAX_PAUSE_S)
                     await asyncio.sleep(random.uniform(0, pause_s))
+                except Starved:
+                    if (losses := losses + 1) == _MOST_LOSSES:
+                        raise
                 except SandboxEnded:
                     if self._doors.get(door.url) is door:
                         del self._doors[door.url]
@@ -189,6 +202,11 @@ class Pool:
         for worker in workers:
             if worker.ticket:
                 by_node.setdefault(worker.ticket.url, []).append(worker)
+        # A node that has only just come back has not yet said where it is.
+        is_closed = not by_node and any(worker.state is State.RUNNING for worker in workers)
+        self._closed_since = (self._closed_since or time.monotonic()) if is_closed else 0
+        if is_closed and time.monotonic() > self._closed_since + TICKET_WAIT_S:
+            self._fail_waiting(out_of_reach(workers[0].id))
         doors = {}
         for url, found in by_node.items():
             door = self._doors.get(url)

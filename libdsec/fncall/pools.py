@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import math
 from collections.abc import Iterable
 from functools import partial
 
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 
 from dsec import calls
 from dsec.errors import InvalidRequest
+from dsec.units import MIB
 from libdsec import checks
 from libdsec.connections import Connections
 from libdsec.fncall.args import DSecFnCallArgs, new_call, pool_key, worker_spec
@@ -36,6 +38,8 @@ class Pools:
     ) -> list[CommandResult]:
         if isinstance(inputs, str | bytes) or not isinstance(inputs, Iterable):
             raise InvalidRequest(f"inputs must be a list, not {type(inputs).__name__}")
+        if getattr(args, "stdin", None):
+            raise InvalidRequest("each of inputs is a standard input, so args must have no stdin")
         stdins = [checks.data(f"inputs[{place}]", each) for place, each in enumerate(inputs)]
         if isinstance(call := await self._built(args), calls.Result):
             return [result_from(call)] * len(stdins)
@@ -55,12 +59,8 @@ class Pools:
         call = new_call(args)
         if call.language in self._interpreted:
             return call
-        if (worker_spec(args).memory_bytes or 2**62) < _LEAST_BUILD_MEMORY_MB << 20:
-            args = dataclasses.replace(args, memory_limit_mb=_LEAST_BUILD_MEMORY_MB)
-        # It needs no GPU, and one that it held could keep the program from ever running.
-        args = dataclasses.replace(args, gpus=None, gres=None, gpu_mode="shared")
         build = calls.Build(language=call.language, code=call.code, files=call.files)
-        built = await self._pool(args).send(build, calls.Built)
+        built = await self._pool(_for_building(args)).send(build, calls.Built)
         if built.program is not None:
             return replace(call, code=built.program)
         if built.failure is None:
@@ -74,3 +74,20 @@ class Pools:
             forget = partial(self._pools.pop, key)
             pool = self._pools[key] = Pool(self.connections, worker_spec(args), most, forget)
         return pool
+
+
+def _for_building(args: DSecFnCallArgs) -> DSecFnCallArgs:
+    """Other workers, if its own have too little memory, or have GPUs that would stand idle."""
+    spec = worker_spec(args)
+    is_small = (spec.memory_bytes or math.inf) < _LEAST_BUILD_MEMORY_MB * MIB
+    if not (is_small or spec.gres):
+        return args
+    return dataclasses.replace(
+        args,
+        memory_limit_mb=_LEAST_BUILD_MEMORY_MB if is_small else args.memory_limit_mb,
+        gpus=None,
+        gres=None,
+        gpu_mode="shared",
+        # They may hold the quota that the program needs to run.
+        ttl_running_stop=2,
+    )

@@ -35,7 +35,7 @@ _LONG_CALL_CHECK_S = 30.0
 # The node knows of an end a moment before the controller, which has the state and the reason.
 _VERDICT_WAIT_S = 5.0
 # A controller that has just restarted has no tickets until the node is back.
-_TICKET_WAIT_S = 10.0
+TICKET_WAIT_S = 10.0
 _KILL_WAIT_S = 2.0
 _MIN_PAUSE_S = 0.005
 _MAX_PAUSE_S = 0.5
@@ -70,7 +70,7 @@ class Channel:
         if len(encoded) > calls.MAX_INPUT_BYTES:
             raise LimitExceeded(
                 f"the call is {len(encoded):,} bytes with its input, and the limit is"
-                f" {format_size(calls.MAX_INPUT_BYTES)}; use write_file, or a workspace"
+                f" {format_size(calls.MAX_INPUT_BYTES)}; put large data in a workspace or a file"
             )
         failing_since, renewed = None, False
         while not isinstance(answer := await self._exchange(encoded), msgspec.Raw):
@@ -190,11 +190,8 @@ class Channel:
             if self._ended:
                 raise copy.copy(self._ended)
             if running_since:
-                if time.monotonic() - running_since > _TICKET_WAIT_S:
-                    raise Unavailable(
-                        f"the node of sandbox {self.id} can't be reached from here;"
-                        " for callers that come by TCP it needs `listen` under [node] in dsec.toml"
-                    )
+                if time.monotonic() - running_since > TICKET_WAIT_S:
+                    raise out_of_reach(self.id)
                 await asyncio.sleep(_MAX_PAUSE_S)
             self.hear(await self.connections().readiness.wait(self.task))
             running_since = running_since or time.monotonic()
@@ -212,3 +209,10 @@ class Channel:
 
 def _pause_s(failing_s: float) -> float:
     return min(max(failing_s / 4, _MIN_PAUSE_S), _MAX_PAUSE_S)
+
+
+def out_of_reach(sandbox_id: str) -> Unavailable:
+    return Unavailable(
+        f"the node of sandbox {sandbox_id} can't be reached from here;"
+        " for callers that come by TCP it needs `listen` under [node] in dsec.toml"
+    )

@@ -88,6 +88,11 @@ async def test_a_program_is_compiled_once_with_more_memory_than_it_runs_in(call,
     assert said.startswith("7 ")
 
 
+async def test_a_compiled_program_may_use_its_memory_as_stack(call):
+    code = "int main() { volatile char deep[50 << 20]; deep[0] = 3; return deep[0]; }"
+    assert (await call(code, language="c")).exit_code == 3
+
+
 async def test_a_compile_error_is_told_from_a_failure(call):
     broken, failing = [
         await call(f"int main() {{ {body} }}", language="c") for body in ("x;", "return 1;")
@@ -103,6 +108,9 @@ async def test_a_compile_error_is_told_from_a_failure(call):
         "import helper.deep; print(helper.deep.x, open('/dev/stdin').read())",
         "def f(): 1 / 0\nf()",
         "def f(:",
+        "import ctypes; ctypes.CDLL(None).puts(b'from C')",
+        "import sys; input(); sys.stdin.seek(0); print(input(), __builtins__.len('ab'))",
+        "print('HOME=/tmp' in open('/proc/self/environ').read())",
         "raise SystemExit('why')",
         "import sys; sys.exit(259)",
         "import atexit; atexit.register(print, 'last')",
@@ -186,6 +194,25 @@ async def test_output_keeps_its_head_and_tail(call):
     assert (result.stdout, result.truncated) == ("aaaaz\n", True)
     big = await call("import sys; print(sys.stdin.read(), end='')", stdin="x" * (5 << 20))
     assert (len(big.stdout), big.truncated) == (5 << 20, False)
+
+
+async def test_loading_outlasts_a_cancel_and_never_sees_a_calls_files(node, call):
+    node.write("slow.py", "import time; time.sleep(1); import colorsys; who = colorsys.__file__")
+    pool = {"workspace": node.folder, "env": {"PYTHONPATH": "/workspace"}, "preload": "slow"}
+    await call(":", language="shell", max_workers=1, **pool)
+    with pytest.raises(TimeoutError):
+        async with asyncio.timeout(0.3):
+            await call("pass", max_workers=1, **pool)
+    planted = {"colorsys.py": "raise SystemExit"}
+    assert (
+        await call("sleep 1; ls", language="shell", files=planted, max_workers=1, **pool)
+    ).stdout == "colorsys.py\nmain.sh\n"
+    assert (await call("import slow; print(slow.who)", max_workers=1, **pool)).stdout[:4] == "/usr"
+
+
+async def test_paths_to_hide_may_come_from_a_generator(call):
+    code = '#include <stdio.h>\nint main() { return !fopen("/etc/passwd", "r"); }'
+    assert (await call(code, language="c", hide=iter(["/etc/passwd"]))).exit_code == 1
 
 
 async def test_a_call_that_is_cancelled_makes_way(call):

@@ -59,6 +59,7 @@ async def test_a_pool_grows_is_shared_and_accounted_and_shrinks(cluster):
             await workers_of(client, 1, 0.05, **limits)
         await eventually(lambda: not queued(cluster))
         (task,) = cluster.tasks(first.strip())
+        assert task["state"] == "COMPLETED"
         assert (task["name"], task["cpu_seconds"] is None or task["cpu_seconds"] > 0) == (
             "fncall",
             True,
@@ -147,9 +148,8 @@ sys.exit(row["n"] == 4)
 """
     cluster.write("job.py", script)
     cluster.write("rows.jsonl", "".join(f'{{"n": {n}, "word": "w{n}"}}\n' for n in range(40)))
-    flags = (
-        "--backend fncall --preload decimal --manifest rows.jsonl --input word:word --collect out"
-    )
+    flags = "--backend fncall --preload decimal --manifest rows.jsonl --input word:word"
+    flags += " --collect out -D /tmp/work"
     tasks = cluster.wait(job := cluster.submit(f"{flags} -c 4 job.py x"))
     assert [task["state"] == "FAILED" for task in tasks] == [n == 4 for n in range(40)]
     assert [task["result"] is not None for task in tasks] == [bool(n % 2) for n in range(40)]
@@ -164,6 +164,7 @@ def test_a_shell_task_has_its_limits_and_signals_and_drun_works(cluster):
     task = cluster.finish(f"--backend fncall -t {scaled(2):.0f}s --signal B:USR1@1", stdin=script)
     assert (task["state"], task["stdout"]) == ("TIMEOUT", "warned\n")
     assert cluster.output("echo hi | drun --backend fncall sh -c 'cat; id -u'") == "hi\n65534\n"
+    assert "#!" in cluster.refused("dsub --backend fncall --preload json --wrap true")
     task = cluster.finish("--backend fncall --preload nunpy", stdin="#!/usr/bin/python3\n")
     assert (task["state"], "nunpy" in task["reason"]) == ("BOOT_FAIL", True)
 

@@ -1,11 +1,14 @@
 """GPUs, for which links to harmless devices stand in. Each is told by its name."""
 
+import os
+
 import pytest
 
 from libdsec import DSecClient, DSecContainerRunArgs, DSecFnCallArgs
 from tests.support.accounts import current_account
 from tests.support.clusters import private_cluster, public_folder
 from tests.support.features import require
+from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.kernel
 
@@ -41,8 +44,8 @@ def node(request, ordinary_user):
 async def client(node):
     async with DSecClient(node.url) as client:
         yield client
-        for name in ("sandbox", "fncall"):
-            await client.stop(name=name)
+    node.run(f"dcancel -u {node.account.name}")
+    wait_until(lambda: not os.listdir(node.home.node("node1").sandboxes))
 
 
 async def start(client, **args):
@@ -56,6 +59,7 @@ def test_one_node_of_a_machine_finds_them_with_their_types(node):
         {},
     ]
     assert "none that it may use has gpu:3" in node.refused("dsub --gpus 3 --wrap true")
+    assert "needs --gpus" in node.refused("dsub --gpu-mode exclusive --wrap true")
     assert "asked for twice" in node.refused("dsub --gpus 1 --gres gpu:2 --wrap true")
 
 
@@ -81,15 +85,15 @@ async def test_sharers_spread_out_up_to_the_bound(node, client):
 
 
 async def test_an_exclusive_task_waits_for_a_gpu_to_empty_and_keeps_others_off(node, client):
-    (first, first_gpu), (_, second_gpu) = [await start(client, gpus=1) for _ in range(2)]
+    (_, busy_gpu), (leaving, freed_gpu) = [await start(client, gpus=1) for _ in range(2)]
     job = node.submit("--image host --gpus 1 --gpu-mode exclusive", stdin=f"{MINE}; sleep 600")
     node.wait_for_state(job, "CONFIGURING")
-    await first.stop()
+    await leaving.stop()
     node.wait_for_state(job, "RUNNING")
-    assert node.output(f"dexec {job} -- sh -c '{MINE}'").strip() == first_gpu
+    assert node.output(f"dexec {job} -- sh -c '{MINE}'").strip() == freed_gpu
     node.kill("node1")
     node.up()
-    assert (await start(client, gpus=1))[1] == second_gpu
+    assert (await start(client, gpus=1))[1] == busy_gpu
     node.run(f"dcancel {job}")
     node.wait(job)
 
