@@ -239,7 +239,7 @@ async def test_a_mistake_ends_one_command_and_not_the_shell(shell, mistake):
     "endless",
     [
         "setsid sleep 600 & sleep 600",
-        "f() { while :; do :; done; }; f",
+        pytest.param("f() { while :; do :; done; }; f", marks=pytest.mark.alone),
         "while :; do sh -c 'trap \"\" INT; sleep 600'; done",
         "sleep 600 | sleep 600 & wait",
     ],

@@ -44,7 +44,7 @@ def node(request, ordinary_user):
 async def client(node):
     async with DSecClient(node.url) as client:
         yield client
-    node.run(f"dcancel -u {node.account.name}")
+    node.run(f"dcancel -u {current_account().name}")
     wait_until(lambda: not os.listdir(node.home.node("node1").sandboxes))
 
 
