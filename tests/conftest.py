@@ -24,7 +24,11 @@ from tests.support.waiting import TIME_SCALE, wait_until
 _LOG_WATCHES = pytest.StashKey[list[LogWatch]]()
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if (mark := item.get_closest_marker("slow_but")) and item.callspec.id not in mark.args:
+            item.add_marker(pytest.mark.slow)
     # These mostly wait, which costs nothing while the other tests run.
     items.sort(key=lambda item: item.path.name != "test_against_slurm.py")
     for item in items if TIME_SCALE != 1 else ():

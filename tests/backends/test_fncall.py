@@ -130,7 +130,8 @@ async def test_a_warm_call_does_what_a_new_interpreter_does(call, code):
     assert (warm.exit_code, warm.stdout, warm.stderr) == (cold.exit_code, cold.stdout, cold.stderr)
 
 
-async def test_no_mischief_changes_the_next_thousand_calls(call):
+@pytest.mark.parametrize("count", [50, pytest.param(1000, marks=pytest.mark.slow)])
+async def test_no_mischief_changes_the_next_calls(call, count):
     async def look():
         result = await call(LOOK, max_workers=1)
         assert result.exit_code == 0, result.stderr
@@ -147,7 +148,7 @@ async def test_no_mischief_changes_the_next_thousand_calls(call):
         seen, seed = await look()
         assert seen == clean, name
         seeds.add(seed)
-    count = 1000 if scaled(1) == 1 else 20
+    count = count if scaled(1) == 1 else 20
     for seen, seed in await asyncio.gather(*(look() for _ in range(count))):
         assert seen == clean
         seeds.add(seed)

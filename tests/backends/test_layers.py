@@ -76,6 +76,7 @@ def each_way(request, cluster, new_cluster):
     return request.param, new_cluster(config=f'node.layers = "{request.param}"')
 
 
+@pytest.mark.slow_but("file")
 async def test_each_way_keeps_owners_modes_times_links_capabilities_and_deletions(each_way):
     way, cluster = each_way
     capable = {"SCHILY.xattr.security.capability": CAPABILITY.decode("latin-1")}
@@ -207,6 +208,7 @@ async def test_the_images_env_workdir_and_user_hold_for_scripts_commands_and_sna
     assert node.finish(f"--image {name}-2", stdin=report)["stdout"] == task["stdout"]
 
 
+@pytest.mark.slow
 async def test_a_stack_deeper_than_a_mounts_options_can_name_starts(new_cluster):
     cluster = new_cluster(config="limits.toolkits = 150\nnode.mounted_layers = 3")
     names = []
@@ -223,6 +225,7 @@ async def test_a_stack_deeper_than_a_mounts_options_can_name_starts(new_cluster)
             assert await sh(live, "cat /n7") == "7\n"
 
 
+@pytest.mark.slow
 async def test_the_unpacked_cache_is_bounded_and_keeps_what_is_in_use_across_a_restart(new_cluster):
     cluster = new_cluster(config='node.layers = "unpacked"\nnode.layer_cache_bytes = "2500K"')
     images = [data_image(cluster, name) for name in ("live", "second", "third")]
@@ -241,6 +244,7 @@ async def test_the_unpacked_cache_is_bounded_and_keeps_what_is_in_use_across_a_r
 
 
 @pytest.mark.parametrize("way", ["auto", "unpacked"])
+@pytest.mark.slow_but("auto")
 async def test_a_damaged_store_is_named_and_mended(new_cluster, way):
     cluster = new_cluster(config=f'node.layers = "{way}"\ncontroller.max_requeues = 0')
     import_image(cluster, "system", system_layer())

@@ -47,6 +47,7 @@ async def counts_on(sandbox):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow_but("own cluster-0")
 async def test_random_changes_come_back_the_same_through_a_chain(on_node, name, seed):
     async def listing(sandbox, *seeds):
         done = await sandbox.exec(["python3", "-S", "-", *seeds], stdin=WALKER)
@@ -92,6 +93,7 @@ async def test_it_is_of_one_moment_and_the_sandbox_runs_on(on_node, name):
 
 
 @pytest.mark.parametrize("rootless", [False, True])
+@pytest.mark.slow_but("False")
 async def test_a_daemon_that_dies_meanwhile_leaves_nothing_frozen(
     new_cluster, ordinary_user, rootless
 ):

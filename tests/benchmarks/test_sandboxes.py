@@ -38,6 +38,7 @@ def test_a_step_that_could_take_the_hosts_memory_is_not_taken():
     assert "memory" in density.strain(host.meminfo()["MemTotal"] // density.STEP_BYTES_EACH)
 
 
+@pytest.mark.slow
 def test_a_small_sandbox_benchmark_gives_ratios_to_its_peers(new_terminal):
     found = figures(new_terminal(), "sandbox --samples 2 --rounds 1 --burst 3 --file-mib 1")
     ours, local = (found[f"No-op: {n}"] for n in ("DSec's run_shell", "local asyncio subprocess"))
@@ -48,6 +49,7 @@ def test_a_small_sandbox_benchmark_gives_ratios_to_its_peers(new_terminal):
     )
 
 
+@pytest.mark.slow
 def test_a_small_climb_misses_the_target_count(new_terminal):
     found = figures(new_terminal(), "density --sandboxes 12 --idle-s 0.1")
     live = found["Live, and read back their state"]

@@ -40,6 +40,7 @@ def ends_in(folder):
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.slow
 def test_the_same_scripts_end_in_the_same_states(new_cluster, new_terminal):
     need_programs(SLURM_PROGRAMS | {"bwrap": "bubblewrap"})
     dsec, slurm = new_cluster(cpus=64, mem="64G"), new_terminal()

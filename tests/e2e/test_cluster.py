@@ -180,6 +180,7 @@ def test_down_refuses_while_a_task_runs_and_keeps_the_queue_and_the_history(new_
 
 @pytest.mark.kernel
 @pytest.mark.parametrize("dead", [[], ["dsecctld"], ["node1"], ["dsecctld", "node1"]], ids=str)
+@pytest.mark.slow_but("['dsecctld', 'node1']")
 def test_a_forced_down_leaves_nothing_and_the_task_runs_again(new_cluster, dead):
     cluster = new_cluster(config="controller.kill_wait_s = 0")
     job = start_task(cluster)

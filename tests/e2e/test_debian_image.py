@@ -10,7 +10,7 @@ import pytest
 from tests.support import features
 from tests.support.oci import real_registry
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 DEBIAN_ROOT = Path(__file__).parents[2] / "scripts/debian-root"
 # The platform supplies these, whatever the image has there.

@@ -33,6 +33,7 @@ def own_processes(cluster, command):
 
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.slow_but("1")
 def test_killing_either_daemon_at_random_loses_and_doubles_nothing(new_cluster, seed):
     """The count is kept outside DSec: each script appends to a file as it starts and ends."""
     cluster, chance = (
@@ -83,6 +84,7 @@ def test_a_task_ends_and_keeps_to_its_limit_while_both_daemons_are_away(new_clus
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.slow_but("19")
 def test_a_node_that_stays_away_has_its_task_requeued_and_its_stale_one_killed(new_cluster, how):
     cluster = new_cluster(nodes=2, config=QUICK_LOSS)
     job = cluster.submit(

@@ -176,6 +176,7 @@ def test_what_would_outlive_a_call_is_refused(cluster, flags):
     assert "leaves nothing behind" in cluster.refused(f"dsub --backend fncall {flags} --wrap true")
 
 
+@pytest.mark.slow
 def test_killing_either_daemon_starts_no_script_twice_and_loses_no_result(new_cluster):
     count = 150 if scaled(1) == 1 else 20
     with servers.serving(servers.loopback(), servers.web) as port:
@@ -198,6 +199,8 @@ open(os.environ["DSEC_RESULT"], "w").write(index)
     assert set(servers.Web.asked.values()) == {1}
 
 
+@pytest.mark.slow
+@pytest.mark.alone
 def test_humaneval_has_the_same_verdicts_as_on_containers(cluster):
     problems = evaluate.load_problems()
     completions = evaluate.reference_completions(problems)

@@ -220,6 +220,7 @@ def test_a_task_that_somebody_cancels_is_no_success(cluster):
     assert ("CANCELLED" in process.stderr.read(), process.wait()) == (True, 143)
 
 
+@pytest.mark.slow
 def test_drun_and_dexec_outlast_restarts_of_both_daemons(new_cluster):
     cluster = new_cluster()
     pipe = {"stdin": -1}

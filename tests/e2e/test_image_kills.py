@@ -81,6 +81,7 @@ def kill(cluster, victim, command):
         ("pack", "chunks", "dsecctld"),
     ],
 )
+@pytest.mark.slow_but("import-chunks-node1")
 def test_a_kill_during_an_import_leaves_the_name_whole(new_cluster, verb, area, victim):
     cluster = new_cluster()
     old = write_folder(cluster, "old", count=1)
@@ -105,6 +106,7 @@ def test_a_kill_during_an_import_leaves_the_name_whole(new_cluster, verb, area, 
 
 
 @pytest.mark.parametrize("victim", ["command", "dsecctld", "node1"])
+@pytest.mark.slow_but("dsecctld")
 def test_a_kill_during_a_snapshot_leaves_the_name_whole(new_cluster, victim):
     cluster = new_cluster()
     with sync.DSecClient(cluster.url) as client:
@@ -127,6 +129,7 @@ def test_a_kill_during_a_snapshot_leaves_the_name_whole(new_cluster, victim):
     assert checksum_with(cluster, f"--image {NAME}") == new
 
 
+@pytest.mark.slow
 def test_a_kill_during_gc_takes_nothing_that_is_needed(new_cluster):
     cluster = new_cluster()
     sums = {folder: write_folder(cluster, folder, count=2) for folder in ("named", "waiting")}

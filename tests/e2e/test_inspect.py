@@ -165,6 +165,7 @@ def test_dlog_stops_following_a_task_that_was_cancelled_before_it_started(cluste
     assert (follower.communicate()[0], follower.returncode) == ("", 0)
 
 
+@pytest.mark.slow
 def test_dlog_follows_through_restarts_of_both_daemons(new_cluster):
     cluster = new_cluster()
     job = cluster.submit(f"--wrap 'echo before; {UNTIL_GO}; echo after'")

@@ -247,6 +247,7 @@ async def test_the_node_does_not_become_a_router_for_others(lab, start):
 
 
 @pytest.mark.parametrize("firewall", FIREWALLS)
+@pytest.mark.slow_but("Docker's")
 def test_a_firewall_that_drops_keeps_its_rules_and_is_left_as_it_was(firewall):
     script = f"#!/bin/bash\nhead -1 </dev/tcp/{SERVER}/80; head -1 </dev/tcp/{OTHER_SERVER}/80"
     with small_world(FIREWALLS[firewall]) as lab:
@@ -267,6 +268,7 @@ def test_a_firewall_that_drops_keeps_its_rules_and_is_left_as_it_was(firewall):
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.slow
 async def test_nothing_is_left_after_a_thousand_sandboxes_and_a_killed_daemon():
     count = 1000 if scaled(1) == 1 else 30
     with small_world() as lab:

@@ -76,6 +76,7 @@ async def said(sandbox, command):
     return result.stdout + result.stderr
 
 
+@pytest.mark.slow_but("own cluster")
 async def test_pip_installs_from_the_mirror_with_no_set_up_and_npm_is_refused(start):
     sandbox = await start({"pypi": True, "npm": False})
     await sandbox.upload(Path(pip.__file__).parent, "/tools/")

@@ -199,6 +199,7 @@ def test_a_time_limit_spent_waiting_for_the_store_is_not_the_tasks(new_cluster):
 
 
 @pytest.mark.parametrize("way", ["auto", "loop"])
+@pytest.mark.slow_but("auto")
 async def test_a_failed_read_is_the_platforms_failure_even_if_it_is_ignored(new_cluster, way):
     settings = f'layers = "{way}"\nstore_timeout_s = {scaled(1)}'
     cluster = new_cluster(config=f"controller.max_requeues = 0\n[node]\n{settings}")
@@ -271,6 +272,7 @@ async def test_the_server_outlives_the_daemon_and_its_death_is_the_platforms(new
 
 
 @pytest.mark.parametrize("bound", ["6M", "1K"])
+@pytest.mark.slow_but("6M")
 async def test_a_cache_smaller_than_the_layer_gives_the_right_bytes(new_cluster, bound):
     cluster = new_cluster(config=f'node.layer_cache_bytes = "{bound}"')
     kit = Kit(cluster, **dict.fromkeys("abcd", 6))
@@ -285,6 +287,7 @@ async def test_a_cache_smaller_than_the_layer_gives_the_right_bytes(new_cluster,
     assert sum(map(os.path.getsize, cached_chunks(cluster))) <= found.cache_bound_bytes
 
 
+@pytest.mark.slow
 def test_the_cache_survives_but_is_not_believed_and_a_trace_serves_a_node_without_it(new_cluster):
     cluster = new_cluster()
     kit = Kit(cluster, a=6, b=12)

@@ -81,6 +81,7 @@ def test_a_task_that_outstays_its_grace_is_killed_and_not_blamed(new_cluster):
     assert cluster.states(low) == ["PREEMPTED"]
 
 
+@pytest.mark.slow
 def test_a_preempted_sandbox_wakes_with_its_processes_after_both_daemons_are_killed(new_cluster):
     cluster = new_cluster(cpus=1, mem="1G", config="[node]\nmemory_overcommit = 1")
     with DSecClient(cluster.url) as client:
@@ -97,6 +98,7 @@ def test_a_preempted_sandbox_wakes_with_its_processes_after_both_daemons_are_kil
         assert low.run_shell(f"kill -0 {pid}").exit_code == 0
 
 
+@pytest.mark.slow
 def test_dependencies_updates_and_pauses_outlast_a_kill(new_cluster):
     cluster = new_cluster(cpus=1)
     failed = cluster.finish("--wrap false")["job_id"]

@@ -26,7 +26,7 @@ rows[3]["completion"] = "    return None"
 evaluate.write_json_lines(Path("samples.jsonl"), rows)
 """
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 
 def run(*command, **arguments):

@@ -237,6 +237,7 @@ async def test_a_pause_frees_reserved_cpus_and_waking_goes_before_new_starts(clu
     assert (cluster.folder / "order").read_text().split() == ["second", "first", "third"]
 
 
+@pytest.mark.slow
 async def test_calls_to_a_preempted_sandbox_wait_through_a_restart_and_hold_up_no_others(
     new_cluster,
 ):
@@ -262,6 +263,7 @@ async def test_calls_to_a_preempted_sandbox_wait_through_a_restart_and_hold_up_n
         assert await ticks_between(victim, paused_at, freed_at) == []
 
 
+@pytest.mark.slow
 async def test_killing_the_node_at_any_moment_leaves_each_sandbox_paused_or_running(new_cluster):
     cluster, chance = new_cluster(), random.Random(5)
     async with DSecClient(cluster.url) as client:

@@ -106,6 +106,7 @@ def test_forks_have_every_file_and_the_settings_and_go_their_own_ways(cluster):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 async def test_a_chain_of_600_snapshots_starts_with_every_step_and_deletion(client, name):
     image = "host"
     for step in range(600):

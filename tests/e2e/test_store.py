@@ -89,6 +89,7 @@ def test_a_store_that_is_unreachable_or_anothers_starts_no_cluster(new_cluster, 
     assert finding(cluster)["verdict"] == "invalid"
 
 
+@pytest.mark.slow
 def test_an_unmounted_store_is_away_and_a_finished_task_waits_for_it(new_cluster):
     cluster = new_cluster(config='[store]\nlocation = "../shared"\n')
     store, aside = (cluster.home.path.parent / name for name in ("shared", "aside"))
@@ -137,6 +138,7 @@ def test_two_images_that_differ_by_a_file_at_the_front_take_the_room_of_one(new_
     assert two["shared_bytes"] < two["stored_bytes"]
 
 
+@pytest.mark.slow
 def test_a_store_moves_under_a_running_sandbox_and_never_to_an_empty_place(new_cluster):
     cluster = new_cluster()
     cluster.run("mkdir old new; echo one >old/a; echo two >new/b; dimage pack old old")
@@ -168,6 +170,7 @@ def test_a_store_moves_under_a_running_sandbox_and_never_to_an_empty_place(new_c
 
 
 @pytest.mark.parametrize("way", ["auto", "unpacked"])
+@pytest.mark.slow_but("auto")
 def test_an_outage_uses_up_no_requeue_and_is_the_nodes_reason(new_cluster, way):
     node = f'[node]\nlayers = "{way}"\nstore_timeout_s = 1'
     cluster = new_cluster(config=f"controller.max_requeues = 0\n{node}")

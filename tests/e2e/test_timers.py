@@ -3,6 +3,8 @@ from contextlib import closing
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
+import pytest
+
 from tests.support.waiting import wait_until
 
 
@@ -14,6 +16,7 @@ def while_down(cluster, statement):
     cluster.up()
 
 
+@pytest.mark.slow
 def test_a_nightly_sweep_runs_on_the_folder_it_was_given_until_it_is_removed(new_cluster):
     cluster = new_cluster(config='[retention]\noutput_s = "1d"')
     cluster.run("mkdir repo; echo first >repo/data; printf 'n\\n1\\n2\\n' >rows.csv")

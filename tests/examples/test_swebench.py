@@ -5,6 +5,7 @@ from pathlib import Path
 EVALUATE = Path(__file__).parents[2] / "examples/swebench/evaluate.py"
 
 
+@pytest.mark.slow
 def test_only_a_real_fix_is_rewarded_and_the_logs_are_collected(cluster):
     output = cluster.output([sys.executable, str(EVALUATE), "--logs", "logs"])
     # Two cheats do fool the tests in the policy's own sandbox.

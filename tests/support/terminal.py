@@ -30,7 +30,8 @@ class Terminal:
             self.env |= {"HOME": str(folder), "USER": account.name, "LOGNAME": account.name}
             self.env["PATH"] = "/usr/local/bin:/usr/bin:/bin"
         self.env["PATH"] = f"{account.commands}:{self.env['PATH']}"
-        self.env |= variables
+        # No test reaches a public server, and loading the host's certificates slows each daemon.
+        self.env |= {"SSL_CERT_FILE": os.devnull} | variables
         self.within = nullcontext
         self._started = []
 
