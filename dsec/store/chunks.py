@@ -1,5 +1,6 @@
 """Chunks: the pieces of layers, cut by content so that layers built apart share them."""
 
+import sys
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -36,19 +37,26 @@ class Chunk(Struct, frozen=True, array_like=True):
         return content_key(DAMAGED, self.digest)
 
 
-def cut(pieces: Iterable[bytes]) -> Iterator[bytes]:
-    """The same bytes, cut after each block whose checksum says so."""
-    pending, end = bytearray(), _MIN_BYTES
+def large_files(files: Iterable[range]) -> list[range]:
+    """Those that get chunks of their own, so that they are fetched and shared by themselves."""
+    return [file for file in files if len(file) >= _MIN_BYTES]
+
+
+def cut(pieces: Iterable[bytes], files: Iterable[range] = ()) -> Iterator[bytes]:
+    """The same bytes, cut around each of `files`, and after each block whose checksum says so."""
+    edges = {edge for file in files for edge in (file.start, file.stop) if edge}
+    seams = [sys.maxsize, *sorted(edges, reverse=True)]
+    pending, start, end = bytearray(), 0, _MIN_BYTES
     for piece in pieces:
         pending += piece
-        while end <= len(pending):
-            if (
-                end >= _MAX_BYTES
-                or zlib.crc32(pending[end - _BLOCK_BYTES : end]) % _CUT_ONE_IN == 0
-            ):
+        while (end := min(end, room := seams[-1] - start)) <= len(pending):
+            is_marked = zlib.crc32(pending[end - _BLOCK_BYTES : end]) % _CUT_ONE_IN == 0
+            if end in (room, _MAX_BYTES) or (is_marked and room - end >= _MIN_BYTES):
                 yield bytes(pending[:end])
                 del pending[:end]
-                end = _MIN_BYTES
+                if end == room:
+                    seams.pop()
+                start, end = start + end, _MIN_BYTES
             else:
                 end += _BLOCK_BYTES
     if pending:

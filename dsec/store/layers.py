@@ -15,7 +15,7 @@ import msgspec
 from msgspec import Struct
 
 from dsec.errors import NotFound, StorageFailed, Unsupported
-from dsec.store.chunks import Chunk, cut, put_chunk, read_chunk
+from dsec.store.chunks import Chunk, cut, large_files, put_chunk, read_chunk
 from dsec.store.claims import claim, holding
 from dsec.store.interface import Store
 from dsec.store.keys import DAMAGED, LAYERS, MEMOS, TRACES, content_key, digest_in, digest_of
@@ -30,12 +30,14 @@ _In = TypeVar("_In")
 _Out = TypeVar("_Out")
 
 
-class Descriptor(Struct, frozen=True):
+class Descriptor(Struct, frozen=True, omit_defaults=True):
     """The layer's EROFS image is its `metadata` chunks and then its `data` chunks."""
 
     version: int
     metadata: tuple[Chunk, ...] = ()
     data: tuple[Chunk, ...] = ()
+    # The first and the last of `chunks` for each file that fills several.
+    files: tuple[tuple[int, int], ...] = ()
 
     @property
     def chunks(self) -> tuple[Chunk, ...]:
@@ -75,17 +77,18 @@ class LayerStore:
     def __init__(self, objects: Store) -> None:
         self.objects = objects
 
-    def put(self, metadata: bytes, data: Iterable[bytes]) -> str:
-        """Store an image and return its digest. The layer exists only once all of it is on disk."""
-        head = list(cut([metadata]))
-        named = self._each(_named, chain(head, cut(data)))
+    def put(self, metadata: bytes, data: Iterable[bytes], files: Iterable[range] = ()) -> str:
+        """Store an image and return its digest. The layer exists only once all of it is on disk.
+
+        `files` says where in `data` each lies.
+        """
+        head, files = list(cut([metadata])), large_files(files)
+        named = self._each(_named, chain(head, cut(data, files)))
         chunks = tuple(self._each(self._put_chunk, self._claimed(named)))
         keys = {chunk.key for chunk in chunks}
         self.objects.delete(*self._damage_marks(chunks))
         self.objects.sync(keys)
-        encoded = msgspec.json.encode(
-            Descriptor(_VERSION, chunks[: len(head)], chunks[len(head) :])
-        )
+        encoded = msgspec.json.encode(_descriptor(chunks[: len(head)], chunks[len(head) :], files))
         layer = digest_of(encoded)
         key = content_key(LAYERS, layer)
         with holding(self.objects, [key, *keys]):
@@ -188,6 +191,15 @@ def batches(items: Iterable[_In], size: int) -> Iterator[list[_In]]:
     rest = iter(items)
     while batch := list(islice(rest, size)):
         yield batch
+
+
+def _descriptor(
+    metadata: tuple[Chunk, ...], data: tuple[Chunk, ...], files: Iterable[range]
+) -> Descriptor:
+    starts = accumulate((chunk.size_bytes for chunk in data), initial=0)
+    index_at = {start: index for index, start in enumerate(starts, len(metadata))}
+    spans = ((index_at[file.start], index_at[file.stop] - 1) for file in files)
+    return Descriptor(_VERSION, metadata, data, tuple(span for span in spans if span[0] < span[1]))
 
 
 def _named(content: bytes) -> tuple[Chunk, bytes]:

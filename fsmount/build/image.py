@@ -107,9 +107,8 @@ def put_counted(shop: Workshop, tree: Folder, worth_bytes: float) -> str:
     size_bytes = sum(file.size_bytes for file in files)
     shop.check_size(size_bytes)
     image = lay_out(tree)
-    return shop.store.put(
-        image.metadata, shop.advancing(image.data, worth_bytes / (size_bytes + 1))
-    )
+    data = shop.advancing(image.data, worth_bytes / (size_bytes + 1))
+    return shop.store.put(image.metadata, data, image.files)
 
 
 def verified(pieces: Iterable[bytes], digest: str, what: str) -> Iterator[bytes]:

@@ -7,6 +7,7 @@ file's content never does, so that it can be mapped.
 import stat
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise, starmap
 from typing import NamedTuple
 
 from dsec.errors import Conflict, LimitExceeded
@@ -37,6 +38,8 @@ class Image(NamedTuple):
 
     metadata: bytes
     data: Iterator[bytes]
+    # The blocks of each file, as offsets in `data`.
+    files: Iterator[range]
 
 
 @dataclass(eq=False, slots=True)
@@ -72,7 +75,7 @@ def lay_out(root: Folder) -> Image:
     disk.SUPERBLOCK.pack_into(metadata, disk.SUPERBLOCK_OFFSET, *superblock, len(inodes), blocks)
     for number, inode in enumerate(inodes, 1):
         _write(metadata, inode, number)
-    return Image(bytes(metadata), _contents(files))
+    return Image(bytes(metadata), _contents(files), _extents(files))
 
 
 def _gather(root: Folder) -> list[_Inode]:
@@ -219,6 +222,11 @@ def _pack_listing(inode: _Inode) -> Iterator[bytes]:
             dirents.append(DIRENT.pack(nid, name_offset, disk.DIRENT_TYPES[child.kind]))
             name_offset += len(name)
         yield b"".join(dirents + names)
+
+
+def _extents(files: list[_Inode]) -> Iterator[range]:
+    ends = accumulate((_blocks(inode.size_bytes) * BLOCK_BYTES for inode in files), initial=0)
+    return starmap(range, pairwise(ends))
 
 
 def _contents(files: list[_Inode]) -> Iterator[bytes]:

@@ -6,6 +6,7 @@ from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
+from operator import itemgetter
 
 import msgspec
 
@@ -18,6 +19,8 @@ from dsec.store.layers import Descriptor
 _TRACE_S, _MAX_TRACE_CHUNKS = 60, 4096
 # One chunk is read ahead for every so many that were read in a row, so at most a quarter is wasted.
 _RUN_PER_CHUNK_AHEAD, _MAX_CHUNKS_AHEAD = 3, 16
+# Within one file, this many are for each.
+_AHEAD_IN_FILE = 3
 _MAX_RUNS = 64
 
 
@@ -31,6 +34,7 @@ class Layer:
         self.chunks = descriptor.chunks
         self._ends = array("Q", accumulate([chunk.size_bytes for chunk in self.chunks]))
         self.size_bytes = self._ends[-1]
+        self._large_files = descriptor.files
         self.table_bytes = 0
         self.open_count = 0
         self.wanted_at = time.monotonic()
@@ -73,8 +77,16 @@ class Layer:
         run = self._runs[index] = self._runs.get(index - 1, 0) + 1
         if len(self._runs) > _MAX_RUNS:
             del self._runs[next(iter(self._runs))]
-        ahead = min(run // _RUN_PER_CHUNK_AHEAD, _MAX_CHUNKS_AHEAD)
-        return self.chunks[index + 1 : index + 1 + ahead]
+        return self.chunks[index + 1 : index + 1 + min(self._ahead(index, run), _MAX_CHUNKS_AHEAD)]
+
+    def _ahead(self, index: int, run: int) -> int:
+        place = bisect_right(self._large_files, index, key=itemgetter(0))
+        first, last = self._large_files[place - 1] if place else (0, 0)
+        if index >= last:
+            return run // _RUN_PER_CHUNK_AHEAD
+        # A file that is read from its start is most often read to its end.
+        in_file = min(run, index - first + 1)
+        return min(_AHEAD_IN_FILE * in_file, last - index) if in_file > 1 or index == first else 0
 
     def begin_trace(self) -> None:
         """For a new mount, which has no page cache to hide its reads."""

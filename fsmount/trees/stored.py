@@ -12,8 +12,7 @@ from dsec.store.layers import LayerStore
 
 def put_tree(store: LayerStore, root: Folder) -> str:
     """Store it as a layer, and return the layer's digest. Equal trees give equal digests."""
-    image = lay_out(root)
-    return store.put(image.metadata, image.data)
+    return store.put(*lay_out(root))
 
 
 def read_tree(store: LayerStore, layer: str) -> Folder:
