@@ -4,6 +4,7 @@ import sys
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -15,8 +16,11 @@ from dsec.units import KIB, MIB
 
 # Files start on block boundaries, so one that is added shifts the rest by whole blocks.
 _BLOCK_BYTES = 4 * KIB
-# About 256K on average: worth a request of its own, and little to store again around a change.
-_MIN_BYTES, _MAX_BYTES, _CUT_ONE_IN = 128 * KIB, MIB, 32
+# About 512K on average: worth a request of its own, and little to store again around a change.
+_MIN_BYTES, _MAX_BYTES, _CUT_ONE_IN = 256 * KIB, MIB, 64
+LARGE_FILE_BYTES = _MIN_BYTES
+# A shorter run shares its chunk with the next, since a request costs more than its bytes do.
+_MIN_RUN_BYTES = 32 * KIB
 # The fastest level already removes the padding of small files, and keeps up with a disk.
 _ZSTD_LEVEL = 1
 
@@ -37,15 +41,28 @@ class Chunk(Struct, frozen=True, array_like=True):
         return content_key(DAMAGED, self.digest)
 
 
-def large_files(files: Iterable[range]) -> list[range]:
-    """Those that get chunks of their own, so that they are fetched and shared by themselves."""
-    return [file for file in files if len(file) >= _MIN_BYTES]
+class Run(NamedTuple):
+    """What is most often read together: one large file, or the other files of a folder."""
+
+    start: int
+    end: int
+    is_file: bool
 
 
-def cut(pieces: Iterable[bytes], files: Iterable[range] = ()) -> Iterator[bytes]:
-    """The same bytes, cut around each of `files`, and after each block whose checksum says so."""
-    edges = {edge for file in files for edge in (file.start, file.stop) if edge}
-    seams = [sys.maxsize, *sorted(edges, reverse=True)]
+def _seams(runs: Iterable[Run]) -> list[int]:
+    """A large file has chunks of its own, so it is fetched and shared by itself."""
+    seams = [0]
+    for run in runs:
+        if run.is_file and run.start > seams[-1]:
+            seams.append(run.start)
+        if run.end - seams[-1] >= _MIN_RUN_BYTES:
+            seams.append(run.end)
+    return seams[1:]
+
+
+def cut(pieces: Iterable[bytes], runs: Iterable[Run] = ()) -> Iterator[bytes]:
+    """The same bytes, cut between `runs`, and after each block whose checksum says so."""
+    seams = [sys.maxsize, *reversed(_seams(runs))]
     pending, start, end = bytearray(), 0, _MIN_BYTES
     for piece in pieces:
         pending += piece

@@ -15,7 +15,7 @@ import msgspec
 from msgspec import Struct
 
 from dsec.errors import NotFound, StorageFailed, Unsupported
-from dsec.store.chunks import Chunk, cut, large_files, put_chunk, read_chunk
+from dsec.store.chunks import Chunk, Run, cut, put_chunk, read_chunk
 from dsec.store.claims import claim, holding
 from dsec.store.interface import Store
 from dsec.store.keys import DAMAGED, LAYERS, MEMOS, TRACES, content_key, digest_in, digest_of
@@ -77,18 +77,15 @@ class LayerStore:
     def __init__(self, objects: Store) -> None:
         self.objects = objects
 
-    def put(self, metadata: bytes, data: Iterable[bytes], files: Iterable[range] = ()) -> str:
-        """Store an image and return its digest. The layer exists only once all of it is on disk.
-
-        `files` says where in `data` each lies.
-        """
-        head, files = list(cut([metadata])), large_files(files)
-        named = self._each(_named, chain(head, cut(data, files)))
+    def put(self, metadata: bytes, data: Iterable[bytes], runs: Sequence[Run] = ()) -> str:
+        """Store an image and return its digest. The layer exists only once all of it is on disk."""
+        head = list(cut([metadata]))
+        named = self._each(_named, chain(head, cut(data, runs)))
         chunks = tuple(self._each(self._put_chunk, self._claimed(named)))
         keys = {chunk.key for chunk in chunks}
         self.objects.delete(*self._damage_marks(chunks))
         self.objects.sync(keys)
-        encoded = msgspec.json.encode(_descriptor(chunks[: len(head)], chunks[len(head) :], files))
+        encoded = msgspec.json.encode(_descriptor(chunks[: len(head)], chunks[len(head) :], runs))
         layer = digest_of(encoded)
         key = content_key(LAYERS, layer)
         with holding(self.objects, [key, *keys]):
@@ -194,11 +191,11 @@ def batches(items: Iterable[_In], size: int) -> Iterator[list[_In]]:
 
 
 def _descriptor(
-    metadata: tuple[Chunk, ...], data: tuple[Chunk, ...], files: Iterable[range]
+    metadata: tuple[Chunk, ...], data: tuple[Chunk, ...], runs: Iterable[Run]
 ) -> Descriptor:
     starts = accumulate((chunk.size_bytes for chunk in data), initial=0)
     index_at = {start: index for index, start in enumerate(starts, len(metadata))}
-    spans = ((index_at[file.start], index_at[file.stop] - 1) for file in files)
+    spans = ((index_at[run.start], index_at[run.end] - 1) for run in runs if run.is_file)
     return Descriptor(_VERSION, metadata, data, tuple(span for span in spans if span[0] < span[1]))
 
 

@@ -108,7 +108,7 @@ def put_counted(shop: Workshop, tree: Folder, worth_bytes: float) -> str:
     shop.check_size(size_bytes)
     image = lay_out(tree)
     data = shop.advancing(image.data, worth_bytes / (size_bytes + 1))
-    return shop.store.put(image.metadata, data, image.files)
+    return shop.store.put(image.metadata, data, image.runs)
 
 
 def verified(pieces: Iterable[bytes], digest: str, what: str) -> Iterator[bytes]:

@@ -7,7 +7,7 @@ file's content never does, so that it can be mapped.
 import stat
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import accumulate, pairwise, starmap
+from itertools import groupby
 from typing import NamedTuple
 
 from dsec.errors import Conflict, LimitExceeded
@@ -28,6 +28,7 @@ from dsec.fsmount.trees.model import (
     show_path,
     walk,
 )
+from dsec.store.chunks import LARGE_FILE_BYTES, Run
 
 # Counts and lengths of xattrs are 16 bits wide, and block numbers 32.
 _MAX_16, _MAX_32 = 0xFFFF, 0xFFFFFFFF
@@ -38,8 +39,8 @@ class Image(NamedTuple):
 
     metadata: bytes
     data: Iterator[bytes]
-    # The blocks of each file, as offsets in `data`.
-    files: Iterator[range]
+    # By their offsets in `data`.
+    runs: list[Run]
 
 
 @dataclass(eq=False, slots=True)
@@ -63,7 +64,7 @@ def lay_out(root: Folder) -> Image:
     end = disk.SUPERBLOCK_OFFSET + disk.SUPERBLOCK.size
     for inode in inodes:
         end = _place(inode, end)
-    files = [inode for inode in inodes if inode.kind == stat.S_IFREG]
+    files = sorted((inode for inode in inodes if inode.kind == stat.S_IFREG), key=_run_key)
     others = [inode for inode in inodes if inode.kind != stat.S_IFREG and not inode.inline]
     metadata_blocks = _allot(others, _blocks(end))
     blocks = _allot(files, metadata_blocks)
@@ -75,7 +76,7 @@ def lay_out(root: Folder) -> Image:
     disk.SUPERBLOCK.pack_into(metadata, disk.SUPERBLOCK_OFFSET, *superblock, len(inodes), blocks)
     for number, inode in enumerate(inodes, 1):
         _write(metadata, inode, number)
-    return Image(bytes(metadata), _contents(files), _extents(files))
+    return Image(bytes(metadata), _contents(files), list(_runs(files)))
 
 
 def _gather(root: Folder) -> list[_Inode]:
@@ -224,9 +225,16 @@ def _pack_listing(inode: _Inode) -> Iterator[bytes]:
         yield b"".join(dirents + names)
 
 
-def _extents(files: list[_Inode]) -> Iterator[range]:
-    ends = accumulate((_blocks(inode.size_bytes) * BLOCK_BYTES for inode in files), initial=0)
-    return starmap(range, pairwise(ends))
+def _run_key(inode: _Inode) -> tuple[TreePath, bytes]:
+    """A folder's small files lie together, and its large ones after them."""
+    return inode.path[:-1], inode.path[-1] if inode.size_bytes >= LARGE_FILE_BYTES else b""
+
+
+def _runs(files: list[_Inode]) -> Iterator[Run]:
+    end = 0
+    for (_, name), inodes in groupby(files, _run_key):
+        start, end = end, end + BLOCK_BYTES * sum(_blocks(each.size_bytes) for each in inodes)
+        yield Run(start, end, is_file=bool(name))
 
 
 def _contents(files: list[_Inode]) -> Iterator[bytes]:

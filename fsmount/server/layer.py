@@ -17,8 +17,8 @@ from dsec.store.layers import Descriptor
 
 # A trace is of this much of a layer's life from its first read of data, and of this many chunks.
 _TRACE_S, _MAX_TRACE_CHUNKS = 60, 4096
-# One chunk is read ahead for every so many that were read in a row, so at most a quarter is wasted.
-_RUN_PER_CHUNK_AHEAD, _MAX_CHUNKS_AHEAD = 3, 16
+# One chunk is read ahead for every so many that were read in a row, so at most a ninth is wasted.
+_RUN_PER_CHUNK_AHEAD, _MAX_CHUNKS_AHEAD = 8, 16
 # Within one file, this many are for each.
 _AHEAD_IN_FILE = 3
 _MAX_RUNS = 64

@@ -2,6 +2,8 @@ import re
 import sys
 from pathlib import Path
 
+import pytest
+
 EVALUATE = Path(__file__).parents[2] / "examples/swebench/evaluate.py"
 
 
