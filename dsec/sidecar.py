@@ -28,6 +28,8 @@ _BACKLOG = 4096
 _STOP_PATIENCE_S = 5
 
 T = TypeVar("T")
+# uvloop closes a server that nothing refers to, at the next garbage collection.
+_servers: list[asyncio.Server] = []
 log = logging.getLogger(__name__)
 
 
@@ -118,7 +120,7 @@ async def answer_at(path: Path, questions: Any, answer: Callable[[Any], Awaitabl
     with socket_address(path) as address:
         listener.bind(address)
     path.chmod(0o600)  # noqa: ASYNC240
-    await asyncio.start_unix_server(converse, sock=listener, backlog=_BACKLOG)
+    _servers.append(await asyncio.start_unix_server(converse, sock=listener, backlog=_BACKLOG))
     os.dup2(sys.stdout.fileno(), sys.stderr.fileno())
 
 

@@ -67,9 +67,6 @@ bool read_cached(const struct layer_files *files, uint64_t table, uint64_t offse
         snprintf(name, sizeof name, "%s.%" PRIu64, chunk.digest, chunk.end - chunk.start);
         uint32_t length = chunk.end - offset < size - done ? chunk.end - offset : size - done;
         scoped_fd file = openat(files->chunks, name, O_RDONLY | O_CLOEXEC);
-        // One read from the disk then serves all the small files in the chunk.
-        if (file >= 0)
-            posix_fadvise(file, 0, 0, POSIX_FADV_WILLNEED);
         if (file < 0 || !read_at(file, data + done, length, offset - chunk.start))
             return false;
         note_use(files->uses, table, &chunk);

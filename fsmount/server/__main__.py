@@ -6,6 +6,8 @@ import signal
 import sys
 from contextlib import suppress
 
+import uvloop
+
 from dsec import pidfile
 from dsec.daemon import log_to
 from dsec.fsmount.server import messages
@@ -40,4 +42,4 @@ async def _serve(home: Home, name: str, program: str) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(serve_and_exit("the layer server", _serve(Home(sys.argv[1]), *sys.argv[2:])))
+    uvloop.run(serve_and_exit("the layer server", _serve(Home(sys.argv[1]), *sys.argv[2:])))

@@ -20,9 +20,15 @@ def layer():
 
 def test_only_a_run_of_reads_is_read_ahead_of_and_only_so_far(layer):
     assert not any(layer.note_read(index) for index in (0, 1, 2, 190, 191, 180, 180, 180))
-    ahead = [layer.note_read(index) for index in range(10, 100)]
-    assert ahead[:3] == [(), (), CHUNKS[13:14]]
-    assert ahead[-1] == CHUNKS[100:116]
+    ahead = [layer.note_read(index) for index in range(10, 150)]
+    assert ahead[:8] == [()] * 7 + [CHUNKS[18:19]]
+    assert ahead[-1] == CHUNKS[150:166]
+
+
+def test_a_file_is_read_ahead_of_from_its_start_and_not_past_its_end():
+    layer = Layer("", Descriptor(1, CHUNKS[:1], CHUNKS[1:], files=((10, 14), (20, 90))), 0)
+    ahead = [layer.note_read(index) for index in (10, 11, 14, 50, 51)]
+    assert ahead == [CHUNKS[11:14], CHUNKS[12:15], (), (), CHUNKS[52:58]]
 
 
 def test_a_trace_keeps_its_order_and_is_replaced_only_by_one_with_news(layer):
