@@ -16,8 +16,10 @@ from dsec.plan import Plan
 
 _CONTROL = Path("/sys/kernel/security/apparmor")
 _AUDIT, _READ_LOG = 9, 1
+# A stat of a hidden folder is reported too, but listing its parent does that innocently.
 _DENIAL = re.compile(
-    rb'apparmor="(?:DENIED|AUDIT)".* profile="([\w.-]+)" name=(?:"([^"]*)"|([0-9A-F]+))'
+    rb'apparmor="(?:DENIED"|AUDIT" operation="open")'
+    rb'.* profile="([\w.-]+)" name=(?:"([^"]*)"|([0-9A-F]+))'
 )
 
 

@@ -202,7 +202,9 @@ async def test_apparmor_enforces_the_rules_and_reports_reads(node, sandbox):
     await sandbox.run_shell("echo SECRET >'/w/odd {a,b}*\"'; echo open >'/w/odd a'")
     await sandbox.set_file_rules(protect=PROTECT, hide=[*HIDE, '/w/odd {a,b}*"'])
     assert (await said(sandbox, "cat /proc/self/attr/current")).endswith("(enforce)\n")
-    result = await sandbox.run_shell("cat /w/a/answer /w/odd*; ls /w/a/vault")
+    result = await sandbox.run_shell(
+        "ls -l /w/a >/dev/null; cat /w/a/answer /w/odd*; ls /w/a/vault"
+    )
     assert (result.stdout, result.stderr.count("Permission denied")) == ("open\n", 2)
 
     async def counted():
