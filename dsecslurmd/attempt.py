@@ -320,7 +320,7 @@ class Attempt(ABC):
         """Outages requeue without limit, so an attempt that failed at once waits as a read does."""
         if outcome.state is not State.NODE_FAIL or (self.start.interactive and self.started_at):
             return outcome
-        if not await (watch := self._node.store_watch).is_away():
+        if not await (watch := self._node.store_watch).was_away_since(begun):
             return outcome
         until = begun + self._node.keeper.timeout_s
         while watch.outage and not self._is_stopped and time.monotonic() < until:  # noqa: ASYNC110

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import math
+import time
 from collections.abc import Callable
 
 from dsec.errors import StorageFailed, Unavailable
@@ -19,24 +21,32 @@ class StoreWatch:
         # Empty unless the store was away when it was last asked.
         self.outage = ""
         self._store = store
+        # On the monotonic clock: when it was last found to be back.
+        self._back_at = -math.inf
         # One at a time, since a store that hangs keeps each one's thread.
         self._asking: asyncio.Task[str] | None = None
 
-    async def is_away(self) -> bool:
+    async def was_away_since(self, moment: float) -> bool:
+        """A read may give up just before the store is back, so how it is now is not enough."""
+        await self._refresh()
+        return bool(self.outage) or self._back_at >= moment
+
+    async def _refresh(self) -> None:
         if self._asking is None or self._asking.done():
             self._asking = asyncio.create_task(self._ask())
         done, _ = await asyncio.wait([self._asking], timeout=_PATIENCE_S)
         outage = done.pop().result() if done else str(self._store.away("it does not answer"))
         if bool(outage) != bool(self.outage):
             log.warning("%s", outage or "the store is back")
+        if self.outage and not outage:
+            self._back_at = time.monotonic()
         self.outage = outage
-        return bool(outage)
 
     async def watch(self, is_needed: Callable[[], bool]) -> None:
         while True:
             await asyncio.sleep(_ROUND_S)
             if self.outage or is_needed():
-                await self.is_away()
+                await self._refresh()
 
     async def _ask(self) -> str:
         try:
