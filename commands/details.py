@@ -87,6 +87,7 @@ def _request(spec: JobSpec) -> dict[str, object]:
         "Toolkits": shlex.join(spec.toolkits),
         "Snapshot": spec.snapshot,
         "Allow snapshot": "yes" if spec.allow_snapshot else None,
+        "Allow sandboxes": "yes" if spec.allow_sandboxes else None,
         "Backend": spec.backend,
         "Preload": ",".join(spec.preload),
         **_guards(spec.rules, spec.disk_bytes),

@@ -286,6 +286,8 @@ class Start(Message, frozen=True, kw_only=True):
     snapshot: bool = False
     # The sandbox may cause an `AskSnapshot`.
     allow_snapshot: bool = False
+    # This attempt's own, which replace the job's: a worker task's token and the cluster's URL.
+    variables: dict[str, str] = {}
 
 
 class Stop(Message, frozen=True, kw_only=True):

@@ -201,6 +201,8 @@ class JobSpec(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
     snapshot: Name | None = None
     # A task may ask for its own snapshot, from inside.
     allow_snapshot: bool = False
+    # Each task gets a token with which it creates sandboxes. They end when it does.
+    allow_sandboxes: bool = False
     backend: Backend = "container"
     # What the warm interpreter of "fncall" loads beforehand.
     preload: Modules = ()

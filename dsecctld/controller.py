@@ -15,6 +15,7 @@ from dsec.dsecctld.recent import Recent
 from dsec.dsecctld.timers.clock import Clock
 from dsec.dsecctld.watchers import Watchers
 from dsec.home import Home
+from dsec.ids import AttemptId
 from dsec.scheduler.cluster import Cluster
 from dsec.store.interface import Store
 
@@ -46,6 +47,10 @@ class Controller:
     arriving: list[int] = field(default_factory=list)
     tokens: Tokens = field(default_factory=Tokens, repr=False)
     projects: Projects = field(default_factory=Projects)
+    # Where it serves callers by TCP, if it does.
+    tcp_url: str = ""
+    # Each new job of a worker task's sandboxes, on its way to `end_with_their_workers`.
+    workers_jobs: asyncio.Queue[tuple[AttemptId, int]] = field(default_factory=asyncio.Queue)
     recent: dict[int, Recent] = field(default_factory=dict)
     # Set when the request with that user and idempotency key has been answered.
     requests: dict[tuple[str, str], asyncio.Event] = field(default_factory=dict)

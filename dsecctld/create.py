@@ -211,7 +211,7 @@ def _sort_out(
             job = new.get(spec.common) or new.setdefault(spec.common, _NewJob())
             answers.append(task := _NewTask(spec.common, len(job.tasks)))
             if key:
-                new_keys[key], job.keys[wanted.key] = task, task.task_index
+                new_keys[key], job.keys[key[1]] = task, task.task_index
             job.tasks.append(spec)
             count += 1
     return answers, new

@@ -19,6 +19,7 @@ from dsec.dsecctld.images.pins import HOST_STACK, decode_pin
 from dsec.dsecctld.peers import Outbox
 from dsec.dsecctld.recent import Recent
 from dsec.dsecctld.standing import partition_on
+from dsec.dsecctld.worker_tasks import variables_of
 from dsec.spec import Account, InteractiveSpec, JobSpec, Stack
 from dsec.units import MIB
 
@@ -89,6 +90,8 @@ class _Frame:
                     self.stacks[job_id][index] = ctl.jobs[job_id].stack_number(index)
                 elif terms.sealed:
                     order = replace(order, stack=HOST_STACK)
+                if terms.allow_sandboxes:
+                    order = replace(order, variables=variables_of(ctl, order.attempt))
                 size_bytes += row_bytes
             elif isinstance(order, link.UndefineJob):
                 if order.job_id not in outbox.defined:

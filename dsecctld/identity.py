@@ -9,6 +9,7 @@ import socket
 import struct
 import time
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import lru_cache
@@ -20,8 +21,11 @@ from sqlalchemy import Connection, select
 from dsec.api import IDEMPOTENCY_HEADER, token_id
 from dsec.dsecctld.db import tables
 from dsec.errors import InvalidRequest, PermissionDenied, Unauthenticated
+from dsec.ids import AttemptId
 from dsec.serving import bearer_token
 from dsec.spec import Account
+
+WORKER_TOKEN_PREFIX = "task-"
 
 _UCRED = struct.Struct("iII")
 _SO_PEERGROUPS = 59
@@ -50,6 +54,8 @@ class Principal:
     # These are a token's. It reaches only that project and those below it.
     project: str | None = None
     expires_at: float | None = None
+    # Of a task with --allow-sandboxes. It reaches only the sandboxes that this attempt made.
+    worker_task: AttemptId | None = None
 
     @property
     def is_admin(self) -> bool:
@@ -57,6 +63,10 @@ class Principal:
 
     def may_touch(self, owner: str) -> bool:
         return self.is_admin or owner == self.user
+
+    def own_key(self, key: str) -> str:
+        """A worker task's keys find nothing of its user's, or of its earlier attempts."""
+        return f"task {self.worker_task} {key}" if key and self.worker_task else key
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +78,7 @@ class Caller:
     idempotency_key: str
     # Handing a request of this size to a thread would take longer than the work.
     is_brief: bool
-    # Empty for a caller whom the kernel named.
+    # Empty for a caller whom the kernel named, and for a worker task.
     token_sha256: str
 
 
@@ -78,6 +88,8 @@ class Tokens:
     holders: dict[str, Principal] = field(default_factory=dict)
     # By id, when each was revoked, for as long as its tickets could last.
     revoked: dict[str, float] = field(default_factory=dict)
+    # Worker tasks' tokens are not kept, but checked by this.
+    identify_worker: Callable[[str, web.Request], Principal] | None = None
 
 
 def identify(tokens: Tokens, scope: Scope, http: web.Request) -> Caller:
@@ -86,7 +98,9 @@ def identify(tokens: Tokens, scope: Scope, http: web.Request) -> Caller:
         raise ConnectionResetError
     by_unix_socket = connection.family == socket.AF_UNIX
     token = bearer_token(http)
-    if token_sha256 := token and _sha256(token):
+    if token.startswith(WORKER_TOKEN_PREFIX) and tokens.identify_worker:
+        principal, token_sha256 = tokens.identify_worker(token, http), ""
+    elif token_sha256 := token and _sha256(token):
         principal = holder(tokens, token_sha256)
     elif by_unix_socket:
         principal = _unix_peer(connection)
@@ -97,7 +111,7 @@ def identify(tokens: Tokens, scope: Scope, http: web.Request) -> Caller:
             f"only the cluster's owner and root may do this, not {principal.user}"
         )
     is_brief = http.content_length is not None and http.content_length <= _BRIEF_REQUEST_BYTES
-    key = http.headers.get(IDEMPOTENCY_HEADER, "")
+    key = principal.own_key(http.headers.get(IDEMPOTENCY_HEADER, ""))
     return Caller(principal, by_unix_socket, key, is_brief, token_sha256)
 
 

@@ -149,6 +149,7 @@ def add_job(
             terms_of(first.common, first.variant),
             is_array=is_array,
             group_size=group_size,
+            worker_task=owner.worker_task,
             largest_row_bytes=max(map(len, places)),
             stack_count=stack_count(list(stacks)),
             variants=tuple(replace(t.variant, stack_number=numbers[t.names]) for t in distinct),
@@ -188,6 +189,8 @@ def add_job(
     on_submitted(ctl.cluster, job.tasks)
     admit(ctl, job, dict(enumerate(pins)), indices)
     ctl.journal.record_job(rows)
+    if owner.worker_task:
+        ctl.workers_jobs.put_nowait((owner.worker_task, header.id))
     return job
 
 

@@ -14,7 +14,7 @@ from dsec.dsecctld import standing
 from dsec.dsecctld.db.changes import Changes
 from dsec.dsecctld.db.database import AnyRow
 from dsec.dsecctld.images.pins import Pin
-from dsec.ids import task_id
+from dsec.ids import AttemptId, task_id
 from dsec.indices import IndexSet
 from dsec.scheduler.layers import StackLayers
 from dsec.scheduler.model import WHOLE_GPU, Attempt, Job, Needs, PerTask
@@ -76,6 +76,9 @@ class Terms(Record, frozen=True, kw_only=True):
     # Each task is packed if it completes.
     snapshot: bool = False
     allow_snapshot: bool = False
+    allow_sandboxes: bool = False
+    # The attempt that made these sandboxes, and with which they end.
+    worker_task: AttemptId | None = None
     # An interactive job's different specs, which override the job's name, labels and limits.
     variants: tuple[Variant, ...] = ()
     # By index, the place of each task's among them. Empty unless there are several.

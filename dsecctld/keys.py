@@ -54,7 +54,7 @@ def keys_of(projects: Projects, principal: Principal, request: Creation) -> list
             return None
 
     return [
-        (project, wanted.key)
+        (project, principal.own_key(wanted.key))
         if wanted.key and (project := chosen(request.specs[wanted.spec].project))
         else None
         for wanted in request.sandboxes

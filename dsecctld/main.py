@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+from functools import partial
 from pathlib import Path
 
 import click
@@ -25,6 +26,7 @@ from dsec.dsecctld.routes import build_app
 from dsec.dsecctld.timers.running import run_timers
 from dsec.dsecctld.usage import keep_usage
 from dsec.dsecctld.watchdog import watch_nodes
+from dsec.dsecctld.worker_tasks import end_with_their_workers, identify_worker
 from dsec.home import Home, own_home
 from dsec.serving import serving
 
@@ -66,6 +68,7 @@ async def serve(home: Home) -> None:
         gc.freeze()
         gc.enable()
         ctl.tokens = tokens
+        tokens.identify_worker = partial(identify_worker, ctl)
         ctl.projects = await database.read(load_projects)
         tell_scheduler(ctl)
         await adopt_store(ctl)
@@ -88,11 +91,13 @@ async def _listen(ctl: Controller) -> None:
             ctl.epoch,
             ctl.cluster.unfinished,
         )
+        ctl.tcp_url = tcp_url
         group.create_task(ctl.journal.run())
         group.create_task(keep_usage(ctl))
         group.create_task(watch_nodes(ctl))
         group.create_task(run_builds(ctl))
         group.create_task(answer_sandboxes(ctl))
+        group.create_task(end_with_their_workers(ctl))
         group.create_task(run_timers(ctl))
         group.create_task(clear_up_after_sweeps(ctl))
 

@@ -63,6 +63,7 @@ def vet(submission: Submission, principal: Principal, config: Config, home: Path
         raise InvalidRequest("a job on the host's network can't have network rules")
     check_rules(spec.rules, config)
     check_gpus(spec)
+    _check_reaches_cluster(spec, config)
     host_uid = _host_uid(spec, principal, home)
     columns = _check_rows(spec, rows, indices, config.limits)
     stacks, stack_numbers = _stacks(spec, rows, config.limits)
@@ -110,6 +111,7 @@ def vet(submission: Submission, principal: Principal, config: Config, home: Path
         stack_count=stack_count(stacks),
         snapshot=bool(snapshots),
         allow_snapshot=spec.allow_snapshot,
+        allow_sandboxes=spec.allow_sandboxes,
     )
     return Vetted(
         replace(
@@ -138,6 +140,19 @@ def check_gpus(spec: JobSpec | InteractiveSpec) -> None:
         raise InvalidRequest("an exclusive GPU mode needs --gpus, or gpus= in Python")
 
 
+def _check_reaches_cluster(spec: JobSpec, config: Config) -> None:
+    if spec.allow_sandboxes and not config.controller.listen:
+        raise InvalidRequest(
+            "--allow-sandboxes needs `listen` under both [controller] and [node] in dsec.toml,"
+            " since a task reaches the cluster by TCP"
+        )
+    if spec.allow_sandboxes and not (spec.network == "host" or spec.rules.network):
+        raise InvalidRequest(
+            "--allow-sandboxes needs a way to the controller and the nodes;"
+            " add --network host, or rules for their addresses"
+        )
+
+
 def _check_backend(spec: JobSpec, has_snapshots: bool) -> None:
     if spec.backend != "fncall":
         if spec.preload:
@@ -148,6 +163,7 @@ def _check_backend(spec: JobSpec, has_snapshots: bool) -> None:
     lacking = {
         "be a host job": not spec.sealed,
         "have a snapshot": has_snapshots or spec.allow_snapshot,
+        "have sandboxes": spec.allow_sandboxes,
         "have output files; dlog has its output": spec.output or spec.error,
         "have a writable bind; add :ro": not all(bind.read_only for bind in spec.binds),
         "have a bind in /tmp or /dev/shm, which are emptied": any(

@@ -75,6 +75,7 @@ def task_variables(job: DefineJob, start: Start) -> dict[str, str]:
     if number > 1:
         facts["RESTART_COUNT"] = number - 1
     variables = _under_both_names(facts) | {"DSEC_ATTEMPT": str(number), "DSEC_RESULT": RESULT_PATH}
+    variables |= start.variables
     return variables | {"DSEC_INPUT": INPUT_PATH} if start.row is not None else variables
 
 

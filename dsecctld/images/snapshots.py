@@ -90,6 +90,7 @@ async def snapshot(
     packing = request.packing
     named = bool(request.name) or by_itself
     name = vet_name(request.name) if named else SNAPSHOT_PREFIX + secrets.token_hex(16)
+    is_tasks_own = by_itself or (named and caller.principal.worker_task is not None)
     if len(packing.exclude) > _MAX_EXCLUDES:
         raise LimitExceeded(f"a snapshot takes {_MAX_EXCLUDES} patterns to exclude at most")
     header = await find_task(ctl, caller.principal, request)
@@ -99,17 +100,17 @@ async def snapshot(
     space = Space(header.project, caller.principal.user)
 
     def check(connection: Connection) -> None:
-        if by_itself:
+        if is_tasks_own:
             _check_own_name(ctl, target, space, name, connection)
         check_not_shared(connection, space, [name])
 
-    await ctl.database.read(check, brief=not by_itself)
+    await ctl.database.read(check, brief=not is_tasks_own)
     await check_room(ctl, space.project, "a snapshot")
     with ctl.catalog.holding(Hold(since=time.time(), job_id=request.job_id)):
         packed, rules = await _pack(ctl, target.attempt, packing)
         sizes = await off_loop(lambda: [layer_bytes(ctl, d) for d in packed.stack.layers[-1:]])
         row = snapshot_row(space, name, packing.kind, target.task, packed)
-        row["by_itself"] = by_itself
+        row["by_itself"] = is_tasks_own
         row["expires_at"] = None if named else time.time() + UNNAMED_KEPT_S
         forks = not named and packing.kind == "image"
 

@@ -96,6 +96,8 @@ class Projects:
             return None
         if principal.is_admin:
             return "manager"
+        if principal.worker_task:  # Its job is there, even if its user is an admin and no member.
+            return "member" if name == principal.project else None
         role = self.role_of_user(principal.user, name)
         return role if Scope.MANAGE in principal.scopes else role and "member"
 

@@ -31,6 +31,8 @@ class View:
     def sees(self, job: Header) -> bool:
         """To list, show and steer it."""
         principal = self.principal
+        if principal.worker_task and job.terms.worker_task != principal.worker_task:
+            return False
         if principal.project and not is_within(job.project, principal.project):
             return False
         if principal.may_touch(job.user):
@@ -52,6 +54,8 @@ class View:
     def check_sees(self, job: Header) -> None:
         if self.sees(job):
             return
+        if self.principal.worker_task:
+            raise PermissionDenied(f"job {job.id} was not made by the task that has this token")
         if job.user == self.principal.user:
             raise PermissionDenied(
                 f"job {job.id} is outside the project {self.principal.project},"

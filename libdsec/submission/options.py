@@ -85,6 +85,9 @@ class SubmitOptions(TypedDict, total=False):
     ]
     snapshot: Annotated[str | None, Flag("Pack the sandbox when the task completes.", "NAME")]
     allow_snapshot: Annotated[bool | None, Flag("Let a task run `dsnap pack self NAME`.")]
+    allow_sandboxes: Annotated[
+        bool | None, Flag("Give each task a token for sandboxes of its own, which end with it.")
+    ]
     host_job: Annotated[bool | None, Flag("Make a host job, even with a manifest.")]
     backend: Annotated[
         Literal["container", "fncall"] | None,

@@ -101,6 +101,7 @@ class StackOptions:
             toolkits=tuple(each for each in self._toolkits if isinstance(each, str)),
             snapshot=self._snapshot if isinstance(self._snapshot, str) else None,
             allow_snapshot=allow_snapshot,
+            allow_sandboxes=bool(settings.get("allow_sandboxes", values.switch)),
         )
 
     def for_row(self, row: Row, fields: Mapping[str, Raw]) -> Row:

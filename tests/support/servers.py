@@ -104,3 +104,8 @@ def _wheel():
         for name, text in files.items():
             wheel.writestr(zipfile.ZipInfo(name), text)
     return data.getvalue()
+
+
+def free_port():
+    with loopback() as listener:
+        return listener.getsockname()[1]

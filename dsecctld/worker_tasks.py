@@ -1,0 +1,87 @@
+"""Worker tasks: batch tasks that create sandboxes of their own, which end when they do.
+
+Such a task's token is signed, not stored, and holds for as long as its attempt is the current one.
+"""
+
+import asyncio
+import hmac
+import re
+
+from aiohttp import web
+
+from dsec import api
+from dsec.dsecctld.controller import Controller
+from dsec.dsecctld.identity import WORKER_TOKEN_PREFIX, Principal, Scope
+from dsec.errors import PermissionDenied, Unauthenticated
+from dsec.ids import AttemptId
+from dsec.scheduler.jobs import on_finish
+
+# A route that is not listed is closed to them, so a new one opens nothing.
+_ROUTES = {
+    (route.method, route.path)
+    for route in (
+        *(api.CREATE, api.SANDBOXES, api.READY, api.STEER, api.SNAPSHOT),
+        *(api.JOB, api.TASK, api.TASKS, api.QUEUE),
+        *(api.UPLOADED, api.UPLOAD, api.IMAGE, api.NODES),
+    )
+}
+_ATTEMPT = re.compile(rf"{WORKER_TOKEN_PREFIX}(\d{{1,18}})_(\d{{1,9}})\.(\d{{1,9}})\.", re.ASCII)
+_LOOK_AGAIN_S = 60
+
+
+def variables_of(ctl: Controller, attempt: AttemptId) -> dict[str, str]:
+    """By which its `DSecClient()` finds the cluster."""
+    return {"DSEC_URL": ctl.tcp_url, "DSEC_TOKEN": _token(ctl, attempt)}
+
+
+def identify_worker(ctl: Controller, token: str, http: web.Request) -> Principal:
+    found = _ATTEMPT.match(token) if token.isascii() else None
+    attempt = found and AttemptId(*map(int, found.groups()))
+    if not (attempt and hmac.compare_digest(token, _token(ctl, attempt))):
+        raise Unauthenticated("this cluster does not know the token; check DSEC_TOKEN")
+    if not _is_current(ctl, attempt):
+        raise Unauthenticated("the task that this token was given to has ended")
+    resource = http.match_info.route.resource
+    if not (resource and (http.method, resource.canonical) in _ROUTES):
+        raise PermissionDenied("a worker task's token only creates and drives its own sandboxes")
+    job = ctl.jobs[attempt.job_id].header
+    return Principal(job.user, frozenset([Scope.JOBS]), None, job.project, worker_task=attempt)
+
+
+async def end_with_their_workers(ctl: Controller) -> None:
+    """It goes by how things stand, so an end just before a restart is not missed."""
+    followed: dict[AttemptId, set[int]] = {}
+
+    async def follow(worker: AttemptId) -> None:
+        def has_ended() -> bool:
+            return not _is_current(ctl, worker)
+
+        while not has_ended():
+            await ctl.watchers.wait(worker.job_id, has_ended, _LOOK_AGAIN_S)
+            followed[worker] = {job_id for job_id in followed[worker] if job_id in ctl.jobs}
+        async with ctl.ending:
+            for job_id in followed.pop(worker):
+                if job := ctl.cluster.jobs.get(job_id):
+                    ctl.journal.record(on_finish(ctl.cluster, job, job.indices))
+
+    for job_id, job in ctl.jobs.items():
+        if worker := job.header.terms.worker_task:
+            ctl.workers_jobs.put_nowait((worker, job_id))
+    async with asyncio.TaskGroup() as group:
+        while True:
+            worker, job_id = await ctl.workers_jobs.get()
+            if worker not in followed:
+                followed[worker] = set()
+                group.create_task(follow(worker))
+            followed[worker].add(job_id)
+
+
+def _is_current(ctl: Controller, attempt: AttemptId) -> bool:
+    job = ctl.cluster.jobs.get(attempt.job_id)
+    placed = job.placed.get(attempt.task_index) if job else None
+    return placed is not None and placed.id == attempt
+
+
+def _token(ctl: Controller, attempt: AttemptId) -> str:
+    claim = f"{WORKER_TOKEN_PREFIX}{attempt}"
+    return f"{claim}.{hmac.digest(ctl.secret, claim.encode(), 'sha256').hex()}"
