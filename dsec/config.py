@@ -64,6 +64,25 @@ class NodeConfig(Section, frozen=True):
     apparmor: bool = True
 
 
+class Monitoring(Section, frozen=True):
+    # A node is drained for as long as this command fails there.
+    health_program: tuple[str, ...] = ()
+    health_interval_s: Seconds = 60
+    health_timeout_s: Seconds = 60
+    # After so many in a row, a node tries whether it can start anything. Zero is never.
+    failed_starts: Annotated[int, Meta(ge=0)] = 3
+    # The SHA-256 of a token that reads every daemon's metrics, and nothing of the jobs.
+    scrape_token_sha256: str = ""
+    # Whether the controller logs the end of each attempt, and not just the platform's failures.
+    log_tasks: bool = False
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch("([0-9a-f]{64})?", self.scrape_token_sha256):
+            raise ValueError("[monitoring] scrape_token_sha256 is the 64 digits of sha256sum")
+        if "\0" in "".join(self.health_program):
+            raise ValueError("[monitoring] health_program can't hold a NUL")
+
+
 class NetworkConfig(Section, frozen=True):
     # Like the node's own and link-local addresses, these ranges open only to a rule within them.
     guarded: tuple[str, ...] = ()
@@ -266,6 +285,7 @@ class Config(Section, frozen=True):
     defaults: Defaults = Defaults()
     gpus: GpuConfig = GpuConfig()
     limits: Limits = Limits()
+    monitoring: Monitoring = Monitoring()
     network: NetworkConfig = NetworkConfig()
     registry: RegistryConfig = RegistryConfig()
     store: StoreConfig = StoreConfig()
@@ -322,7 +342,7 @@ def load_config(path: Path) -> Config:
         raise InvalidRequest(f"{path}: {explain_syntax(error, text)}") from None
     except (OSError, ValueError, msgspec.ValidationError, InvalidRequest) as error:
         # Those sections' own checks name them.
-        cause = re.sub(r" - at `\$\.(store|network)`$", "", str(error))
+        cause = re.sub(r" - at `\$\.(store|monitoring|network)`$", "", str(error))
         raise InvalidRequest(f"{path}: {cause}") from None
 
 

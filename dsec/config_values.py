@@ -18,6 +18,7 @@ _EXAMPLES = {
     "default": "true or false, with no quotes",
     "features": 'a list of names, such as ["nvme", "avx512"]',
     "guarded": 'a list of ranges, such as ["10.1.0.0/16"]',
+    "health_program": 'a list of words, such as ["/usr/local/sbin/check-node", "--quick"]',
     "hosts": 'a list of names, such as ["pypi.org", "*.example.com:8443"]',
     "env": 'a table of text, such as { PIP_INDEX_URL = "{url}" }',
     "gres": 'a table of counts above zero, such as { license = 2, "fpga:u50" = 1 }',

@@ -2,7 +2,8 @@
 
 import logging
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -22,6 +23,10 @@ Caller = TypeVar("Caller")
 _MAX_URL_BYTES = 256 * KIB
 _BACKLOG = 4096
 
+# An application's routes, and how often it has answered with each code of error.
+ROUTES = web.AppKey("routes", list[Route[Any, Any]])
+ERRORS = web.AppKey("errors", Counter[str])
+
 log = logging.getLogger(__name__)
 
 
@@ -31,7 +36,9 @@ class Body(NamedTuple):
 
 
 def new_app(max_request_bytes: int) -> web.Application:
-    return web.Application(middlewares=[_errors_as_json], client_max_size=max_request_bytes)
+    app = web.Application(middlewares=[_errors_as_json], client_max_size=max_request_bytes)
+    app[ROUTES], app[ERRORS] = [], Counter({DSecError.code: 0})
+    return app
 
 
 def add_route(
@@ -51,7 +58,7 @@ def add_route(
         caller = identify(http)
         try:
             if route.method == "POST":
-                request = msgspec.json.decode(await _read_body(http), type=route.request)
+                request = _decode_body(route, await _read_body(http), http.match_info)
             else:
                 query = http.query
                 fields: dict[str, Any] = {
@@ -64,6 +71,7 @@ def add_route(
         return reply if isinstance(reply, web.StreamResponse) else _json_response(reply)
 
     app.router.add_route(route.method, route.path, respond)
+    app[ROUTES].append(route)
 
 
 def add_put_route(
@@ -88,6 +96,7 @@ def add_put_route(
         return _json_response(await handle(caller, request, body))
 
     app.router.add_route(route.method, route.path, respond)
+    app[ROUTES].append(route)
 
 
 def bearer_token(http: web.Request) -> str:
@@ -145,6 +154,23 @@ async def _read_body(http: web.Request) -> bytes | bytearray:
     return body
 
 
+def _decode_body(
+    route: Route[Request, Reply], body: bytes | bytearray, in_path: Mapping[str, str]
+) -> Request:
+    """What the path names is what the request acts on. The body may repeat that."""
+    if in_path:
+        fields = msgspec.json.decode(body, type=dict[str, Any])
+        for field in msgspec.structs.fields(route.request):
+            if field.name in in_path:
+                value = msgspec.convert(in_path[field.name], field.type, strict=False)
+                if fields.setdefault(field.name, value) != value:
+                    raise InvalidRequest(
+                        f"bad request: the path and the body differ in {field.name}"
+                    )
+        body = msgspec.json.encode(fields)
+    return msgspec.json.decode(body, type=route.request)
+
+
 def _json_response(reply: object, status: int = 200) -> web.Response:
     body = msgspec.json.encode(reply)
     return web.Response(body=body, status=status, content_type="application/json")
@@ -155,6 +181,7 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
     try:
         return await handler(request)
     except DSecError as error:
+        request.app[ERRORS][error.code] += 1
         return _json_response(ErrorReply(code=error.code, message=str(error)), error.http_status)
     except web.HTTPClientError as error:
         message = f"{request.method} {request.path}: {error.reason}"
@@ -162,6 +189,7 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
     except ConnectionError:
         return web.Response(status=400)  # The client has left.
     except Exception as error:
+        request.app[ERRORS][DSecError.code] += 1
         log.exception("%s %r failed", request.method, request.path)
         message = f"internal error ({type(error).__name__}); the daemon's log has the details"
         return _json_response(ErrorReply(code=DSecError.code, message=message), 500)

@@ -13,12 +13,13 @@ from dsec.dsecctld.db.changes import Changes, TaskSnapshot, WaitingEnd, attempt_
 from dsec.dsecctld.images.spaces import Space
 from dsec.dsecctld.jobs import LiveJob
 from dsec.dsecctld.peers import Outbox, Peer
+from dsec.dsecctld.task_log import log_end
 from dsec.indices import IndexSet
 from dsec.scheduler import decisions as decided
 from dsec.scheduler.model import Attempt, Purpose
 from dsec.scheduler.policy import Policy
 from dsec.spec import NO_DENIALS
-from dsec.states import State
+from dsec.states import PLATFORM_FAILURES, State
 
 
 class Ending(NamedTuple):
@@ -128,6 +129,8 @@ class Batch:
         job_id, index, number = conclusion.attempt
         job, outcome, final = self.jobs[job_id], conclusion.outcome, conclusion.state.is_final
         self.touched.add(job_id)
+        if outcome.state in PLATFORM_FAILURES or self.config.monitoring.log_tasks:
+            log_end(conclusion, job.header.user)
         if final:
             self._count_ends(job, conclusion.state, outcome.exit_code, 1)
         if conclusion.state is State.COMPLETED and job.header.terms.snapshot and outcome.snapshot:

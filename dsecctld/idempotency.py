@@ -14,7 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from sqlalchemy import Connection, bindparam, select
 
-from dsec.api import Creation, Import, Scheduling, Submission
+from dsec.api import MAX_KEY_CHARACTERS, Creation, Import, Scheduling, Submission
 from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.db.changes import Values
 from dsec.dsecctld.db.database import chunks
@@ -26,8 +26,6 @@ Request = TypeVar("Request", bound=Struct)
 Reply = TypeVar("Reply")
 # Gives the rows to commit for a reply: one, or none if the request had no key.
 Receipt = Callable[[object], list[Values]]
-
-MAX_KEY_CHARACTERS = 255
 
 _FIND = select(receipts.c.request_sha256, receipts.c.reply).where(
     receipts.c.user_name == bindparam("user_name"), receipts.c.key == bindparam("key")

@@ -7,7 +7,7 @@ tried again until it works. Meanwhile nothing is placed, and results stay on the
 import asyncio
 import logging
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from functools import partial
 
@@ -24,10 +24,12 @@ from dsec.dsecctld.peers import Peer
 from dsec.dsecctld.watchers import Watchers
 from dsec.errors import StorageFailed
 from dsec.indices import IndexSet
+from dsec.metrics import Timing
 from dsec.scheduler.attempts import on_start_recorded
 from dsec.scheduler.cluster import Cluster
 from dsec.scheduler.decisions import Decision
 from dsec.scheduler.placement import next_due, place
+from dsec.states import State
 
 # How long a commit that nobody waits for gathers more. Well below what a half backlog lasts.
 _GATHER_S = 0.02
@@ -61,6 +63,9 @@ class Journal:
         self._alarm: asyncio.TimerHandle | None = None
         # Why the last commit failed, until one works.
         self.failure = ""
+        # For the metrics.
+        self.ended: Counter[State] = Counter()
+        self.commits, self.passes = Timing(), Timing()
 
     def record(self, decisions: Iterable[Decision] = (), *, hurry: bool = True) -> None:
         """Call after every event. A scheduling pass and a commit follow."""
@@ -162,7 +167,8 @@ class Journal:
     def _pass(self) -> None:
         """Schedule, and arrange for the next pass that no event would bring."""
         now = time.time()
-        self.record(place(self._cluster, now))
+        with self.passes:
+            self.record(place(self._cluster, now))
         if self._alarm:
             self._alarm.cancel()
             self._alarm = None
@@ -173,7 +179,8 @@ class Journal:
     async def _commit_closed(self) -> bool:
         try:
             if any(batch.changes for batch in self._closed):
-                await self._database.write(self._write_closed)
+                with self.commits:
+                    await self._database.write(self._write_closed)
         except StorageFailed as error:
             if not self.failure:
                 log.error("%s; nothing is placed until it can be written", error)
@@ -203,6 +210,7 @@ class Journal:
         for job, state, exit_code, count, sequence in batch.endings:
             job.ended[state, exit_code] += count
             job.committed_sequence = sequence
+            self.ended[state] += count
         for job_id, ended_at in batch.changes.job_ends.items():
             if ended_at is not None:
                 del self._jobs[job_id]

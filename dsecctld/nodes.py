@@ -57,7 +57,7 @@ def _info(node: Node, peer: Peer, partitions: list[str]) -> NodeInfo:
     )
     return NodeInfo(
         name=node.name,
-        state=_state(node),
+        state=state_of(node),
         reason="; ".join(filter(None, reasons)),
         cpu_millis=offer.cpu_millis,
         used_cpu_millis=min(node.used.cpu_millis, offer.cpu_millis),
@@ -102,7 +102,7 @@ def _used_gres(node: Node) -> dict[str, int]:
     return used
 
 
-def _state(node: Node) -> Literal["idle", "mixed", "allocated", "draining", "drained", "down"]:
+def state_of(node: Node) -> Literal["idle", "mixed", "allocated", "draining", "drained", "down"]:
     if not node.connected:
         return "down"
     if not node.usable:

@@ -5,7 +5,7 @@ from functools import partial
 
 from aiohttp import web
 
-from dsec import __version__, api, link
+from dsec import api, link
 from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.create import create
 from dsec.dsecctld.drain import drain
@@ -21,6 +21,7 @@ from dsec.dsecctld.images.snapshots import snapshot
 from dsec.dsecctld.images.uploads import show_upload, upload
 from dsec.dsecctld.links import serve_link
 from dsec.dsecctld.listing import list_queue
+from dsec.dsecctld.monitoring import add_monitoring
 from dsec.dsecctld.nodes import list_nodes, list_partitions, list_qos
 from dsec.dsecctld.output import read_collected, read_output
 from dsec.dsecctld.progress import list_results, show_job, show_progress
@@ -50,14 +51,11 @@ def build_app(ctl: Controller) -> web.Application:
     ) -> None:
         add_route(app, route, partial(identify, ctl.tokens, scope), partial(handle, ctl))
 
-    async def health(caller: None, request: api.Nothing) -> api.Health:
-        return api.Health(version=__version__)
-
     async def node_link(http: web.Request) -> web.StreamResponse:
         identify(ctl.tokens, Scope.NODE, http)
         return await serve_link(ctl, http)
 
-    add_route(app, api.HEALTH, lambda http: None, health)
+    add_monitoring(app, ctl)
     serve(api.SUBMIT, once(submit, api.Submitted))
     serve(api.JOB, show_job)
     serve(api.UPDATE, once(update, api.Nothing))

@@ -29,6 +29,7 @@ from dsec.dsecslurmd.fncall.reserve import Reserve
 from dsec.dsecslurmd.gpus import Gpus
 from dsec.dsecslurmd.guard import Bounds, Guard
 from dsec.dsecslurmd.harvest import Keeper
+from dsec.dsecslurmd.health import Health
 from dsec.dsecslurmd.idleness import Idleness
 from dsec.dsecslurmd.job import Job
 from dsec.dsecslurmd.logins import Login
@@ -61,6 +62,7 @@ class Facilities:
     backend: Backend
     keeper: Keeper
     store_watch: StoreWatch
+    health: Health
     ledger: Ledger
     snapshots: Snapshots
     room: Room
@@ -83,6 +85,7 @@ class Attempt(ABC):
     _rest: Rest | None = None
     _waiting: asyncio.Timeout | None = None
     _is_stopped = False
+    _admitted_at = 0.0
     # Their devices.
     _gpus: tuple[str, ...] = ()
 
@@ -173,7 +176,7 @@ class Attempt(ABC):
 
     def decide(self, admitted: bool) -> None:
         """Its sandbox may be made before there is room for it, but nothing runs there until now."""
-        self._admitted = admitted
+        self._admitted, self._admitted_at = admitted, time.time()
         self._decided.set()
 
     async def _turn(self) -> bool:
@@ -284,6 +287,7 @@ class Attempt(ABC):
         self._deadline = None
         if self.outcome is None:
             outcome = await self._excuse(await self.faults.judge(outcome), begun)
+        outcome = await self._node.health.judge(outcome, bool(record or self.started_at))
         self.idleness.restart()
         self.guard.close()
         if self._dsnap:
@@ -296,6 +300,7 @@ class Attempt(ABC):
         if self.job.has_gpus and self.sandbox is None:
             self._node.gpus.release(self.id)
         if await self._turn():
+            self._node.health.ended[outcome.state] += 1
             self._node.release(self.id)
             self.report()
             await self.forgotten.wait()
@@ -401,6 +406,8 @@ class Attempt(ABC):
         self._dsnap = self._node.snapshots.serve_dsnap(self.id, sandbox.agent, most)
 
     def _started(self, at: float) -> None:
+        if at >= self._admitted_at:  # Not one that an earlier daemon started.
+            self._node.health.on_start(at - self._admitted_at)
         self.started_at = at
         self.settled.set()
         self.report()

@@ -57,6 +57,7 @@ class Guard:
         self._is_interactive = isinstance(spec, InteractiveSpec)
         self._was_asked_for = spec.disk_bytes is not None
         self._disk_bytes = node.default_disk_bytes if spec.disk_bytes is None else spec.disk_bytes
+        self._name = folder.rpartition("/")[2]
         self._path = f"{folder}/rules"
         self._workdir = workdir
         self._stop = stop
@@ -117,7 +118,11 @@ class Guard:
         self._sandbox = sandbox
         if not sandbox.guards.bound_writes(self._disk_bytes) and self._disk_bytes:
             self._watched = Watched(
-                self._disk_bytes, sandbox.guards.written_bytes, self._cpu_seconds, self._on_excess
+                self._name,
+                self._disk_bytes,
+                sandbox.guards.written_bytes,
+                self._cpu_seconds,
+                self._on_excess,
             )
             self._node.watchdog.watch(self._watched, is_empty=is_new)
 
@@ -134,7 +139,7 @@ class Guard:
         try:
             return await self._sandbox.guards.written_bytes() + slack_bytes > self._disk_bytes
         except OSError as error:
-            log.warning("can't measure a sandbox at its end: %s", error)
+            log.warning("%s: can't be measured at its end: %s", self._name, error)
             return False
 
     def _cpu_seconds(self) -> float:

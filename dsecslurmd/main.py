@@ -24,6 +24,7 @@ from dsec.dsecslurmd.desk.ledger import Ledger
 from dsec.dsecslurmd.desk.server import Desk
 from dsec.dsecslurmd.faults import watch_faults
 from dsec.dsecslurmd.identity import load_identity
+from dsec.dsecslurmd.monitoring import add_monitoring
 from dsec.dsecslurmd.node import Node
 from dsec.dsecslurmd.pressure import Pressure
 from dsec.dsecslurmd.record import load_record
@@ -122,11 +123,13 @@ async def _serve(home: Home, node_home: NodeHome, capacity: Demand, no_gpus: boo
             tasks=tasks,
         )
         await node.recover()
+        tasks.create_task(node.health.watch())
         tasks.create_task(node.watch_pressure())
         tasks.create_task(node.store_watch.watch(lambda: bool(node.attempts)))
         tasks.create_task(watch_faults(backend, node.attempts))
         tasks.create_task(node.watchdog.run())
         app = Desk(node.attempts, identity).app()
+        add_monitoring(app, node, settings.monitoring)
         tcp_url = await stack.enter_async_context(serving(app, node_home.socket, config.listen))
         hello = link.Hello(
             version=link.VERSION,

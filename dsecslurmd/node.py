@@ -26,6 +26,7 @@ from dsec.dsecslurmd.fncall.reserve import Reserve
 from dsec.dsecslurmd.gpus import Gpus
 from dsec.dsecslurmd.guard import Bounds
 from dsec.dsecslurmd.harvest import Keeper
+from dsec.dsecslurmd.health import Health
 from dsec.dsecslurmd.interactive import InteractiveAttempt
 from dsec.dsecslurmd.job import Job
 from dsec.dsecslurmd.pressure import MEMORY_IS_SHORT, Pressure
@@ -95,10 +96,12 @@ class Node:
         self._builds = Builds(settings, str(home.cluster), str(home.path), tasks, self._report)
         self._snapshots = Snapshots(tasks, self._report)
         self.store_watch = StoreWatch(store)
+        self.health = Health(home, settings.monitoring, backend, self.beat)
         self._facilities = Facilities(
             backend=backend,
             keeper=Keeper(store, settings.node.store_timeout_s),
             store_watch=self.store_watch,
+            health=self.health,
             ledger=ledger,
             snapshots=self._snapshots,
             room=Room(
@@ -157,22 +160,33 @@ class Node:
             await self._pressure.watch(lambda: len(self.attempts), on_round, on_kills)
 
     def beat(self) -> None:
-        stacker = self._facilities.backend.stacker
-        counters, layers = stacker.counters, stacker.warm_layers
+        layers = self._facilities.backend.stacker.warm_layers
         marks = map(link.mark_of, islice(layers, link.MAX_WARM_LAYERS))
-        self._told = link.Heartbeat(
+        self._told = self.heartbeat(None if layers == self._told_layers else tuple(marks))
+        self._told_layers = layers
+        self._report(self._told)
+
+    def heartbeat(self, warm_layers: tuple[int, ...] | None = None) -> link.Heartbeat:
+        counters = self._facilities.backend.stacker.counters
+        return link.Heartbeat(
             load=os.getloadavg()[0],
-            problem=self.disk_problem(),
+            problem=self.problem(),
             pressure=self._pressure_reason(),
             shared_memory_bytes=self._pressure.shared_memory_bytes(self._admission.shared_count),
             fetched_bytes=counters.fetched_bytes,
             cached_bytes=counters.cached_bytes,
             cache_bound_bytes=counters.cache_bound_bytes,
             store_outage=self.store_watch.outage,
-            warm_layers=None if layers == self._told_layers else tuple(marks),
+            warm_layers=warm_layers,
         )
-        self._told_layers = layers
-        self._report(self._told)
+
+    def problem(self) -> str:
+        """Why it starts no task for now, if anything keeps it."""
+        return self.disk_problem() or self.health.problem
+
+    @property
+    def is_linked(self) -> bool:
+        return self._send is not None
 
     @property
     def backlog(self) -> float:
@@ -312,7 +326,7 @@ class Node:
         for late in admission.overdue(now):
             self._refuse(late)
         ended_count = len(self._lives) - admission.holding_count
-        if ended_count < _MAX_ENDED_SANDBOXES and not self.disk_problem():
+        if ended_count < _MAX_ENDED_SANDBOXES and not self.problem():
             taken_bytes = self._pressure.shared_memory_bytes(admission.shared_count)
             while key := admission.admit_next(taken_bytes):
                 self._begin(self._waiting.pop(key), None)

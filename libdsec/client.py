@@ -48,7 +48,7 @@ class DSecClient:
         if self._open is None:
             self._open = Connections(self._endpoint)
         try:
-            await self._controller().call(api.HEALTH, api.Nothing())
+            await self._controller().call(api.HEALTH, api.HealthQuery())
         except BaseException:
             await self.close()
             raise

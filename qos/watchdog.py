@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(eq=False, slots=True)
 class Watched:
+    name: str
     limit_bytes: int
     measure: Callable[[], Awaitable[int]]
     cpu_seconds: Callable[[], float]
@@ -103,7 +104,7 @@ class Watchdog:
             except (DSecError, OSError) as error:
                 # The first may be of a sandbox that is ending.
                 if (failures := watched.failures + 1) == _FAILURES_TO_WARN:
-                    log.warning("can't measure a sandbox for its disk bound: %r", error)
+                    log.warning("%s: can't be measured for its disk bound: %r", watched.name, error)
                 watched.failures = failures
             watched.not_before = time.monotonic() + _REST_FACTOR * (time.monotonic() - began)
             self._queued.remove(watched)

@@ -116,7 +116,7 @@ def _conclude(cluster: Cluster, attempt: Attempt, outcome: Outcome) -> list[Deci
     job, index = attempt.job, attempt.id.task_index
     cluster.detach(attempt)
     state, tries = _verdict(cluster, attempt, outcome)
-    decisions: list[Decision] = [Conclude(attempt.id, outcome, state, tries)]
+    decisions: list[Decision] = [Conclude(attempt.id, outcome, state, tries, attempt.node.name)]
     if state.is_final:
         job.tries.pop(index, None)
         job.begun_at = max(job.begun_at, outcome.started_at or outcome.ended_at)

@@ -62,6 +62,7 @@ class Conclude:
     outcome: Outcome
     state: State
     tries: Tries
+    node: str
 
 
 @dataclass(slots=True)

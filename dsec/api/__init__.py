@@ -10,6 +10,7 @@ as a GET does, and raw bytes as its body, with a `Content-Length`; sending it ag
 from dsec.api.base import *
 from dsec.api.images import *
 from dsec.api.jobs import *
+from dsec.api.monitoring import *
 from dsec.api.nodes import *
 from dsec.api.projects import *
 from dsec.api.rules import *

@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 from dsec.spec import Record
 
 IDEMPOTENCY_HEADER = "Idempotency-Key"
+MAX_KEY_CHARACTERS = 255
 # The longest that a daemon holds a request open while it waits for something to happen.
 MAX_WAIT_S = 30
 
@@ -20,7 +21,7 @@ Stream = Literal["stdout", "stderr"]
 
 
 class Route(Generic[Request, Reply]):
-    """A reply of `bytes` is sent as it is, not as JSON."""
+    """A reply of `bytes` is sent as it is, with `media_type`, not as JSON."""
 
     def __init__(
         self,
@@ -28,11 +29,13 @@ class Route(Generic[Request, Reply]):
         path: str,
         request: type[Request],
         reply: type[Reply],
+        media_type: str = "application/octet-stream",
     ) -> None:
         self.method = method
         self.path = path
         self.request = request
         self.reply = reply
+        self.media_type = media_type
 
 
 class Report(Struct, frozen=True, kw_only=True):
@@ -48,6 +51,12 @@ class ErrorReply(Report, frozen=True, kw_only=True):
     message: str
 
 
+class HealthQuery(Record, frozen=True, kw_only=True):
+    """A daemon answers as long as it serves. With `ready`, only if it can take new tasks."""
+
+    ready: bool = False
+
+
 class Health(Report, frozen=True, kw_only=True):
     version: str
 
@@ -60,4 +69,4 @@ class Ticket(Report, frozen=True, kw_only=True):
     expires_at: datetime
 
 
-HEALTH = Route("GET", "/v1/health", Nothing, Health)
+HEALTH = Route("GET", "/v1/health", HealthQuery, Health)

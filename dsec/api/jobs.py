@@ -288,7 +288,9 @@ RESULTS = Route("GET", "/v1/jobs/{job_id}/results", ResultsQuery, ResultsPage)
 TASK = Route("GET", "/v1/jobs/{job_id}/tasks/{index}", TaskRef, TaskDetail)
 OUTPUT = Route("GET", "/v1/jobs/{job_id}/tasks/{index}/output", OutputQuery, OutputChunk)
 # A tar archive of regular files, named from the task's folder, or from / without the slash.
-COLLECTED = Route("GET", "/v1/jobs/{job_id}/tasks/{index}/collected", TaskRef, bytes)
+COLLECTED = Route(
+    "GET", "/v1/jobs/{job_id}/tasks/{index}/collected", TaskRef, bytes, "application/x-tar"
+)
 QUEUE = Route("GET", "/v1/queue", TaskFilter, list[QueueEntry])
 TASKS = Route("GET", "/v1/tasks", TaskQuery, TaskPage)
 STEER = Route("POST", "/v1/tasks/steer", Steering, Steered)

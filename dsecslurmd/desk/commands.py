@@ -248,7 +248,7 @@ class Commands:
         except (DSecError, OSError) as error:
             answer = Answer(True, _encode(as_failure(error)))
         except Exception as error:
-            log.exception("unexpected error in the command %r", line.key)
+            log.exception("%s: unexpected error in the command %r", self.book.sandbox, line.key)
             answer = Answer(True, _encode(as_failure(DSecError(f"internal error: {error!r}"))))
         del self._unfinished[line.key]
         self._running.discard(unfinished)
@@ -290,7 +290,7 @@ class Commands:
             answer = await self.book.finish(line, failed, data, _encode(summary))
         except StorageFailed as error:
             # The agent keeps the command, so a repeat still finds it.
-            log.warning("%s", error)
+            log.warning("%s: %s", self.book.sandbox, error)
             return Answer(failed, data)
         self._agent.release(line.key)
         return answer

@@ -114,7 +114,7 @@ class Book:
 
     def __init__(self, ledger: Ledger, sandbox: str, folder: Path) -> None:
         self._execute = ledger.execute
-        self._sandbox = sandbox
+        self.sandbox = sandbox
         self._folder = folder
         totals = "SELECT max(number), total(answer_bytes) FROM commands WHERE sandbox = ?"
         ((last_number, kept_bytes),) = self._execute(totals, sandbox)
@@ -124,7 +124,7 @@ class Book:
         for number, kills, cpu_s, size_bytes, failed, data in self._execute(
             "SELECT number, oom_kills, cpu_seconds, answer_bytes, failed, answer FROM commands"
             " WHERE sandbox = ? AND key = ?",
-            self._sandbox,
+            self.sandbox,
             key,
         ):
             answer = Answer(bool(failed), data or (self._file(number) if size_bytes else None))
@@ -135,7 +135,7 @@ class Book:
         rows = self._execute(
             "SELECT number, key, oom_kills, cpu_seconds FROM commands"
             " WHERE sandbox = ? AND answer_bytes IS NULL AND has_process",
-            self._sandbox,
+            self.sandbox,
         )
         return [Line(number, key, Baseline(kills, cpu_s)) for number, key, kills, cpu_s in rows]
 
@@ -145,7 +145,7 @@ class Book:
         self._last_number += 1
         self._execute(
             "INSERT INTO commands VALUES (?, ?, ?, ?, ?, ?, ?, ?, NULL, NULL, NULL, NULL, NULL)",
-            *(self._sandbox, self._last_number, key, now, *baseline),
+            *(self.sandbox, self._last_number, key, now, *baseline),
             *(label and label[:_MAX_LABEL], has_process),
         )
         return Line(self._last_number, key, baseline)
@@ -153,7 +153,7 @@ class Book:
     def erase(self, line: Line) -> None:
         """For one that never started, so that its key can be used again."""
         where = "sandbox = ? AND number = ?"
-        self._execute(f"DELETE FROM commands WHERE {where}", self._sandbox, line.number)
+        self._execute(f"DELETE FROM commands WHERE {where}", self.sandbox, line.number)
 
     async def finish(self, line: Line, failed: bool, data: bytes, summary: bytes | None) -> Answer:
         answer = Answer(failed, data)
@@ -169,7 +169,7 @@ class Book:
             " failed = ?, summary = ?, answer = ?"
             " WHERE sandbox = ? AND number = ? RETURNING answer_bytes",
             *(len(data), time.monotonic(), failed, summary, data if answer.data is data else None),
-            *(self._sandbox, line.number),
+            *(self.sandbox, line.number),
         )
         self._kept_bytes += size_bytes - len(data)
         return answer
@@ -179,7 +179,7 @@ class Book:
         for number, key, label, started_at, summary in self._execute(
             "SELECT number, key, label, started_at, summary FROM commands"
             " WHERE sandbox = ? AND number > ? AND label IS NOT NULL ORDER BY number LIMIT ?",
-            *(self._sandbox, after, _HISTORY_PAGE),
+            *(self.sandbox, after, _HISTORY_PAGE),
         ):
             end = msgspec.msgpack.decode(summary) if summary else {}
             entries.append(
@@ -206,13 +206,13 @@ class Book:
             self._execute(
                 "UPDATE commands SET answer_bytes = 0, answer = NULL, label = substr(label, 1, 256)"
                 " WHERE sandbox = ? AND number = ?",
-                *(self._sandbox, number),
+                *(self.sandbox, number),
             )
 
     def _drop(self, statement: str, *values: object) -> int:
         """Give up the answers of the lines that the statement gives. Returns the last number."""
         number = 0
-        for number, size_bytes in self._execute(statement, self._sandbox, *values):
+        for number, size_bytes in self._execute(statement, self.sandbox, *values):
             self._kept_bytes -= size_bytes
             if size_bytes > _INLINE_BYTES:
                 self._file(number).unlink(missing_ok=True)

@@ -30,7 +30,7 @@ async def test_over_tcp_nothing_but_health_answers_without_a_token(tcp):
     assert ("GET", link.PATH) in targets
     for method, path in targets:
         for headers in ({}, {"Authorization": "Bearer wrong"}):
-            target = url + path.format(job_id=1, index=0, build_id=1, schedule_id=1, digest="d")
+            target = url + re.sub(r"\{.*?\}", "1", path)
             async with aiohttp.request(method, target, headers=headers) as response:
                 assert response.status == (200 if path == api.HEALTH.path else 401), path
 
