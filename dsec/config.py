@@ -279,8 +279,29 @@ class StoreConfig(Section, frozen=True):
             raise ValueError("[store] takes credentials_file or instance_credentials, not both")
 
 
+class DatabaseConfig(Section, frozen=True):
+    # postgresql://USER@HOST:PORT/NAME, as libpq reads it. Empty is SQLite, in DSEC_HOME.
+    url: str = ""
+    # Where this is empty, libpq looks in ~/.pgpass. A relative path starts at DSEC_HOME.
+    password_file: str = ""
+    # A controller that PostgreSQL does not hear from for this long loses its place to a standby.
+    takeover_s: Annotated[float, Meta(ge=1, le=3600)] = 6
+
+    @property
+    def location(self) -> str:
+        return self.url.partition("?")[0]
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"(postgres(ql)?://[!-~]*)?", self.url):
+            raise ValueError('[database] url must be like "postgresql://USER@HOST:PORT/NAME"')
+        # Other users can read this file.
+        if re.search(r"^\w+://[^/@]*:[^@]*@|[?&]password=", self.url):
+            raise ValueError("[database] url may hold no password; name a password_file")
+
+
 class Config(Section, frozen=True):
     controller: ControllerConfig = ControllerConfig()
+    database: DatabaseConfig = DatabaseConfig()
     node: NodeConfig = NodeConfig()
     defaults: Defaults = Defaults()
     gpus: GpuConfig = GpuConfig()
@@ -342,7 +363,7 @@ def load_config(path: Path) -> Config:
         raise InvalidRequest(f"{path}: {explain_syntax(error, text)}") from None
     except (OSError, ValueError, msgspec.ValidationError, InvalidRequest) as error:
         # Those sections' own checks name them.
-        cause = re.sub(r" - at `\$\.(store|monitoring|network)`$", "", str(error))
+        cause = re.sub(r" - at `\$\.(database|store|monitoring|network)`$", "", str(error))
         raise InvalidRequest(f"{path}: {cause}") from None
 
 

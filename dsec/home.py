@@ -21,6 +21,8 @@ class Home:
         self.url = f"{UNIX_SCHEME}{self.socket}"
         self.pid_file = self.path / "dsecctld.pid"
         self.database = self.path / "db" / "dsec.db"
+        # Exists where the database is in PostgreSQL, and says whose that must be.
+        self.cluster_id = self.path / "cluster-id"
         # The owner's token, for callers that come by TCP.
         self.token = self.path / "token"
         # Unless [store] names another place.

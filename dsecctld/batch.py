@@ -9,7 +9,7 @@ from msgspec import msgpack
 
 from dsec import link
 from dsec.config import Config
-from dsec.dsecctld.db.changes import Changes, TaskSnapshot, WaitingEnd, attempt_key
+from dsec.dsecctld.db.changes import Changes, TaskSnapshot, WaitingEnd
 from dsec.dsecctld.images.spaces import Space
 from dsec.dsecctld.jobs import LiveJob
 from dsec.dsecctld.peers import Outbox, Peer
@@ -140,7 +140,9 @@ class Batch:
         denials = outcome.denials
         self.changes.outcomes.append(
             {
-                **attempt_key(conclusion.attempt),
+                "job_id": job_id,
+                "task_index": index,
+                "number": number,
                 "state": outcome.state.value,
                 "reason": outcome.reason,
                 "exit_code": outcome.exit_code,

@@ -29,6 +29,9 @@ from dsec.scheduler.jobs import on_cancel
 from dsec.spec import InteractiveSpec
 from dsec.stacks import StackNames
 
+# With its user and project, a key must fit the 2,704 bytes of an entry in PostgreSQL's index.
+_MAX_KEY_BYTES = 2000
+
 # A spec as it will run, or why it won't.
 _Verdict = VettedTask | DSecError
 # The project and the QoS, by those that were asked for.
@@ -93,6 +96,8 @@ def _check_shape(ctl: Controller, request: Creation) -> None:
         )
     if any(wanted.spec >= len(request.specs) for wanted in request.sandboxes):
         raise InvalidRequest(f"a sandbox names a spec beyond the {len(request.specs)} given")
+    if any(len(wanted.key.encode()) > _MAX_KEY_BYTES for wanted in request.sandboxes):
+        raise LimitExceeded(f"a sandbox's key may take {_MAX_KEY_BYTES:,} bytes in UTF-8")
     if request.group_size > 1 and not request.together:
         raise InvalidRequest("only sandboxes that are created together can form groups")
     if len(request.sandboxes) % request.group_size:

@@ -11,7 +11,7 @@ from sqlalchemy import ColumnElement, Connection, Select, Table, select
 
 from dsec.api import AttemptInfo, TaskDetail, TaskInfo, TaskPage, TaskQuery, TaskRef
 from dsec.dsecctld.controller import Controller
-from dsec.dsecctld.db.database import AnyRow
+from dsec.dsecctld.db.database import STREAMED, AnyRow
 from dsec.dsecctld.db.tables import attempts, jobs, manifest_rows, tasks
 from dsec.dsecctld.identity import Caller
 from dsec.dsecctld.jobs import Header
@@ -169,7 +169,8 @@ class _Ordered:
         stretch: Stretch,
     ) -> None:
         query = query.where(_within(table, stretch)).order_by(table.c.job_id, table.c.task_index)
-        self._rows: Iterator[AnyRow] = iter(stack.enter_context(connection.execute(query)))
+        rows = connection.execute(query, execution_options=STREAMED)
+        self._rows: Iterator[AnyRow] = iter(stack.enter_context(rows))
         self._next = next(self._rows, None)
 
     def take(self, job_id: int, index: int) -> AnyRow | None:

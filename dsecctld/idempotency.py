@@ -16,8 +16,7 @@ from sqlalchemy import Connection, bindparam, select
 
 from dsec.api import MAX_KEY_CHARACTERS, Creation, Import, Scheduling, Submission
 from dsec.dsecctld.controller import Controller
-from dsec.dsecctld.db.changes import Values
-from dsec.dsecctld.db.database import chunks
+from dsec.dsecctld.db.database import Values, chunks
 from dsec.dsecctld.db.tables import receipts
 from dsec.dsecctld.identity import Caller
 from dsec.errors import Conflict, InvalidRequest, StorageFailed

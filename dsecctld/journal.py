@@ -17,8 +17,8 @@ from sqlalchemy import Connection
 from dsec import link
 from dsec.config import Config
 from dsec.dsecctld.batch import Batch
-from dsec.dsecctld.db.changes import Changes, Values
-from dsec.dsecctld.db.database import Database
+from dsec.dsecctld.db.changes import Changes
+from dsec.dsecctld.db.database import Database, Values
 from dsec.dsecctld.jobs import Header, LiveJob, RowLimits
 from dsec.dsecctld.peers import Peer
 from dsec.dsecctld.watchers import Watchers

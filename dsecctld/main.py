@@ -3,17 +3,20 @@
 import asyncio
 import gc
 import logging
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import click
 
 from dsec import __version__, pidfile
-from dsec.config import load_config
+from dsec.config import Config, load_config
 from dsec.daemon import log_to, run_daemon
 from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.db.database import Database
-from dsec.dsecctld.db.migrations import upgrade
+from dsec.dsecctld.db.opening import open_database
 from dsec.dsecctld.identity import load_tokens
 from dsec.dsecctld.images.building import run_builds
 from dsec.dsecctld.images.gc import adopt_store, clear_up_after_sweeps
@@ -29,6 +32,8 @@ from dsec.dsecctld.watchdog import watch_nodes
 from dsec.dsecctld.worker_tasks import end_with_their_workers, identify_worker
 from dsec.home import Home, own_home
 from dsec.serving import serving
+
+_RECONNECT_S = 0.2
 
 log = logging.getLogger(__name__)
 
@@ -56,26 +61,56 @@ async def _run(home: Home) -> None:
 
 
 async def serve(home: Home) -> None:
-    """Be the controller of this home until cancelled."""
-    config = load_config(home.config)
-    database = Database(home.database)
+    """Be the controller of this home, or stand by to be it, until cancelled."""
+    config, last_reason = load_config(home.config), ""
+    while True:
+        with closing(open_database(home, config.database, patient=bool(last_reason))) as database:
+            reason = await _lead_until_lost(home, config, database)
+        if reason != last_reason or database.has_led:
+            log.warning("lost the database %s: %s", database.location, reason)
+        last_reason = reason
+        await asyncio.sleep(_RECONNECT_S)
+        if database.has_led:  # That epoch's queue is garbage now.
+            gc.unfreeze()
+            gc.collect()
+
+
+async def _lead_until_lost(home: Home, config: Config, database: Database) -> str:
+    leading = asyncio.create_task(_lead(home, config, database))
     try:
-        await database.write(upgrade)
-        tokens = await database.write(lambda connection: load_tokens(connection, home.token))
-        # What is loaded here lasts long, so looking for garbage in it would only cost time.
-        gc.disable()
-        ctl = await database.write(lambda connection: recover(connection, database, home, config))
-        gc.freeze()
-        gc.enable()
-        ctl.tokens = tokens
-        tokens.identify_worker = partial(identify_worker, ctl)
-        ctl.projects = await database.read(load_projects)
-        tell_scheduler(ctl)
-        await adopt_store(ctl)
-        await resume(ctl)
-        await _listen(ctl)
+        either: list[asyncio.Future[Any]] = [leading, database.lost]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        if leading.done() and not leading.cancelled():
+            leading.result()
+        return await asyncio.shield(database.lost)
     finally:
-        database.close()
+        leading.cancel()
+        await asyncio.wait([leading])
+
+
+async def _lead(home: Home, config: Config, database: Database) -> None:
+    await database.take_over()
+    tokens = await database.write(lambda connection: load_tokens(connection, home.token))
+    with _sparing_the_collector():
+        ctl = await database.read(lambda connection: recover(connection, database, home, config))
+    ctl.tokens = tokens
+    tokens.identify_worker = partial(identify_worker, ctl)
+    ctl.projects = await database.read(load_projects)
+    tell_scheduler(ctl)
+    await adopt_store(ctl)
+    await resume(ctl)
+    await _listen(ctl)
+
+
+@contextmanager
+def _sparing_the_collector() -> Iterator[None]:
+    """What is loaded meanwhile lasts long, so looking for garbage in it would only cost time."""
+    gc.disable()
+    try:
+        yield
+        gc.freeze()
+    finally:
+        gc.enable()
 
 
 async def _listen(ctl: Controller) -> None:

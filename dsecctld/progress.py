@@ -10,6 +10,7 @@ from sqlalchemy import Connection, bindparam, func, select
 
 from dsec.api import JobInfo, JobRef, Progress, ProgressQuery, ResultsPage, ResultsQuery, TaskInfo
 from dsec.dsecctld.controller import Controller
+from dsec.dsecctld.db.database import STREAMED
 from dsec.dsecctld.db.tables import definitions, jobs, manifest_rows, tasks
 from dsec.dsecctld.identity import Caller
 from dsec.dsecctld.jobs import Header, Tally
@@ -36,7 +37,11 @@ _TALLY = (
     .where(_ENDED)
     .group_by(tasks.c.state, tasks.c.exit_code)
 )
-_RESULTS = TASK_ROWS.where(_ENDED, tasks.c.sequence > bindparam("after")).order_by(tasks.c.sequence)
+_RESULTS = (
+    TASK_ROWS.where(_ENDED, tasks.c.sequence > bindparam("after"))
+    .order_by(tasks.c.sequence)
+    .execution_options(**STREAMED)
+)
 _RESULTS_WITH_ROWS = _RESULTS.add_columns(manifest_rows.c.data).outerjoin(
     manifest_rows,
     (manifest_rows.c.job_id == tasks.c.job_id) & (manifest_rows.c.task_index == tasks.c.task_index),

@@ -11,7 +11,8 @@ from sqlalchemy import Connection, select
 from dsec.config import Config
 from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.db import tables
-from dsec.dsecctld.db.database import AnyRow, Database, highest_id_ever
+from dsec.dsecctld.db.database import Database
+from dsec.dsecctld.db.serials import highest_id_ever
 from dsec.dsecctld.db.tables import attempts, jobs, tasks
 from dsec.dsecctld.jobs import LiveJob
 from dsec.dsecctld.journal import Journal
@@ -49,7 +50,7 @@ def recover(connection: Connection, database: Database, home: Home, config: Conf
     targets = target_ids(job.tasks.dependencies for job in live.values())
     ended = load_jobs_by_id(connection, targets - live.keys(), config)
     _restore_tasks(connection, cluster, live, ended)
-    identity = _next_epoch(connection)
+    identity = connection.execute(tables.cluster.select()).one()
     watchers = Watchers()
     return Controller(
         home=home,
@@ -66,14 +67,6 @@ def recover(connection: Connection, database: Database, home: Home, config: Conf
         journal=Journal(database, config, cluster, live, peers, watchers),
         watchers=watchers,
     )
-
-
-def _next_epoch(connection: Connection) -> AnyRow:
-    table = tables.cluster
-    if not connection.execute(table.update().values(epoch=table.c.epoch + 1)).rowcount:
-        first = {"id": secrets.token_hex(16), "epoch": 1, "secret": secrets.token_bytes(32)}
-        connection.execute(table.insert(), first)
-    return connection.execute(table.select()).one()
 
 
 def _restore_tasks(

@@ -9,7 +9,7 @@ from sqlalchemy import ColumnElement, Connection
 
 from dsec.api import TaskFilter, TaskRef
 from dsec.dsecctld.controller import Controller
-from dsec.dsecctld.db.database import chunks
+from dsec.dsecctld.db.database import STREAMED, chunks
 from dsec.dsecctld.db.tables import jobs
 from dsec.dsecctld.identity import Principal
 from dsec.dsecctld.jobs import Header, LiveJob
@@ -92,7 +92,7 @@ class Selection:
             query = query.where(jobs.c.name.in_(self.names) | jobs.c.name.is_(None))
         parts = [query.where(jobs.c.id.in_(ids)) for ids in chunks(sorted(self.ids or ()))]
         for part in parts or [query]:
-            with connection.execute(part) as rows:
+            with connection.execute(part, execution_options=STREAMED) as rows:
                 for header in map(Header.from_row, rows):
                     if indices := self.indices_of(header):
                         yield header, indices

@@ -72,6 +72,8 @@ def _check_no_names_are_left(home: Home, empty: Store) -> None:
 
 def _has_names(home: Home) -> bool:
     """It reads the database, since the controller can't start before its store is settled."""
+    if home.cluster_id.exists():
+        return True  # PostgreSQL is not asked, so it may have some.
     try:
         with closing(sqlite3.connect(f"{home.database.as_uri()}?mode=ro", uri=True)) as database:
             return database.execute("SELECT 1 FROM names LIMIT 1").fetchone() is not None

@@ -1,4 +1,5 @@
 """The database: its tables, their migrations, the threads that use it, and the batched writes.
 
-Start at `tables.py`. Only `database.py` knows that the engine is SQLite.
+Start at `tables`. `opening.py` chooses between `sqlite.py` and `postgres.py`. Beside those, only
+`bulk.py` and `serials.py` say anything in two dialects.
 """

@@ -3,21 +3,20 @@
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec import msgpack
-from sqlalchemy import Connection, Executable, Table, TextClause, bindparam, select, text
+from sqlalchemy import Connection, Executable, bindparam, select, text
 
 from dsec.dsecctld.db import tables
-from dsec.dsecctld.db.database import chunks
+from dsec.dsecctld.db.bulk import bulk_update, bulk_upsert, upsert
+from dsec.dsecctld.db.database import Values, chunks
 from dsec.dsecctld.images.spaces import Space
 from dsec.ids import AttemptId
 from dsec.indices import IndexSet
 from dsec.spec import Stack
 from dsec.stacks import Kind, Packed
 from dsec.states import State
-
-Values = dict[str, Any]
 
 # A retry comes within minutes. At 1,000 requests a second, a receipt lasts for a quarter hour.
 KEPT_RECEIPTS = 1_000_000
@@ -47,17 +46,6 @@ class TaskSnapshot(NamedTuple):
         return snapshot_row(self.space, name, "image", self.task, self.packed)
 
 
-def upsert(table: Table, columns: str, updated: str) -> TextClause:
-    """SQLite and PostgreSQL read this alike, where SQLAlchemy has a construct for each."""
-    names = columns.split()
-    return text(
-        f"INSERT INTO {table.name} ({', '.join(names)})"
-        f" VALUES ({', '.join(f':{name}' for name in names)})"
-        f" ON CONFLICT ({', '.join(table.primary_key.columns.keys())}) DO UPDATE"
-        f" SET {', '.join(f'{name} = excluded.{name}' for name in updated.split())}"
-    )
-
-
 _ATTEMPT = (
     (tables.attempts.c.job_id == bindparam("job"))
     & (tables.attempts.c.task_index == bindparam("task"))
@@ -66,17 +54,21 @@ _ATTEMPT = (
 _ADD_JOB = tables.jobs.insert()
 _ADD_DEFINITION = tables.definitions.insert()
 _ADD_SPEC = tables.interactive_specs.insert()
-_SET_KEY = upsert(
+_SET_KEY = bulk_upsert(
     tables.sandbox_keys,
     "user_name project key job_id task_index task_id",
     updated="job_id task_index task_id",
 )
 _OPEN = "node incarnation partition_name time_limit_s stopping started_at"
-_PLACE = upsert(tables.attempts, f"job_id task_index number {_OPEN}", updated=_OPEN)
+_PLACE = bulk_upsert(tables.attempts, f"job_id task_index number {_OPEN}", updated=_OPEN)
 _WITHDRAW = tables.attempts.delete().where(_ATTEMPT)
-_CONCLUDE = tables.attempts.update().where(_ATTEMPT)
+_CONCLUDE = bulk_update(
+    tables.attempts,
+    "state reason exit_code started_at ended_at cpu_seconds max_memory_bytes collected_files"
+    " result stdout stderr denials",
+)
 _TASK = "state sequence final_attempt exit_code ended_at attempts failures losses"
-_SET_TASK = upsert(tables.tasks, f"job_id task_index {_TASK}", updated=_TASK)
+_SET_TASK = bulk_upsert(tables.tasks, f"job_id task_index {_TASK}", updated=_TASK)
 # The database makes the rows of a whole run, since all other commits wait meanwhile.
 _END_WAITING = text(
     "INSERT INTO tasks"
@@ -153,14 +145,14 @@ class Changes:
         execute(_ADD_DEFINITION, self.definitions)
         execute(_ADD_SPEC, self.specs)
         execute(SET_PIN, self.pins)
-        execute(_SET_KEY, self.keys)
+        _SET_KEY.write(connection, self.keys)
         execute(_SET_JOB, self.updated_jobs)
         execute(_SET_DEFINITION, self.updated_definitions)
         execute(_REVIVE, self._revived_runs())
-        execute(_PLACE, filter(None, self.attempts.values()))
+        _PLACE.write(connection, list(filter(None, self.attempts.values())))
         execute(_WITHDRAW, (attempt_key(key) for key, row in self.attempts.items() if not row))
-        execute(_CONCLUDE, self.outcomes)
-        execute(_SET_TASK, self.tasks)
+        _CONCLUDE.write(connection, self.outcomes)
+        _SET_TASK.write(connection, self.tasks)
         set_names(connection, [snapshot.name_row(connection) for snapshot in self.snapshots])
         execute(_END_WAITING, self._ended_runs())
         execute(_SET_JOB, ({"job": job, **holds} for job, holds in self.holds.items()))

@@ -1,58 +1,74 @@
 """Runs functions against the database, each in one transaction, in threads of its own."""
 
 import asyncio
-import sqlite3
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
-from sqlalchemy import Connection, NullPool, Row, Table, create_engine, text
-from sqlalchemy.exc import DatabaseError, IntegrityError, ProgrammingError
+from sqlalchemy import Connection, Row
+from sqlalchemy.exc import DBAPIError, IntegrityError, ProgrammingError
 
 from dsec.errors import StorageFailed
-from dsec.units import MIB
 
 T = TypeVar("T")
 Work = Callable[[Connection], T]
 AnyRow = Row[*tuple[Any, ...]]
+Values = dict[str, Any]
+Verb = Literal["read", "write"]
+
+# Options for a query whose rows are large or countless. PostgreSQL would send them all at once.
+STREAMED: dict[str, Any] = {"stream_results": True, "max_row_buffer": 200}
 
 _READERS = 4
 # Well below the number of parameters that one statement may have.
 _CHUNK_ITEMS = 2000
-_PRAGMAS = (
-    "journal_mode = WAL",
-    "synchronous = FULL",
-    "foreign_keys = ON",
-    # So that reads need no room on any disk.
-    "temp_store = MEMORY",
-    f"journal_size_limit = {16 * MIB}",
-)
 
 
-class Database:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._engine = create_engine("sqlite://", creator=self._connect, poolclass=NullPool)
+class Database(ABC):
+    """One controller's use of it, from `take_over` until `close`."""
+
+    # For messages. It holds no secret.
+    location: str
+    # Whether looking up a few rows takes less than the way to a thread and back.
+    _is_near: bool
+
+    def __init__(self) -> None:
         self._writer = ThreadPoolExecutor(1, "writer")
         self._readers = ThreadPoolExecutor(_READERS, "reader")
         self._dispatcher = ThreadPoolExecutor(1, "dispatcher")
         self._local = threading.local()
         self._connections: list[Connection] = []
+        self.has_led = False
+        # Gets the reason, once this controller may no longer be the only one.
+        self.lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+
+    @abstractmethod
+    async def take_over(self) -> None:
+        """Wait until no other controller can write, and begin a new epoch."""
+
+    @abstractmethod
+    def _connect(self, verb: Verb) -> Connection: ...
+
+    @abstractmethod
+    def _transact(self, connection: Connection, verb: Verb, work: Work[T]) -> T: ...
 
     async def write(self, work: Work[T]) -> T:
-        """On return it is on disk. After `StorageFailed` nothing of it is."""
+        """On return it is on disk. After `StorageFailed` nothing of it is.
+
+        Where neither is known, the caller is cancelled, as if the controller had been killed.
+        """
         return await self._run(self._writer, "write", work)
 
     async def read(self, work: Work[T], *, brief: bool = False) -> T:
         """`work` sees one state of the database throughout.
 
-        `brief` work looks up a few rows by key. That takes less than the way to a thread and
-        back, and never waits for the writer, so it is done on the spot.
+        `brief` work looks up a few rows by key. It never waits for the writer, so where the
+        database is in this process it is done on the spot.
         """
-        return await self._run(None if brief else self._readers, "read", work)
+        return await self._run(None if brief and self._is_near else self._readers, "read", work)
 
     async def read_for_node(self, work: Work[T]) -> T:
         """A read that never waits behind those of clients."""
@@ -64,42 +80,30 @@ class Database:
         for connection in self._connections:
             connection.close()
 
-    async def _run(self, threads: ThreadPoolExecutor | None, verb: str, work: Work[T]) -> T:
+    async def _run(self, threads: ThreadPoolExecutor | None, verb: Verb, work: Work[T]) -> T:
         try:
             if threads is None:
-                return self._transact(work)
-            return await asyncio.get_running_loop().run_in_executor(threads, self._transact, work)
+                return self._in_this_thread(verb, work)
+            loop = asyncio.get_running_loop()
+            return await loop.run_in_executor(threads, self._in_this_thread, verb, work)
         except (IntegrityError, ProgrammingError):
             raise  # A fault of ours, which no retry would mend.
-        except DatabaseError as error:
-            raise StorageFailed(f"can't {verb} the database {self._path}: {error.orig}") from error
+        except DBAPIError as error:
+            raise self._failure(verb, error) from error
 
-    def _transact(self, work: Work[T]) -> T:
+    def _failure(self, verb: str, error: DBAPIError) -> StorageFailed:
+        return StorageFailed(f"can't {verb} the database {self.location}: {cause_of(error)}")
+
+    def _in_this_thread(self, verb: Verb, work: Work[T]) -> T:
         if not hasattr(self._local, "connection"):
-            self._local.connection = self._engine.connect()
+            self._local.connection = self._connect(verb)
             self._connections.append(self._local.connection)
-        connection: Connection = self._local.connection
-        try:
-            with connection.begin():
-                # By itself the driver would begin only before a change to rows.
-                connection.exec_driver_sql("BEGIN")
-                return work(connection)
-        except DatabaseError:
-            # SQLite may leave a transaction open when its commit fails.
-            connection.connection.rollback()
-            raise
-
-    def _connect(self) -> sqlite3.Connection:
-        connection = sqlite3.connect(self._path, isolation_level=None, check_same_thread=False)
-        for pragma in _PRAGMAS:
-            connection.execute(f"PRAGMA {pragma}")
-        return connection
+        return self._transact(self._local.connection, verb, work)
 
 
-def highest_id_ever(connection: Connection, table: Table) -> int:
-    """Rows that have been deleted count too."""
-    query = text("SELECT seq FROM sqlite_sequence WHERE name = :name")
-    return connection.scalar(query, {"name": table.name}) or 0
+def cause_of(error: DBAPIError) -> str:
+    """The driver's first line. The others may quote rows."""
+    return str(error.orig).strip().partition("\n")[0]
 
 
 def chunks(items: Iterable[T]) -> Iterator[list[T]]:

@@ -10,8 +10,8 @@ from sqlalchemy import Connection, bindparam, select
 
 from dsec.api import BuildInfo, BuildQuery, BuildRef
 from dsec.dsecctld.controller import Controller
-from dsec.dsecctld.db.changes import Values, upsert
-from dsec.dsecctld.db.database import AnyRow, chunks
+from dsec.dsecctld.db.bulk import upsert
+from dsec.dsecctld.db.database import AnyRow, Values, chunks
 from dsec.dsecctld.db.tables import build_users, builds, imports, uploads
 from dsec.dsecctld.identity import Caller
 from dsec.dsecctld.images.catalog import Build

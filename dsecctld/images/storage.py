@@ -12,10 +12,11 @@ from functools import partial
 from typing import TypeVar
 
 from msgspec import msgpack
-from sqlalchemy import ColumnElement, Connection, Table, func, select
+from sqlalchemy import BigInteger, ColumnElement, Connection, Table, func, select
 
 from dsec.dsecctld.controller import Controller
-from dsec.dsecctld.db.changes import Values, set_names
+from dsec.dsecctld.db.changes import set_names
+from dsec.dsecctld.db.database import Values
 from dsec.dsecctld.db.tables import names, uploads
 from dsec.dsecctld.projects.tree import is_within, lineage
 from dsec.errors import LimitExceeded
@@ -163,7 +164,7 @@ class Storage:
                 for held in holders(project):
                     held.layers.update(layers)
             sent = (
-                select(uploads.c.project, func.sum(uploads.c.size_bytes))
+                select(uploads.c.project, func.sum(uploads.c.size_bytes).cast(BigInteger))
                 .where(_within(uploads, top), uploads.c.fresh_until > now)
                 .group_by(uploads.c.project)
             )

@@ -8,7 +8,7 @@ from sqlalchemy import Connection, select
 
 from dsec.api import UNNAMED_KEPT_S, Nothing, UploadInfo, UploadQuery, UploadRef
 from dsec.dsecctld.controller import Controller
-from dsec.dsecctld.db.changes import upsert
+from dsec.dsecctld.db.bulk import upsert
 from dsec.dsecctld.db.database import chunks
 from dsec.dsecctld.db.tables import uploads
 from dsec.dsecctld.identity import Caller

@@ -9,7 +9,8 @@ from sqlalchemy import ColumnElement, Connection, select
 
 from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.db.changes import SET_PIN
-from dsec.dsecctld.db.database import chunks, highest_id_ever
+from dsec.dsecctld.db.database import chunks
+from dsec.dsecctld.db.serials import highest_id_ever
 from dsec.dsecctld.db.tables import build_users, builds, job_stacks, jobs
 from dsec.dsecctld.images.builds import Ordering, find_built, stacks_of
 from dsec.dsecctld.images.catalog import Build, Catalog, StackId, Waiter

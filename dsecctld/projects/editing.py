@@ -10,7 +10,8 @@ from sqlalchemy import Connection
 from dsec.api import DefaultChoice, Nothing, ProjectSettings
 from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.db import tables
-from dsec.dsecctld.db.changes import Changes, upsert
+from dsec.dsecctld.db.bulk import upsert
+from dsec.dsecctld.db.changes import Changes
 from dsec.dsecctld.idempotency import Receipt
 from dsec.dsecctld.identity import Caller, Principal, check_still_valid
 from dsec.dsecctld.projects.scheduling import tell_scheduler

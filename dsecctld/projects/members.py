@@ -9,7 +9,8 @@ from sqlalchemy import Connection
 
 from dsec.api import Membership, MembersSet
 from dsec.dsecctld.controller import Controller
-from dsec.dsecctld.db.changes import Changes, upsert
+from dsec.dsecctld.db.bulk import upsert
+from dsec.dsecctld.db.changes import Changes
 from dsec.dsecctld.db.tables import default_projects, members
 from dsec.dsecctld.idempotency import Receipt
 from dsec.dsecctld.identity import Caller, check_still_valid, is_admin_user, vet_user

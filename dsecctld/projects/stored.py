@@ -5,7 +5,7 @@ from sqlalchemy import Connection
 
 from dsec.api import Quota
 from dsec.dsecctld.db import tables
-from dsec.dsecctld.db.changes import upsert
+from dsec.dsecctld.db.bulk import upsert
 from dsec.dsecctld.projects.tree import Project, Projects
 
 _SETTINGS = "description shares quota qos"

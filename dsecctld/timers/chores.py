@@ -3,7 +3,7 @@
 from sqlalchemy import select
 
 from dsec.dsecctld.controller import Controller
-from dsec.dsecctld.db.changes import upsert
+from dsec.dsecctld.db.bulk import upsert
 from dsec.dsecctld.db.tables import chores
 
 _SET = upsert(chores, "name done_until", updated="done_until")

@@ -6,11 +6,13 @@ from tests.dsecctld.rig import Rig
 
 
 @pytest.fixture
-async def new_rig(tmp_path, caplog):
+async def new_rig(request, tmp_path, caplog):
     """Starts a controller: in this process, which is quick, or as a process that can be killed."""
     rigs = []
 
     async def make(config="", as_process=False):
+        if request.node.get_closest_marker("sqlite"):
+            config += "\n[database]\n"
         rigs.append(Rig(tmp_path / f"home{len(rigs)}", config, as_process))
         await rigs[-1].start()
         return rigs[-1]

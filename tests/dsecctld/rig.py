@@ -13,6 +13,7 @@ import aiohttp
 import msgspec
 
 from dsec import api, link
+from dsec.config import load_config
 from dsec.dsecctld.main import serve
 from dsec.home import Home, socket_address
 from dsec.spec import InteractiveSpec, JobSpec, Row
@@ -20,6 +21,7 @@ from dsec.states import State
 from dsec.units import GIB
 from libdsec.transport.endpoint import Endpoint
 from libdsec.transport.wire import decode_reply, encode_request
+from tests.support.databases import shared_server, with_database
 from tests.support.waiting import DEFAULT_TIMEOUT_S, scaled
 
 
@@ -44,7 +46,8 @@ class Rig:
     def __init__(self, path, config, as_process):
         self.home = Home(path)
         self.home.create()
-        self.home.config.write_text(config)
+        self._database = "" if "[database]" in config else with_database("")
+        self.configure(config)
         self._as_process = as_process
         self._stack = AsyncExitStack()
         address = self._stack.enter_context(socket_address(self.home.socket))
@@ -52,6 +55,9 @@ class Rig:
         self._stack.push_async_callback(self.session.close)
         self._stack.push_async_callback(self.stop)
         self.process = self._task = None
+
+    def configure(self, config):
+        self.home.config.write_text(config + self._database)
 
     async def start(self):
         if self._as_process:
@@ -86,6 +92,9 @@ class Rig:
         await self._stack.aclose()
 
     def sql(self, statement, *parameters):
+        if url := load_config(self.home.config).database.url:
+            name = url.rpartition("/")[2]
+            return shared_server().sql(name, statement.replace("?", "%s"), *parameters)
         with closing(sqlite3.connect(self.home.database)) as database, database:
             return database.execute(statement, parameters).fetchall()
 

@@ -130,6 +130,7 @@ async def test_a_creation_that_is_sent_again_acts_once(rig):
     assert len(await rig.sandboxes()) == 1
 
 
+@pytest.mark.sqlite
 async def test_a_creation_that_could_not_be_written_leaves_no_sandbox(new_rig):
     rig = await new_rig(as_process=True)
     limit_files(rig, 1)

@@ -96,7 +96,7 @@ async def test_jobs_outlive_their_qos_and_wait_for_a_partition_that_has_changed(
     await rig.submit(time_limit_s=3600)
     node = await rig.node("b", cpus=1)
     attempt = await node.start()
-    rig.home.config.write_text('[partitions.main]\nmax_time_s = "10m"')
+    rig.configure('[partitions.main]\nmax_time_s = "10m"')
     await rig.restart()
     node = await rig.node("b", cpus=1, like=node, has=[attempt])
     await node.end(attempt)

@@ -80,7 +80,7 @@ async def test_a_node_that_never_returns_after_a_restart_is_lost(rig):
     await rig.submit(requeue=False)
     await node.start()
     await node.hang_up()
-    rig.home.config.write_text("[controller]\nnode_timeout_s = 0.1")
+    rig.configure("[controller]\nnode_timeout_s = 0.1")
     await rig.restart()
     progress = await rig.call(api.PROGRESS, job_id=1, wait_s=30)
     assert progress.states == {State.NODE_FAIL: 1}
@@ -100,6 +100,7 @@ def limit_files(rig, size_bytes):
     resource.prlimit(rig.process.pid, resource.RLIMIT_FSIZE, (size_bytes or hard, hard))
 
 
+@pytest.mark.sqlite
 async def test_a_full_disk_refuses_changes_serves_reads_and_loses_nothing(new_rig):
     rig = await new_rig(as_process=True)
     node = await rig.node(cpus=1)
@@ -132,6 +133,7 @@ async def test_a_full_disk_refuses_changes_serves_reads_and_loses_nothing(new_ri
     ]
 
 
+@pytest.mark.sqlite
 async def test_steering_that_meets_the_full_disk_first_says_so_and_acts_once(new_rig):
     rig = await new_rig(as_process=True)
     await rig.submit(array="0-4")

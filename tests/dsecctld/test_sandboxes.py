@@ -59,6 +59,7 @@ async def test_long_answers_come_in_bounded_pages(rig):
     assert [info.id for info in await rig.sandboxes(ids=("2", "1"))] == [*expected, "2"]
 
 
+@pytest.mark.sqlite
 @pytest.mark.parametrize("fate", ["rebooted", "ended", "running"])
 async def test_one_that_was_seen_before_its_start_was_on_disk_never_runs_again(new_rig, fate):
     rig = await new_rig(as_process=True)

@@ -10,6 +10,7 @@ import pytest
 
 from dsec.home import Home
 from tests.support.cluster import Cluster
+from tests.support.databases import with_database
 from tests.support.logs import LogWatch
 
 
@@ -39,7 +40,7 @@ def private_cluster(account, config=None, within=nullcontext):
     with public_folder(account) as parent, public_folder(account) as folder:
         cluster = Cluster(Home(parent / "home"), folder, account)
         cluster.within = within
-        if config is not None:
+        if (config := with_database(config)) is not None:
             cluster.run('mkdir -m 711 "$DSEC_HOME"; cat >"$DSEC_HOME/dsec.toml"', stdin=config)
         try:
             yield cluster

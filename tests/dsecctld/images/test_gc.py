@@ -97,8 +97,8 @@ async def test_a_submission_that_races_rm_and_gc_is_refused_or_keeps_its_layers(
         layer = await imported(rig, node, name, at="/")
         age(rig)
         await asyncio.gather(release(name), submit_until_refused(name), submit_until_refused(name))
-        pinned = rig.sql("SELECT count(*) FROM job_stacks WHERE instr(pin, ?)", layer.encode())
-        assert layers(rig).claim([layer]) == (pinned != [(0,)])
+        pinned = any(layer.encode() in pin for (pin,) in rig.sql("SELECT pin FROM job_stacks"))
+        assert layers(rig).claim([layer]) == pinned
 
 
 async def test_a_kill_in_the_middle_of_a_sweep_breaks_nothing_and_the_next_ends_it(new_rig):

@@ -57,7 +57,7 @@ async def test_a_fork_has_the_sandboxs_settings_on_a_snapshot_that_expires(rig):
     fork = await node.expect(link.Start)
     assert fork.stack.layers == (base, layer)
     assert await names(rig, snapshots=True) == []
-    rig.sql("UPDATE names SET expires_at = 1 WHERE expires_at")
+    rig.sql("UPDATE names SET expires_at = 1 WHERE expires_at IS NOT NULL")
     with pytest.raises(NotFound, match="only an hour"):
         await rig.submit(image=reply.name)
     assert (await gc(rig)).layers == 0

@@ -90,6 +90,7 @@ async def test_old_history_goes_whole_and_its_ids_are_not_used_again(new_rig):
     assert await rig.submit() == 5
 
 
+@pytest.mark.sqlite
 async def test_a_job_that_is_half_deleted_is_never_seen_and_goes_after_a_restart(new_rig):
     rig = await new_rig('[retention]\nhistory_s = "1d"')
     await run_job(rig, await rig.node(), 7, State.FAILED)

@@ -83,6 +83,7 @@ async def test_kills_among_the_firings_double_and_lose_none(new_rig):
     assert sorted(task.name for task in await rig.tasks()) == sorted(f"s{n}" for n in range(60))
 
 
+@pytest.mark.sqlite
 async def test_a_job_is_not_stored_unless_its_firing_is(rig, monkeypatch):
     monkeypatch.setattr(clock, "_RETRY_S", 0.01)
     await add(rig)

@@ -1,0 +1,31 @@
+"""Makes PostgreSQL do what SQLite does by itself: sort by bytes, and remember the highest id."""
+
+from alembic import op
+
+revision = "0006"
+down_revision = "0005"
+
+_SORTED_TEXT = {
+    "names": ("name", "project", "owner"),
+    "receipts": ("user_name", "key"),
+    "sandbox_keys": ("user_name", "project", "key"),
+}
+
+
+def upgrade() -> None:
+    if op.get_bind().dialect.name != "postgresql":
+        return
+    for table, columns in _SORTED_TEXT.items():
+        changes = ", ".join(f'ALTER {column} TYPE varchar COLLATE "C"' for column in columns)
+        op.execute(f"ALTER TABLE {table} {changes}")
+    for table in ("jobs", "builds"):
+        op.execute(
+            f"CREATE FUNCTION note_highest_of_{table}() RETURNS trigger LANGUAGE plpgsql AS $$"
+            f" BEGIN PERFORM setval('{table}_id_seq', id)"
+            f" FROM (SELECT max(id) AS id FROM {table}) AS highest, {table}_id_seq"
+            " WHERE id >= last_value; RETURN NULL; END $$"
+        )
+        op.execute(
+            f"CREATE TRIGGER note_highest BEFORE DELETE ON {table}"
+            f" EXECUTE FUNCTION note_highest_of_{table}()"
+        )
