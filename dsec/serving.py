@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from dsec.api import ErrorReply, Reply, Request, Route
@@ -28,6 +29,10 @@ ROUTES = web.AppKey("routes", list[Route[Any, Any]])
 ERRORS = web.AppKey("errors", Counter[str])
 
 log = logging.getLogger(__name__)
+# What is not HTTP gets a 400. With a traceback for each, a stranger could flush the log.
+logging.getLogger("aiohttp.server").addFilter(
+    lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+)
 
 
 class Body(NamedTuple):

@@ -30,11 +30,9 @@ def add_monitoring(app: web.Application, ctl: Controller) -> None:
             identify(ctl.tokens, Scope.JOBS, http)
 
     async def health(caller: None, query: api.HealthQuery) -> api.Health:
-        # Strangers read these, so they hold no path.
+        # Strangers read this, so it holds no path.
         if query.ready and ctl.journal.failure:
             raise Unavailable("the controller can't write its database")
-        if query.ready and ctl.cluster.quiesced:
-            raise Unavailable("the controller is about to stop")
         return api.Health(version=__version__)
 
     async def metrics(caller: None, request: api.Nothing) -> web.Response:
@@ -62,6 +60,7 @@ def _own(ctl: Controller) -> list[Family]:
     return [
         gauge("epoch", "Grows with each start of a controller.", ctl.epoch),
         gauge("database_writable", "0 while commits fail.", not journal.failure),
+        gauge("quiesced", "1 once `dsec down` has ended all placing.", ctl.cluster.quiesced),
         gauge("builds_running", "Images and folders that nodes build.", len(ctl.catalog.running)),
         counter("tasks_ended", "Tasks whose end was committed.", ended, "state"),
         *journal.commits.families("commits", "Commits of the journal"),

@@ -1,14 +1,13 @@
+import asyncio
 import json
 import re
 from types import SimpleNamespace
-
-import pytest
 
 from dsec import api, link
 from dsec.config import Config
 from dsec.dsecctld.identity import Tokens
 from dsec.dsecctld.routes import build_app
-from dsec.errors import Unavailable
+from dsec.home import socket_address
 
 
 async def test_the_description_has_every_route_and_only_health_is_open(rig):
@@ -46,9 +45,10 @@ async def test_a_post_acts_on_the_job_in_its_path(rig):
     assert [task.name for task in await rig.tasks()] == ["new", "test"]
 
 
-async def test_a_controller_that_is_about_to_stop_is_alive_and_not_ready(rig):
-    await rig.call(api.HEALTH, ready=True)
-    await rig.call(api.QUIESCE)
-    await rig.call(api.HEALTH)
-    with pytest.raises(Unavailable, match="about to stop"):
-        await rig.call(api.HEALTH, ready=True)
+async def test_what_is_not_http_is_refused_and_leaves_no_traceback(rig, caplog):
+    with socket_address(rig.home.socket) as address:
+        reader, writer = await asyncio.open_unix_connection(address)
+    writer.write(b"GET /v1/health HTTP/1.1\r\nX: \0\r\n\r\n")
+    assert b" 400 " in await reader.readline()
+    writer.close()
+    assert "Traceback" not in caplog.text

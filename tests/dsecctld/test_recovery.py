@@ -6,7 +6,7 @@ import pytest
 from msgspec import Raw
 
 from dsec import api, link
-from dsec.errors import InvalidRequest, StorageFailed
+from dsec.errors import InvalidRequest, StorageFailed, Unavailable
 from dsec.spec import Row
 from dsec.states import State
 from dsec.units import GIB
@@ -116,6 +116,9 @@ async def test_a_full_disk_refuses_changes_serves_reads_and_loses_nothing(new_ri
         return (1, "0", State.RUNNING, "DatabaseUnwritable") in await rig.queue()
 
     await eventually(shows_the_fault)
+    await rig.call(api.HEALTH)
+    with pytest.raises(Unavailable, match="can't write its database"):
+        await rig.call(api.HEALTH, ready=True)
     with pytest.raises(StorageFailed, match="nothing was changed"):
         await rig.steer("cancel", 1)
     assert await rig.submit(array="0-1", key="first") == 1
