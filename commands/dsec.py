@@ -4,6 +4,7 @@ import click
 
 from dsec.cluster import doctor, down, status, up
 from dsec.cluster.layout import MAX_NODES, Size
+from dsec.commands import enrolling
 from dsec.commands.display import inert, print_json, print_table
 from dsec.commands.entry import complain, group
 from dsec.home import own_home
@@ -19,8 +20,12 @@ def main() -> None:
     """
 
 
+for _command in enrolling.COMMANDS:
+    main.add_command(_command)
+
+
 @main.command("up")
-@click.option("--nodes", type=click.IntRange(1, MAX_NODES), metavar="N", help="How many nodes.")
+@click.option("--nodes", type=click.IntRange(0, MAX_NODES), metavar="N", help="How many nodes.")
 @click.option("--cpus", type=float, metavar="N", help="The CPUs that each node offers.")
 @click.option("--mem", metavar="SIZE", help="The memory that each node offers, such as 8G.")
 def up_command(nodes: int | None, cpus: float | None, mem: str | None) -> None:

@@ -31,6 +31,10 @@ class Section(Struct, frozen=True, forbid_unknown_fields=True):
 class ControllerConfig(Section, frozen=True):
     # HOST:PORT for callers with a token. Empty serves the Unix socket alone.
     listen: str = ""
+    # Off loopback, the controller and its nodes always speak TLS.
+    tls_on_loopback: bool = False
+    # Where other hosts reach the controller and its standbys. By default, where it listens.
+    urls: tuple[str, ...] = ()
     # A node that is silent for this long is lost, and its tasks are requeued.
     node_timeout_s: Seconds = 30
     # How often the platform may lose one task before it ends in the platform's state.

@@ -105,6 +105,8 @@ def _value(key: str, value: object, kind: Any) -> object:
         is_address = host and re.fullmatch("[0-9]{1,5}", port) and int(port) < 65536
         if not (isinstance(value, str) and (is_address or not value)):
             raise InvalidRequest(f'{value!r} is not HOST:PORT, such as "127.0.0.1:6817"')
+    if key == "urls" and not (isinstance(value, list) and all(map(_is_https_origin, value))):
+        raise InvalidRequest(f'{value!r} is not a list of URLs, such as ["https://head:6817"]')
     if key in _EXAMPLES:
         try:
             return msgspec.convert(value, kind)
@@ -118,6 +120,11 @@ def _value(key: str, value: object, kind: Any) -> object:
         if not isinstance(expected, IntType | FloatType):
             raise InvalidRequest(str(error)) from None
         raise InvalidRequest(f"{value!r} is not {_describe(key, expected)}") from None
+
+
+def _is_https_origin(url: object) -> bool:
+    found = re.fullmatch(r"https://([\w.-]+|\[[\da-fA-F:.]+\])(:(\d{1,5}))?/?", str(url), re.ASCII)
+    return bool(found and 0 < int(found[3] or 443) < 65536)
 
 
 def _from_text(key: str, text: str) -> object:

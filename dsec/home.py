@@ -25,6 +25,10 @@ class Home:
         self.cluster_id = self.path / "cluster-id"
         # The owner's token, for callers that come by TCP.
         self.token = self.path / "token"
+        # The certificate of the cluster's CA, for DSEC_CA.
+        self.ca = self.path / "ca.pem"
+        # On a host that has joined another's cluster, its node's credentials.
+        self.credentials = self.path / "credentials.json"
         # Unless [store] names another place.
         self.store = self.path / "store"
         self.logs = self.path / "logs"
@@ -51,6 +55,10 @@ class NodeHome:
         self.pid_file = path / "dsecslurmd.pid"
         self.socket = path / "node.sock"
         self.identity = path / "identity.json"
+        # Of an enrolled node, from the controller; and the key of one that is not enrolled.
+        self.briefing = path / "briefing.json"
+        self.store_keys = path / "store-keys"
+        self.key_pair = path / "key-pair.json"
         self.sandboxes = path / "sandboxes"
         # As deep as a sandbox's folder, which it becomes.
         self.spare = path / "ahead" / "spare"

@@ -78,7 +78,8 @@ class Hello(Message, frozen=True, kw_only=True):
     # it stays the same, an attempt that is not in `attempts` never started.
     incarnation: str
     offer: Offer
-    # For callers that came by the Unix socket, and for those that came by TCP.
+    # For callers that came by the Unix socket, and for those that came by TCP. With TLS, that
+    # ends in # and the fingerprint of the node's certificate.
     unix_url: str
     tcp_url: str = ""
     # The node follows with a `Started` or an `Ended` for each that has got that far, and a `Rest`

@@ -2,9 +2,10 @@
 
 import logging
 import socket
+import ssl
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -110,14 +111,17 @@ def bearer_token(http: web.Request) -> str:
 
 
 @asynccontextmanager
-async def serving(app: web.Application, socket_path: Path, listen: str) -> AsyncIterator[str]:
+async def serving(
+    app: web.Application, socket_path: Path | None, listen: str, tls: ssl.SSLContext | None = None
+) -> AsyncIterator[str]:
     """Serve on a Unix socket, and on `listen` (HOST:PORT) if set. Yields that URL, or ""."""
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1, max_line_size=_MAX_URL_BYTES)
     await runner.setup()
     try:
-        with _bound(socket_path) as listener:
-            await web.SockSite(runner, listener, backlog=_BACKLOG).start()
-            yield await _serve_tcp(runner, listen) if listen else ""
+        with _bound(socket_path) if socket_path else nullcontext() as listener:
+            if listener:
+                await web.SockSite(runner, listener, backlog=_BACKLOG).start()
+            yield await _serve_tcp(runner, listen, tls) if listen else ""
     finally:
         await runner.cleanup()
 
@@ -136,14 +140,16 @@ def _bound(path: Path) -> Iterator[socket.socket]:
         path.unlink(missing_ok=True)
 
 
-async def _serve_tcp(runner: web.AppRunner, listen: str) -> str:
+async def _serve_tcp(runner: web.AppRunner, listen: str, tls: ssl.SSLContext | None) -> str:
     host, _, port = listen.rpartition(":")
     if not (host and port.isdecimal() and int(port) < 65536):
         raise InvalidRequest(f"listen = {listen!r} is not HOST:PORT, such as 127.0.0.1:6817")
-    await web.TCPSite(runner, host.strip("[]"), int(port), backlog=_BACKLOG).start()
+    await web.TCPSite(
+        runner, host.strip("[]"), int(port), backlog=_BACKLOG, ssl_context=tls
+    ).start()
     if host in ("0.0.0.0", "[::]"):
         host = socket.gethostname()
-    return f"http://{host}:{runner.addresses[-1][1]}"
+    return f"{'https' if tls else 'http'}://{host}:{runner.addresses[-1][1]}"
 
 
 async def _read_body(http: web.Request) -> bytes | bytearray:

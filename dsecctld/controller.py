@@ -49,6 +49,8 @@ class Controller:
     projects: Projects = field(default_factory=Projects)
     # Where it serves callers by TCP, if it does.
     tcp_url: str = ""
+    # The certificate of its CA, if that is by TLS.
+    ca: str = ""
     # Each new job of a worker task's sandboxes, on its way to `end_with_their_workers`.
     workers_jobs: asyncio.Queue[tuple[AttemptId, int]] = field(default_factory=asyncio.Queue)
     recent: dict[int, Recent] = field(default_factory=dict)

@@ -1,5 +1,6 @@
-"""Who is calling: a Unix user whom the kernel names, or the holder of a token."""
+"""Who is calling: a Unix user whom the kernel names, the holder of a token, or an enrolled host."""
 
+import asyncio
 import hashlib
 import os
 import pwd
@@ -14,16 +15,18 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 from aiohttp import web
 from sqlalchemy import Connection, select
 
-from dsec.api import IDEMPOTENCY_HEADER, token_id
+from dsec.api import IDEMPOTENCY_HEADER, HostKind, token_id
 from dsec.dsecctld.db import tables
 from dsec.errors import InvalidRequest, PermissionDenied, Unauthenticated
 from dsec.ids import AttemptId
 from dsec.serving import bearer_token
 from dsec.spec import Account
+from dsec.tls import fingerprint_of
 
 WORKER_TOKEN_PREFIX = "task-"
 
@@ -32,6 +35,7 @@ _SO_PEERGROUPS = 59
 # The most that Python lets `getsockopt` return.
 _MAX_OPTION_BYTES = 1024
 _BRIEF_REQUEST_BYTES = 4096
+_AUTHORITY = re.compile(r"([\w.-]{1,253}|\[[\da-fA-F:.]{2,45}\])(:\d{1,5})?", re.ASCII)
 _USER_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._@-]{0,63}")
 
 
@@ -69,6 +73,15 @@ class Principal:
         return f"task {self.worker_task} {key}" if key and self.worker_task else key
 
 
+class Identity(NamedTuple):
+    """A node or an ingress on another host, known by its certificate."""
+
+    name: str
+    kind: HostKind
+    fingerprint: str
+    enrolled_at: float
+
+
 @dataclass(frozen=True, slots=True)
 class Caller:
     """A principal, and how its request came."""
@@ -80,6 +93,10 @@ class Caller:
     is_brief: bool
     # Empty for a caller whom the kernel named, and for a worker task.
     token_sha256: str
+    # Set if the caller is an enrolled node.
+    identity: Identity | None = None
+    # Set if it came through an ingress: where it reaches that.
+    ingress_url: str = ""
 
 
 @dataclass(slots=True)
@@ -88,6 +105,10 @@ class Tokens:
     holders: dict[str, Principal] = field(default_factory=dict)
     # By id, when each was revoked, for as long as its tickets could last.
     revoked: dict[str, float] = field(default_factory=dict)
+    # By the fingerprint of each.
+    enrolled: dict[str, Identity] = field(default_factory=dict)
+    # Held by whoever changes those.
+    enrolling: asyncio.Lock = field(default_factory=asyncio.Lock)
     # Worker tasks' tokens are not kept, but checked by this.
     identify_worker: Callable[[str, web.Request], Principal] | None = None
 
@@ -97,7 +118,14 @@ def identify(tokens: Tokens, scope: Scope, http: web.Request) -> Caller:
     if connection is None:
         raise ConnectionResetError
     by_unix_socket = connection.family == socket.AF_UNIX
-    token = bearer_token(http)
+    token, identity = bearer_token(http), _identity(tokens, http)
+    if identity and identity.kind == "node":
+        if scope is not Scope.NODE:
+            raise PermissionDenied(f"node {identity.name} can't act as a user")
+        principal = Principal(f"node {identity.name}", frozenset([Scope.NODE]), None)
+        return Caller(principal, False, "", True, "", identity)
+    if identity and not _AUTHORITY.fullmatch(http.host):
+        raise InvalidRequest("bad request: its Host is not HOST:PORT")
     if token.startswith(WORKER_TOKEN_PREFIX) and tokens.identify_worker:
         principal, token_sha256 = tokens.identify_worker(token, http), ""
     elif token_sha256 := token and _sha256(token):
@@ -112,7 +140,18 @@ def identify(tokens: Tokens, scope: Scope, http: web.Request) -> Caller:
         )
     is_brief = http.content_length is not None and http.content_length <= _BRIEF_REQUEST_BYTES
     key = principal.own_key(http.headers.get(IDEMPOTENCY_HEADER, ""))
-    return Caller(principal, by_unix_socket, key, is_brief, token_sha256)
+    ingress_url = f"https://{http.host}" if identity else ""
+    return Caller(principal, by_unix_socket, key, is_brief, token_sha256, None, ingress_url)
+
+
+def _identity(tokens: Tokens, http: web.Request) -> Identity | None:
+    """It is looked up for each request, so a connection does not outlast a revocation."""
+    tls = http.get_extra_info("ssl_object")
+    if not (tls and (certificate := tls.getpeercert(binary_form=True))):
+        return None
+    if identity := tokens.enrolled.get(fingerprint_of(certificate)):
+        return identity
+    raise Unauthenticated("the credentials of this node or ingress have been revoked")
 
 
 def holder(tokens: Tokens, token_sha256: str) -> Principal:
@@ -156,6 +195,8 @@ def load_tokens(connection: Connection, owner_file: Path) -> Tokens:
         owner_file.touch(mode=0o600, exist_ok=False)
         owner_file.write_text(f"{token}\n")
     tokens = Tokens()
+    for row in connection.execute(select(*tables.enrolments.c[Identity._fields])):
+        tokens.enrolled[row.fingerprint] = Identity(*row)
     for row in connection.execute(table.select()):
         if row.revoked_at:
             tokens.revoked[token_id(row.sha256)] = row.revoked_at

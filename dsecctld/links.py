@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from dsec import link
 from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.dispatch import dispatch, send
+from dsec.dsecctld.identity import Identity
 from dsec.dsecctld.images import building, snapshots
 from dsec.dsecctld.peers import Outbox, Peer, ticket_key
 from dsec.dsecctld.tickets import tell_nodes
@@ -22,6 +23,7 @@ from dsec.scheduler.decisions import Decision, Forget
 from dsec.states import State
 
 _NODE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,252}")
+_NODE_URL = re.compile(r"https://([\w.-]{1,253}|\[[\da-fA-F:.]{2,45}\]):\d{1,5}", re.ASCII)
 # A daemon that has just died may not yet have been seen to hang up.
 _HANG_UP_S = 1
 _MAX_HEARTBEAT_S = 2
@@ -42,15 +44,18 @@ class _Rejection(Exception):
     pass
 
 
-async def serve_link(ctl: Controller, http: web.Request) -> web.StreamResponse:
-    # Only admins get here, and one frame may hold the results of a whole node.
+async def serve_link(
+    ctl: Controller, identity: Identity | None, http: web.Request
+) -> web.StreamResponse:
+    # Only admins and enrolled nodes get here, and one frame may hold the results of a whole node.
     socket = web.WebSocketResponse(compress=False, max_msg_size=0, timeout=_HANG_UP_S)
     await socket.prepare(http)
     with suppress(ConnectionError, TimeoutError):
         try:
             hello = await _read_hello(ctl, socket)
+            hello = _as_enrolled(identity, hello) if identity else hello
             await _wait_for_name(ctl, hello)
-            await _converse(ctl, socket, hello)
+            await _converse(ctl, socket, identity, hello)
         except _Rejection as rejection:
             log.warning("a node was rejected: %s", rejection)
             await send(ctl, socket, [link.Rejected(reason=str(rejection))])
@@ -73,6 +78,15 @@ async def _read_hello(ctl: Controller, socket: web.WebSocketResponse) -> link.He
     if not _NODE_NAME.fullmatch(hello.name):
         raise _Rejection(f"{hello.name!r} is no name for a node; use letters, digits, . _ and -")
     return hello
+
+
+def _as_enrolled(identity: Identity, hello: link.Hello) -> link.Hello:
+    """It can't send clients to a socket of the controller's host, or to another node."""
+    if hello.name != identity.name:
+        raise _Rejection(f"the credentials of node {identity.name} are not those of {hello.name}")
+    if not _NODE_URL.fullmatch(url := hello.tcp_url.partition("#")[0]):
+        raise _Rejection(f"node {identity.name} serves at {url!r}, and not at https://HOST:PORT")
+    return replace(hello, unix_url="", tcp_url=f"{url}#{identity.fingerprint}")
 
 
 def _holder(ctl: Controller, hello: link.Hello) -> Peer | None:
@@ -99,9 +113,13 @@ def _check_no_rival(ctl: Controller, hello: link.Hello) -> None:
             raise _Rejection(f"another daemon is already node {hello.name}; give each its own name")
 
 
-async def _converse(ctl: Controller, socket: web.WebSocketResponse, hello: link.Hello) -> None:
+async def _converse(
+    ctl: Controller, socket: web.WebSocketResponse, identity: Identity | None, hello: link.Hello
+) -> None:
     name, outbox = hello.name, Outbox()
     async with ctl.ending:
+        if identity and identity.fingerprint not in ctl.tokens.enrolled:
+            raise ConnectionResetError  # It was revoked while it opened the link.
         _check_no_rival(ctl, hello)
         _join(ctl, hello, outbox)
     try:

@@ -17,6 +17,7 @@ from dsec.daemon import log_to, run_daemon
 from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.db.database import Database
 from dsec.dsecctld.db.opening import open_database
+from dsec.dsecctld.enrolment import controller_tls
 from dsec.dsecctld.identity import load_tokens
 from dsec.dsecctld.images.building import run_builds
 from dsec.dsecctld.images.gc import adopt_store, clear_up_after_sweeps
@@ -115,8 +116,9 @@ def _sparing_the_collector() -> Iterator[None]:
 
 async def _listen(ctl: Controller) -> None:
     """Stopping is no different from a crash: nobody has heard of what is not committed."""
+    listen, tls = ctl.config.controller.listen, controller_tls(ctl)
     async with (
-        serving(build_app(ctl), ctl.home.socket, ctl.config.controller.listen) as tcp_url,
+        serving(build_app(ctl), ctl.home.socket, listen, tls) as tcp_url,
         asyncio.TaskGroup() as group,
     ):
         log.info(

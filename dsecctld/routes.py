@@ -9,6 +9,7 @@ from dsec import api, link
 from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.create import create
 from dsec.dsecctld.drain import drain
+from dsec.dsecctld.enrolment import brief, enrol, list_enrolments, revoke_enrolments
 from dsec.dsecctld.history import list_tasks, show_task
 from dsec.dsecctld.idempotency import once
 from dsec.dsecctld.identity import Caller, Scope, identify
@@ -52,8 +53,7 @@ def build_app(ctl: Controller) -> web.Application:
         add_route(app, route, partial(identify, ctl.tokens, scope), partial(handle, ctl))
 
     async def node_link(http: web.Request) -> web.StreamResponse:
-        identify(ctl.tokens, Scope.NODE, http)
-        return await serve_link(ctl, http)
+        return await serve_link(ctl, identify(ctl.tokens, Scope.NODE, http).identity, http)
 
     add_monitoring(app, ctl)
     serve(api.SUBMIT, once(submit, api.Submitted))
@@ -84,6 +84,10 @@ def build_app(ctl: Controller) -> web.Application:
     serve(api.QOS, list_qos)
     serve(api.DRAIN, once(drain, api.Nothing), Scope.ADMIN)
     serve(api.QUIESCE, quiesce, Scope.ADMIN)
+    serve(api.ENROL, once(enrol, api.Enrolled), Scope.ADMIN)
+    serve(api.ENROLMENTS, list_enrolments, Scope.ADMIN)
+    serve(api.REVOKE_ENROLMENTS, once(revoke_enrolments, api.Nothing), Scope.ADMIN)
+    serve(api.BRIEFING, brief, Scope.NODE)
     serve(api.UPLOADED, show_upload)
     add_put_route(app, api.UPLOAD, partial(identify, ctl.tokens, Scope.JOBS), partial(upload, ctl))
     serve(api.IMPORT, once(import_image, api.BuildInfo))

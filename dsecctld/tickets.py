@@ -20,7 +20,13 @@ TICKET_S = 12 * 3600
 def node_url(ctl: Controller, caller: Caller, attempt: Attempt) -> str:
     """Empty if the caller can't reach the node."""
     peer = ctl.peers[attempt.node.name]
-    return peer.unix_url if caller.by_unix_socket else peer.tcp_url
+    if caller.ingress_url and peer.tcp_url:
+        from dsec.routing import path_to  # Few clusters have an ingress, and it is slow to load.
+
+        # On the ingress's host, a node's loopback would be another's.
+        is_private = peer.tcp_url.startswith("http:")
+        return "" if is_private else caller.ingress_url + path_to(ctl.secret, peer.tcp_url)
+    return (caller.by_unix_socket and peer.unix_url) or peer.tcp_url
 
 
 def ticket_for(ctl: Controller, caller: Caller, attempt: Attempt) -> Ticket | None:

@@ -23,10 +23,14 @@ async def watch_nodes(ctl: Controller) -> None:
             for name, peer in ctl.peers.items():
                 peer.silent_rounds += 1
                 if peer.silent_rounds == _ROUNDS + 1:
-                    count = len(ctl.cluster.nodes[name].attempts)
-                    log.warning("node %s is lost, with %d attempts", name, count)
-                    hang_up(peer)
-                    peer.rivals.clear()
-                    ctl.journal.record(on_lost(ctl.cluster, name, time.time()))
-                    building.on_node_lost(ctl, name)
-                    snapshots.on_node_lost(ctl.catalog, name)
+                    give_up_on(ctl, name)
+
+
+def give_up_on(ctl: Controller, name: str) -> None:
+    """Hold `ctl.ending`."""
+    log.warning("node %s is lost, with %d attempts", name, len(ctl.cluster.nodes[name].attempts))
+    hang_up(ctl.peers[name])
+    ctl.peers[name].rivals.clear()
+    ctl.journal.record(on_lost(ctl.cluster, name, time.time()))
+    building.on_node_lost(ctl, name)
+    snapshots.on_node_lost(ctl.catalog, name)

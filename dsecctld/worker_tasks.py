@@ -31,7 +31,9 @@ _LOOK_AGAIN_S = 60
 
 def variables_of(ctl: Controller, attempt: AttemptId) -> dict[str, str]:
     """By which its `DSecClient()` finds the cluster."""
-    return {"DSEC_URL": ctl.tcp_url, "DSEC_TOKEN": _token(ctl, attempt)}
+    url = next(iter(ctl.config.controller.urls), ctl.tcp_url)
+    trust = {"DSEC_CA": ctl.ca} if ctl.ca else {}
+    return {"DSEC_URL": url, "DSEC_TOKEN": _token(ctl, attempt), **trust}
 
 
 def identify_worker(ctl: Controller, token: str, http: web.Request) -> Principal:

@@ -6,6 +6,7 @@ import os
 import socket
 from collections import Counter
 from contextlib import AsyncExitStack, closing, suppress
+from pathlib import Path
 
 import click
 import msgspec
@@ -27,12 +28,13 @@ from dsec.dsecslurmd.identity import load_identity
 from dsec.dsecslurmd.monitoring import add_monitoring
 from dsec.dsecslurmd.node import Node
 from dsec.dsecslurmd.pressure import Pressure
+from dsec.dsecslurmd.reach import Reach
 from dsec.dsecslurmd.record import load_record
 from dsec.dsecslurmd.uplink import Uplink
 from dsec.errors import InvalidRequest, Unsupported
 from dsec.home import UNIX_SCHEME, Home, NodeHome, own_home
+from dsec.host_credentials import load_credentials
 from dsec.machine import offered_memory_bytes, usable_cpu_millis
-from dsec.serving import serving
 from dsec.store.opening import open_store
 from dsec.units import parse_size
 
@@ -42,6 +44,9 @@ log = logging.getLogger(__name__)
 @click.command("dsecslurmd")
 @click.option("--home", "home_path", metavar="DIR", help="The cluster's folder [$DSEC_HOME].")
 @click.option("--name", default=socket.gethostname, help="The node's name [the host's].")
+@click.option("--join", "joined", metavar="FILE", help="Be the node of this `dsec enrol` file.")
+@click.option("--listen", default="", metavar="HOST:PORT", help="In place of [node] listen.")
+@click.option("--advertise", default="", metavar="HOST[:PORT]", help="Where clients find that.")
 @click.option("--cpus", type=click.FloatRange(min=0.01), help="CPUs to offer [all].")
 @click.option("--mem", metavar="SIZE", help="Memory to offer [90% of the machine's].")
 @click.option("--no-gpus", is_flag=True, help="Take only the GPUs that its [nodes] section names.")
@@ -52,6 +57,9 @@ def main(
     *,
     home_path: str | None,
     name: str,
+    joined: str | None,
+    listen: str,
+    advertise: str,
     cpus: float | None,
     mem: str | None,
     no_gpus: bool,
@@ -66,11 +74,13 @@ def main(
             found = await probe.findings(home, load_config(home.config))
             click.echo(msgspec.json.encode(found))
             return
-        node_home = _claim(home, name)
+        credentials = load_credentials(Path(joined), "node") if joined else None
+        reach = Reach(credentials, listen, advertise)
+        node_home = _claim(home, credentials.name if credentials else name)
         await (
             _wipe(home, node_home)
             if wipe
-            else _serve(home, node_home, _capacity(cpus, mem), no_gpus)
+            else _serve(home, node_home, reach, _capacity(cpus, mem), no_gpus)
         )
 
     run_daemon("dsecslurmd", run)
@@ -94,8 +104,10 @@ def _capacity(cpus: float | None, mem: str | None) -> Demand:
     )
 
 
-async def _serve(home: Home, node_home: NodeHome, capacity: Demand, no_gpus: bool) -> None:
-    settings = load_config(home.config)
+async def _serve(
+    home: Home, node_home: NodeHome, reach: Reach, capacity: Demand, no_gpus: bool
+) -> None:
+    settings = await reach.settings(home, node_home)
     traits = settings.traits_of(node_home.path.name)
     hardware = find_hardware(
         settings.gpus, traits.gpus or (() if no_gpus else settings.gpus.devices)
@@ -130,7 +142,7 @@ async def _serve(home: Home, node_home: NodeHome, capacity: Demand, no_gpus: boo
         tasks.create_task(node.watchdog.run())
         app = Desk(node.attempts, identity).app()
         add_monitoring(app, node, settings.monitoring)
-        tcp_url = await stack.enter_async_context(serving(app, node_home.socket, config.listen))
+        tcp_url = await stack.enter_async_context(reach.serving(app, node_home, settings))
         hello = link.Hello(
             version=link.VERSION,
             release=dsec.__version__,
@@ -142,7 +154,7 @@ async def _serve(home: Home, node_home: NodeHome, capacity: Demand, no_gpus: boo
             unix_url=f"{UNIX_SCHEME}{node_home.socket}",
             tcp_url=tcp_url,
         )
-        await Uplink(node, identity, node_home.identity, home.socket, hello).run()
+        await Uplink(node, identity, node_home.identity, reach.dial(home), hello).run()
 
 
 def _offer(

@@ -9,11 +9,13 @@ import aiohttp
 import msgspec
 
 from dsec import link
+from dsec.dsecslurmd.dialling import Dial
 from dsec.dsecslurmd.identity import Identity, save_identity
 from dsec.dsecslurmd.node import Node
-from dsec.errors import Conflict, Unavailable
-from dsec.home import socket_address
+from dsec.errors import Conflict, Unauthenticated, Unavailable
 
+# In `Hello.tcp_url`, until the link shows which address that is.
+ANY_ADDRESS = "{host}"
 _REDIAL_S = (0.05, 0.1, 0.2, 0.5)
 _WELCOME_PATIENCE_S = 30
 # While tasks wait here, reports gather to share a frame, and so a commit: for less time than
@@ -33,13 +35,13 @@ class Uplink:
         node: Node,
         identity: Identity,
         identity_file: Path,
-        controller_socket: Path,
+        dial: Dial,
         hello: link.Hello,
     ) -> None:
         self._node = node
         self._identity = identity
         self._identity_file = identity_file
-        self._controller_socket = controller_socket
+        self._open = dial
         self._hello = hello
         self._reports: list[link.Report] = []
         self._has_reports = asyncio.Event()
@@ -53,6 +55,11 @@ class Uplink:
             except* (aiohttp.ClientError, OSError, Unavailable) as errors:
                 if not self._failures:
                     log.warning("no link to the controller: %r", errors.exceptions[0])
+            except* Unauthenticated as errors:
+                # Its tasks run elsewhere by now, so they must not go on here.
+                if not self._node.attempts:
+                    raise errors.exceptions[0] from None
+                self._node.obey([link.Forget(attempt=key) for key in self._node.attempts])
             finally:
                 self._node.disconnected()
                 self._reports.clear()
@@ -60,29 +67,21 @@ class Uplink:
             self._failures += 1
 
     async def _dial(self) -> None:
-        with socket_address(self._controller_socket) as address:
-            async with (
-                aiohttp.ClientSession(connector=aiohttp.UnixConnector(address)) as session,
-                session.ws_connect(
-                    f"http://controller{link.PATH}",
-                    max_msg_size=0,
-                    timeout=aiohttp.ClientWSTimeout(ws_close=0.1),
-                ) as socket,
-            ):
-                cluster_id, held = self._identity.cluster_id, self._node.held()
-                hello = msgspec.structs.replace(self._hello, cluster_id=cluster_id, attempts=held)
-                await socket.send_bytes(msgspec.msgpack.encode(hello))
-                first, *rest = (await self._receive(socket, _WELCOME_PATIENCE_S)).orders
-                welcome = self._accept(first)
-                self._failures = 0
-                log.info("linked to the controller, epoch %d", self._identity.epoch)
-                self._node.connected(self._send)
-                self._node.obey(rest)
-                async with asyncio.TaskGroup() as tasks:
-                    tasks.create_task(self._write(socket))
-                    tasks.create_task(self._beat(welcome.heartbeat_s))
-                    while True:
-                        self._node.obey((await self._receive(socket, welcome.lease_s)).orders)
+        async with self._open() as socket:
+            cluster_id, held = self._identity.cluster_id, self._node.held()
+            hello = msgspec.structs.replace(self._hello, cluster_id=cluster_id, attempts=held)
+            await socket.send_bytes(msgspec.msgpack.encode(_with_address(hello, socket)))
+            first, *rest = (await self._receive(socket, _WELCOME_PATIENCE_S)).orders
+            welcome = self._accept(first)
+            self._failures = 0
+            log.info("linked to the controller, epoch %d", self._identity.epoch)
+            self._node.connected(self._send)
+            self._node.obey(rest)
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._write(socket))
+                tasks.create_task(self._beat(welcome.heartbeat_s))
+                while True:
+                    self._node.obey((await self._receive(socket, welcome.lease_s)).orders)
 
     async def _receive(
         self, socket: aiohttp.ClientWebSocketResponse, lease_s: float
@@ -145,3 +144,14 @@ class Uplink:
         while True:
             await asyncio.sleep(interval_s)
             self._node.beat()
+
+
+def _with_address(hello: link.Hello, socket: aiohttp.ClientWebSocketResponse) -> link.Hello:
+    """A node that listens on all addresses gives the one from which it reaches the controller."""
+    if ANY_ADDRESS not in hello.tcp_url:
+        return hello
+    host = (socket.get_extra_info("sockname") or [""])[0]
+    if not host:
+        raise Unavailable("the controller closed the link")
+    url = hello.tcp_url.replace(ANY_ADDRESS, f"[{host}]" if ":" in host else host)
+    return msgspec.structs.replace(hello, tcp_url=url)

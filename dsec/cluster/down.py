@@ -53,9 +53,14 @@ def _refuse_if_busy(home: Home, names: list[str]) -> None:
     """These nodes have no controller to speak for them, or no daemon. Their folders tell."""
     for name in names:
         if count := sandbox_count(home, name):
+            patient = (
+                f"; `dctl drain {name}`"
+                if home.credentials.exists()
+                else ", and a daemon is not running; `dsec up`"
+            )
             raise Conflict(
-                f"{name} still has {count} sandbox{'es' * (count > 1)}, and a daemon is not "
-                "running; `dsec up` lets the tasks finish, `dsec down --force` kills them"
+                f"{name} still has {count} sandbox{'es' * (count > 1)}{patient} lets the tasks"
+                " finish, `dsec down --force` kills them"
             )
 
 

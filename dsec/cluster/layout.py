@@ -53,6 +53,11 @@ def remembered(home: Home) -> Layout:
         raise InvalidRequest(f"{_path(home)}: {error}; remove it to start afresh") from None
 
 
+def wants_no_nodes(home: Home) -> bool:
+    """As on a controller whose nodes are all on other hosts."""
+    return _path(home).exists() and not remembered(home)
+
+
 def remember(home: Home, layout: Layout) -> None:
     draft = _path(home).with_suffix(".new")
     with draft.open("wb") as file:
@@ -63,8 +68,8 @@ def remember(home: Home, layout: Layout) -> None:
 
 
 def node_names(count: int) -> list[str]:
-    if not 1 <= count <= MAX_NODES:
-        raise InvalidRequest(f"one machine runs 1 to {MAX_NODES} nodes, not {count}")
+    if not 0 <= count <= MAX_NODES:
+        raise InvalidRequest(f"one machine runs 0 to {MAX_NODES} nodes, not {count}")
     return [f"node{number}" for number in range(1, count + 1)]
 
 

@@ -14,9 +14,10 @@ from dsec.cluster.down import clear_node, stop_everything
 from dsec.cluster.layout import Layout, Size
 from dsec.cluster.programs import Daemon
 from dsec.cluster.status import node_folders, running_nodes, sandbox_count
-from dsec.config import Config, load_config
-from dsec.errors import DSecError, StorageFailed, Unavailable, Unsupported
+from dsec.config import Config, ControllerConfig, load_config
+from dsec.errors import Conflict, DSecError, StorageFailed, Unavailable, Unsupported
 from dsec.home import Home, socket_address
+from dsec.tls import needs_tls
 from dsec.units import MIB, format_size
 
 # A controller reads its whole queue first, and a node finds all its sandboxes again.
@@ -45,6 +46,8 @@ def up(home: Home, call: Call, node_count: int | None, size: Size) -> Started:
         controller = ["dsecctld"] if pidfile.holder(home.pid_file) else []
         store_notes = store.prepare(home, config.store, [*controller, *running])
         busy = [name for name in node_folders(home) if sandbox_count(home, name)]
+        if node_count is None and layout.wants_no_nodes(home):
+            node_count = 0
         planned = layout.plan(layout.remembered(home), node_count, size, running, busy)
         was_stopped = not (running or busy or controller)
         started: list[Daemon] = []
@@ -57,15 +60,19 @@ def up(home: Home, call: Call, node_count: int | None, size: Size) -> Started:
                 _undo(home, call, started, was_stopped=was_stopped)
             raise
     stale = _older_than_config(home)
-    notes = _notes(nodes, node_count, size) + _config_notes(home, config, stale) + store_notes
+    notes = (
+        _notes(nodes, node_count, size) + _config_notes(home, config, stale, nodes) + store_notes
+    )
     notes += _unmatched_sections(config, call)
-    tcp_url = "" if "dsecctld" in stale else _tcp_url(config.controller.listen)
+    tcp_url = "" if "dsecctld" in stale else _tcp_url(config.controller)
     return Started([daemon.name for daemon in started], nodes, notes, tcp_url)
 
 
 def _prepare(home: Home) -> Config:
     try:
         require_owner(home)
+        if home.credentials.exists():
+            raise Conflict(f"{home.path} is a node of another host's cluster; run `dsec join`")
         home.create()
         template.write_if_missing(home.config)
     except OSError as error:
@@ -141,7 +148,7 @@ def _notes(nodes: list[api.NodeInfo], node_count: int | None, size: Size) -> lis
         if (size.cpus and abs(size.cpus * 1000 - node.cpu_millis) > 1)
         or (size.memory_bytes and abs(size.memory_bytes - node.memory_bytes) >= MIB)
     ]
-    if node_count and len(nodes) > node_count:
+    if node_count is not None and len(nodes) > node_count:
         notes.append(f"{len(nodes)} nodes run already; run `dsec down` first to have fewer")
     if systemd.stops_at_logout():
         notes.append(
@@ -150,14 +157,16 @@ def _notes(nodes: list[api.NodeInfo], node_count: int | None, size: Size) -> lis
     return notes
 
 
-def _config_notes(home: Home, config: Config, stale: list[str]) -> list[str]:
+def _config_notes(
+    home: Home, config: Config, stale: list[str], nodes: list[api.NodeInfo]
+) -> list[str]:
     notes = []
     if stale:
         notes.append(
             f"{home.config} has changed since {', '.join(stale)} started; "
             "to apply it, send each SIGTERM or run `dsec down`, and then `dsec up`"
         )
-    if config.controller.listen and not config.node.listen:
+    if nodes and config.controller.listen and not config.node.listen:
         notes.append(
             "`listen` is set under [controller] but not under [node], so callers by TCP can "
             'submit jobs but not reach live sandboxes; set it there too, like "127.0.0.1:0"'
@@ -190,9 +199,11 @@ def _older_than_config(home: Home) -> list[str]:
     return stale
 
 
-def _tcp_url(listen: str) -> str:
+def _tcp_url(config: ControllerConfig) -> str:
+    listen = config.listen
     host, _, port = listen.rpartition(":")
     # With port 0 the kernel chooses, and only the controller's log tells which.
     if not (listen and int(port)):
         return ""
-    return f"http://{socket.gethostname() if host in ('0.0.0.0', '[::]') else host}:{port}"
+    scheme = "https" if needs_tls(listen, on_loopback=config.tls_on_loopback) else "http"
+    return f"{scheme}://{socket.gethostname() if host in ('0.0.0.0', '[::]') else host}:{port}"

@@ -14,6 +14,10 @@ def has_adopted(home: Home, store: Store) -> bool:
     return _recorded(home)[1] == _place(home, store)
 
 
+def owner_name(home: Home) -> str:
+    return _recorded(home)[0]
+
+
 def last_location(home: Home) -> str:
     """Of the store that the cluster last adopted. Empty if it has had none."""
     place = _recorded(home)[1]

@@ -56,6 +56,8 @@ class AsyncConnection:
                 return decode_reply(self._endpoint, route, status, body)
             except DSecError as error:
                 pause_s = retry.after_refusal(error)
+            except aiohttp.ClientConnectorCertificateError as error:
+                pause_s = retry.after_no_trust(error.certificate_error)
             except aiohttp.ClientConnectorError as error:
                 pause_s = retry.after_no_connection(error.os_error)
             except aiohttp.ConnectionTimeoutError as error:
@@ -96,4 +98,4 @@ def new_connector(endpoint: Endpoint, lifetime: ExitStack) -> aiohttp.BaseConnec
     """It can connect until `lifetime` is closed."""
     if path := endpoint.socket_path:
         return aiohttp.UnixConnector(lifetime.enter_context(socket_address(path)), limit=0)
-    return aiohttp.TCPConnector(limit=0)
+    return aiohttp.TCPConnector(limit=0, ssl=endpoint.tls_context() if endpoint.tls else True)

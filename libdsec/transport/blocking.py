@@ -1,6 +1,7 @@
 """A blocking connection to one daemon. It loads neither asyncio nor aiohttp, to start fast."""
 
 import socket
+import ssl
 import time
 from collections.abc import Callable, Iterable
 from http.client import HTTPConnection, HTTPException, HTTPSConnection, IncompleteRead
@@ -10,7 +11,7 @@ from dsec.api import Reply, Request, Route
 from dsec.errors import DSecError
 from dsec.home import socket_address
 from dsec.units import MIB
-from libdsec.transport.endpoint import find_endpoint
+from libdsec.transport.endpoint import Endpoint, find_endpoint
 from libdsec.transport.retry import DEFAULT_RETRY_S, Retry
 from libdsec.transport.wire import CONNECT_TIMEOUT_S, HttpRequest, decode_reply, encode_request
 
@@ -32,8 +33,7 @@ class Connection:
         self.url = self._endpoint.url
         self._retry_s = retry_s
         self._has_answered = False
-        kind = HTTPSConnection if self._endpoint.tls else HTTPConnection
-        self._http = kind(self._endpoint.host, self._endpoint.port, timeout=CONNECT_TIMEOUT_S)
+        self._http = _unconnected(self._endpoint)
 
     def __enter__(self) -> Self:
         return self
@@ -153,10 +153,18 @@ class Connection:
         cut_short = False
         try:
             self._http.request(message.method, message.target, pieces or None, message.headers)
-        except (BrokenPipeError, ConnectionResetError):
+        except (BrokenPipeError, ConnectionResetError, ssl.SSLEOFError):
             cut_short = True  # A daemon that refuses a body stops reading it, and says why.
         response = self._http.getresponse()
         answer = response.status, response.read()
         if cut_short:
             self.close()
         return answer
+
+
+def _unconnected(endpoint: Endpoint) -> HTTPConnection:
+    host, port = endpoint.host, endpoint.port
+    if endpoint.tls:
+        context = endpoint.tls_context()
+        return HTTPSConnection(host, port, timeout=CONNECT_TIMEOUT_S, context=context)
+    return HTTPConnection(host, port, timeout=CONNECT_TIMEOUT_S)

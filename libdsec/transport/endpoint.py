@@ -1,10 +1,12 @@
 """Where a daemon listens, and the token to show it."""
 
 import os
+import ssl
 from urllib.parse import urlsplit
 
 from dsec.errors import InvalidRequest
 from dsec.home import UNIX_SCHEME, default_url
+from dsec.tls import client_context, is_loopback, pinned_context
 
 
 class Endpoint:
@@ -16,6 +18,8 @@ class Endpoint:
         # Set for a Unix socket. The rest then only fill in the HTTP request.
         self.socket_path: str | None = None
         self.tls, self.host, self.port, self.path_prefix = False, "localhost", 80, ""
+        # Of a node's certificate, in a ticket's URL.
+        self._fingerprint = ""
         if self.url.startswith(f"{UNIX_SCHEME}/") and "\0" not in self.url:
             self.socket_path = self.url.removeprefix(UNIX_SCHEME)
             return
@@ -27,10 +31,20 @@ class Endpoint:
             self.tls = parts.scheme == "https"
             self.host, self.port = parts.hostname, parts.port or (443 if self.tls else 80)
             self.path_prefix = parts.path.rstrip("/")
+            self.url, self._fingerprint = self.url.partition("#")[0], parts.fragment
         except ValueError:
             raise InvalidRequest(
                 f"{url!r} is not a cluster's URL; write it like http://HOST:PORT or unix:///PATH"
             ) from None
+        if not (self.tls or is_loopback(self.host)):
+            raise InvalidRequest(
+                f"{self.url} would send the token in the clear; off loopback, write https://"
+            )
+
+    def tls_context(self) -> ssl.SSLContext:
+        if self._fingerprint:
+            return pinned_context(self._fingerprint)
+        return client_context(os.environ.get("DSEC_CA", ""))
 
 
 def find_endpoint(url: str | None, token: str | None) -> Endpoint:

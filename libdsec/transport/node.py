@@ -105,7 +105,7 @@ class NodeConnection:
             self._away_since = now
         away_s = now - self._away_since
         if away_s >= PATIENCE_S:
-            cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
+            cause = getattr(error, "certificate_error", None) or getattr(error, "os_error", error)
             problem = f"has not answered for {away_s:.0f} seconds ({cause_of(cause)})"
             self._fail(Unavailable(f"the sandbox's node at {self.url} {problem}"))
             return 0

@@ -1,6 +1,7 @@
 """When a request is sent again, and what the user is told when it no longer is."""
 
 import os
+import ssl
 import time
 
 from dsec.errors import DSecError, PermissionDenied, Unavailable
@@ -31,6 +32,8 @@ class Retry:
         self._failing_since: float | None = None
 
     def after_no_connection(self, error: OSError) -> float:
+        if isinstance(error, ssl.SSLCertVerificationError):
+            return self.after_no_trust(error)
         if isinstance(error, PermissionError):
             raise PermissionDenied(f"you may not connect to {self._endpoint.url}")
         if self._was_there:
@@ -44,6 +47,20 @@ class Retry:
             f"no cluster answers at {self._endpoint.url} ({cause_of(error)});"
             " start one with `dsec up`, or set DSEC_HOME or DSEC_URL",
         )
+
+    def after_no_trust(self, error: Exception) -> float:
+        cause = getattr(error, "verify_message", "")
+        if not cause:
+            problem = cause_of(error)
+        elif "mismatch" in cause:
+            problem = (
+                f"its certificate is not for {self._endpoint.host}; add that to `urls` under"
+                " [controller], or to the --ingress hosts of an ingress"
+            )
+        else:
+            problem = f"{cause}; set DSEC_CA to a copy of ca.pem from the cluster's folder"
+        patience_s = self._retry_s if self._was_there else 0
+        return self._pause(patience_s, f"{self._endpoint.url} is not trusted: {problem}")
 
     def after_drop(self, error: Exception) -> float:
         first = not self._maybe_delivered

@@ -82,7 +82,7 @@ def test_status_and_down_without_a_cluster_make_no_files(new_terminal):
 @pytest.mark.parametrize(
     ("command", "cause"),
     [
-        ("dsec up --nodes 0", "--nodes"),
+        ("dsec up --nodes -1", "--nodes"),
         ("dsec up --cpus 0", "CPUs, not 0"),
         ("dsec up --cpus nan", "CPUs, not nan"),
         ("dsec up --mem lots", "'lots' is not a size"),

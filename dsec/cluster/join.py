@@ -1,0 +1,157 @@
+"""`dsec join`: run this host's node of a cluster whose controller is elsewhere."""
+
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dsec import briefing, pidfile
+from dsec.cluster import layout, programs
+from dsec.cluster.access import exclusive, require_owner
+from dsec.cluster.down import clear_node
+from dsec.cluster.layout import Size
+from dsec.cluster.status import node_folders, sandbox_count
+from dsec.errors import Conflict, DSecError, InvalidRequest, Unauthenticated, Unavailable
+from dsec.files import replace_file
+from dsec.home import Home
+from dsec.host_credentials import HostCredentials, ask_for_briefing, load_credentials
+
+# A node finds all its sandboxes again first.
+_READY_TIMEOUT_S = 180
+_POLL_INTERVAL_S = 0.1
+
+
+class Choices(Struct, frozen=True, omit_defaults=True):
+    """Remembered from one `dsec join` to the next."""
+
+    size: Size = Size()
+    listen: str = ""
+    advertise: str = ""
+
+    def over(self, other: "Choices") -> "Choices":
+        return Choices(
+            self.size.over(other.size),
+            self.listen or other.listen,
+            self.advertise or other.advertise,
+        )
+
+
+class _Start(Struct, frozen=True):
+    choices: Choices = Choices()
+    installation: str = ""
+
+
+class Standing(Struct, frozen=True):
+    # Empty if this host has no credentials.
+    name: str = ""
+    is_enrolled: bool = False
+    pid: int | None = None
+    # What a restart would bring into force.
+    changes: list[str] = []
+
+
+def standing(home: Home, choices: Choices) -> Standing:
+    """Changes nothing."""
+    _check_no_controller(home)
+    if not home.credentials.exists():
+        return Standing()
+    credentials = load_credentials(home.credentials, "node")
+    node, last = home.node(credentials.name), _last_start(home)
+    pid = pidfile.holder(node.pid_file)
+    try:
+        told = ask_for_briefing(credentials)
+    except Unauthenticated:
+        return Standing(credentials.name, False, pid)
+    differs = {
+        "release": last.installation != sys.prefix,
+        "flags": choices.over(last.choices) != last.choices,
+        "settings": replace(told, linked_pid=None) != briefing.remembered(node),
+    }
+    return Standing(credentials.name, True, pid, [what for what in differs if differs[what]])
+
+
+def join(home: Home, file: Path | None, choices: Choices, *, restart: bool) -> tuple[str, bool]:
+    """Returns, once the node is linked, its name and whether it had to be started."""
+    choices.size.check()
+    if file is None and not home.credentials.exists():
+        raise InvalidRequest(f"{home.path} has joined no cluster; give a file from `dsec enrol`")
+    credentials = load_credentials(file or home.credentials, "node")
+    require_owner(home)
+    _check_no_controller(home)
+    home.create()
+    with exclusive(home):
+        node, daemon = home.node(credentials.name), None
+        if _adopt(home, credentials) or restart:
+            programs.stop_holders([node.pid_file])
+        if pidfile.holder(node.pid_file) is None:
+            start = _Start(choices.over(_last_start(home).choices), sys.prefix)
+            daemon = programs.start_node(home, credentials.name, _flags(home, start.choices))
+            _remember(home, start)
+        try:
+            _wait_until_linked(home, credentials, daemon)
+        except DSecError:
+            if pidfile.holder(node.pid_file) is None and not sandbox_count(home, credentials.name):
+                with suppress(DSecError, OSError):
+                    clear_node(home, credentials.name)
+            raise
+    return credentials.name, daemon is not None
+
+
+def _check_no_controller(home: Home) -> None:
+    if home.pid_file.exists():
+        raise Conflict(f"{home.path} is a controller's home; give the node another DSEC_HOME")
+
+
+def _adopt(home: Home, credentials: HostCredentials) -> bool:
+    """Returns whether these credentials are new here."""
+    for name in set(node_folders(home)) - {credentials.name}:
+        if pidfile.holder(home.node(name).pid_file) or sandbox_count(home, name):
+            raise Conflict(f"{home.path} has the node {name}; run `dsec down` there first")
+    if home.credentials.exists() and home.credentials.read_bytes() == credentials.encoded():
+        return False
+    # Credentials that don't work must not replace ones that do.
+    ask_for_briefing(credentials)
+    replace_file(str(home.credentials), credentials.encoded())
+    return True
+
+
+def _flags(home: Home, choices: Choices) -> list[str]:
+    flags = ["--join", str(home.credentials), *layout.daemon_flags(choices.size, 1)]
+    flags += ["--listen", choices.listen] if choices.listen else []
+    return flags + (["--advertise", choices.advertise] if choices.advertise else [])
+
+
+def _wait_until_linked(
+    home: Home, credentials: HostCredentials, daemon: programs.Daemon | None
+) -> None:
+    deadline, cause = time.monotonic() + _READY_TIMEOUT_S, "it has not linked"
+    while time.monotonic() < deadline:
+        if daemon:
+            daemon.check()
+        try:
+            pid = ask_for_briefing(credentials).linked_pid
+            if pid and pid == pidfile.holder(home.node(credentials.name).pid_file):
+                return
+        except Unavailable as error:
+            cause = str(error)
+        time.sleep(_POLL_INTERVAL_S)
+    raise Unavailable(
+        f"{credentials.name} keeps trying, but after {_READY_TIMEOUT_S} seconds {cause}"
+        f" (see {home.logs})"
+    )
+
+
+def _last_start(home: Home) -> _Start:
+    try:
+        return msgspec.json.decode((home.path / "joined.json").read_bytes(), type=_Start)
+    except (FileNotFoundError, msgspec.DecodeError):
+        return _Start()
+
+
+def _remember(home: Home, start: _Start) -> None:
+    if start != _last_start(home):
+        replace_file(str(home.path / "joined.json"), msgspec.json.encode(start))
