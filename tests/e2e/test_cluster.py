@@ -290,6 +290,6 @@ def test_a_local_cluster_does_not_take_over_one_that_runs(cluster):
 
 def test_a_local_cluster_that_cannot_start_removes_its_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    with pytest.raises(InvalidRequest, match="1 to 64 nodes"), LocalCluster(nodes=0):
+    with pytest.raises(InvalidRequest, match="0 to 64 nodes"), LocalCluster(nodes=65):
         pass
     assert list(tmp_path.iterdir()) == []
