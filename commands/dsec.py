@@ -4,7 +4,7 @@ import click
 
 from dsec.cluster import doctor, down, status, up
 from dsec.cluster.layout import MAX_NODES, Size
-from dsec.commands import enrolling
+from dsec.commands import enrolling, keeping
 from dsec.commands.display import inert, print_json, print_table
 from dsec.commands.entry import complain, group
 from dsec.home import own_home
@@ -48,7 +48,7 @@ def up_command(nodes: int | None, cpus: float | None, mem: str | None) -> None:
             click.echo(f"  {inert(lack)}")
     if any(node.lacks for node in started.nodes):
         click.echo("`dsec doctor` says how to get what is lacking.")
-    click.echo(f"Ready at {inert(home.url)}")
+    click.echo(f"For now, {started.waiting}." if started.waiting else f"Ready at {inert(home.url)}")
     if started.tcp_url:
         click.echo(f"With a token, at {inert(started.tcp_url)}")
     for note in started.notes:
@@ -104,3 +104,7 @@ def doctor_command(as_json: bool) -> int:
             for number, line in enumerate(fix.splitlines()):
                 click.echo(inert(f"{'':<8} {'' if number else 'fix:':>{width}}  {line}"))
     return int(any(finding.verdict in ("missing", "invalid") for finding in findings))
+
+
+for command in keeping.COMMANDS:
+    main.add_command(command)

@@ -3,6 +3,8 @@
 import fcntl
 import os
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from dsec.errors import Conflict
@@ -11,14 +13,25 @@ from dsec.errors import Conflict
 _FLOCK = struct.Struct("hhqqi4x")
 
 
-def claim(path: Path) -> None:
-    """Hold the file until this process ends."""
+def claim(path: Path) -> int:
+    """Hold the file until this process ends, or closes the descriptor that this returns."""
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
     try:
         fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):
         os.close(descriptor)
         raise Conflict(f"{path.stem} already runs in {path.parent} (pid {holder(path)})") from None
+    return descriptor
+
+
+@contextmanager
+def held(path: Path) -> Iterator[None]:
+    """No daemon can start meanwhile."""
+    descriptor = claim(path)
+    try:
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def holder(path: Path) -> int | None:

@@ -3,8 +3,8 @@
 import asyncio
 import gc
 import logging
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Coroutine, Iterator
+from contextlib import aclosing, closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ from dsec.dsecctld.projects.scheduling import tell_scheduler
 from dsec.dsecctld.projects.stored import load_projects
 from dsec.dsecctld.recovery import recover
 from dsec.dsecctld.routes import build_app
+from dsec.dsecctld.standby import Standby
 from dsec.dsecctld.timers.running import run_timers
 from dsec.dsecctld.usage import keep_usage
 from dsec.dsecctld.watchdog import watch_nodes
@@ -64,20 +65,23 @@ async def _run(home: Home) -> None:
 async def serve(home: Home) -> None:
     """Be the controller of this home, or stand by to be it, until cancelled."""
     config, last_reason = load_config(home.config), ""
-    while True:
-        with closing(open_database(home, config.database, patient=bool(last_reason))) as database:
-            reason = await _lead_until_lost(home, config, database)
-        if reason != last_reason or database.has_led:
-            log.warning("lost the database %s: %s", database.location, reason)
-        last_reason = reason
-        await asyncio.sleep(_RECONNECT_S)
-        if database.has_led:  # That epoch's queue is garbage now.
-            gc.unfreeze()
-            gc.collect()
+    async with aclosing(Standby(home)) as standby:
+        while True:
+            database = open_database(home, config.database, patient=bool(last_reason))
+            with closing(database):
+                reason = await _until_lost(database, _lead(home, config, database, standby))
+            if reason != last_reason or database.has_led:
+                log.warning("lost the database %s: %s", database.location, reason)
+            last_reason = reason
+            await standby.answer("the controller waits for its database")
+            await asyncio.sleep(_RECONNECT_S)
+            if database.has_led:  # That epoch's queue is garbage now.
+                gc.unfreeze()
+                gc.collect()
 
 
-async def _lead_until_lost(home: Home, config: Config, database: Database) -> str:
-    leading = asyncio.create_task(_lead(home, config, database))
+async def _until_lost(database: Database, work: Coroutine[Any, Any, None]) -> str:
+    leading = asyncio.create_task(work)
     try:
         either: list[asyncio.Future[Any]] = [leading, database.lost]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -89,8 +93,8 @@ async def _lead_until_lost(home: Home, config: Config, database: Database) -> st
         await asyncio.wait([leading])
 
 
-async def _lead(home: Home, config: Config, database: Database) -> None:
-    await database.take_over()
+async def _lead(home: Home, config: Config, database: Database, standby: Standby) -> None:
+    await database.take_over(partial(standby.answer, "this controller stands by for another"))
     tokens = await database.write(lambda connection: load_tokens(connection, home.token))
     with _sparing_the_collector():
         ctl = await database.read(lambda connection: recover(connection, database, home, config))
@@ -100,6 +104,7 @@ async def _lead(home: Home, config: Config, database: Database) -> None:
     tell_scheduler(ctl)
     await adopt_store(ctl)
     await resume(ctl)
+    await standby.aclose()
     await _listen(ctl)
 
 

@@ -57,8 +57,10 @@ class HealthQuery(Record, frozen=True, kw_only=True):
     ready: bool = False
 
 
-class Health(Report, frozen=True, kw_only=True):
+class Health(Record, frozen=True, kw_only=True):
     version: str
+    # Why a controller refuses all else: it stands by, or has lost its database.
+    waiting: str = ""
 
 
 class Ticket(Report, frozen=True, kw_only=True):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
-from dsec.api import Reply, Request, Route
+from dsec.api import HEALTH, HealthQuery, Reply, Request, Route
 from dsec.errors import PermissionDenied
 from dsec.home import Home
 
@@ -15,6 +15,11 @@ class Call(Protocol):
     """Sends one request to the controller, and raises `Unavailable` if that is not there."""
 
     def __call__(self, route: Route[Request, Reply], request: Request, /) -> Reply: ...
+
+
+def waiting_reason(call: Call) -> str:
+    """Empty unless the controller stands by, or waits for its database."""
+    return call(HEALTH, HealthQuery()).waiting
 
 
 def require_owner(home: Home) -> None:

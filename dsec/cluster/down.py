@@ -2,7 +2,7 @@
 
 from dsec import api, pidfile
 from dsec.cluster import programs
-from dsec.cluster.access import Call, exclusive, require_owner
+from dsec.cluster.access import Call, exclusive, require_owner, waiting_reason
 from dsec.cluster.status import node_folders, running_nodes, sandbox_count
 from dsec.errors import Conflict, DSecError
 from dsec.home import Home
@@ -20,10 +20,11 @@ def down(home: Home, call: Call, *, force: bool = False) -> bool:
 def stop_everything(home: Home, call: Call, *, force: bool) -> bool:
     names, running = node_folders(home), running_nodes(home)
     controller_runs = pidfile.holder(home.pid_file) is not None
+    serves = controller_runs and not (home.cluster_id.exists() and _waits(call))
     if not force:
         # First, because a controller that has been quiesced places nothing until it restarts.
-        _refuse_if_busy(home, [n for n in names if not controller_runs or n not in running])
-    if controller_runs:
+        _refuse_if_busy(home, [n for n in names if not serves or n not in running])
+    if serves:
         _quiesce(call, force=force)
     programs.stop_holders(home.node(name).pid_file for name in names)
     try:
@@ -62,6 +63,13 @@ def _refuse_if_busy(home: Home, names: list[str]) -> None:
                 f"{name} still has {count} sandbox{'es' * (count > 1)}{patient} lets the tasks"
                 " finish, `dsec down --force` kills them"
             )
+
+
+def _waits(call: Call) -> bool:
+    try:
+        return bool(waiting_reason(call))
+    except DSecError:
+        return False  # `_quiesce` says what is wrong.
 
 
 def _quiesce(call: Call, *, force: bool) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from dsec import api, pidfile
 from dsec.cluster import layout, programs, store, systemd, template
-from dsec.cluster.access import Call, exclusive, require_owner
+from dsec.cluster.access import Call, exclusive, require_owner, waiting_reason
 from dsec.cluster.down import clear_node, stop_everything
 from dsec.cluster.layout import Layout, Size
 from dsec.cluster.programs import Daemon
@@ -33,6 +33,8 @@ class Started(NamedTuple):
     notes: list[str]
     # Empty if there is none, or if the running controller may have another.
     tcp_url: str
+    # Why the controller does not serve. Then no node was started.
+    waiting: str = ""
 
 
 def up(home: Home, call: Call, node_count: int | None, size: Size) -> Started:
@@ -52,6 +54,9 @@ def up(home: Home, call: Call, node_count: int | None, size: Size) -> Started:
         was_stopped = not (running or busy or controller)
         started: list[Daemon] = []
         try:
+            start_controller(home, started)
+            if waiting := waiting_reason(call):
+                return Started([daemon.name for daemon in started], [], store_notes, "", waiting)
             nodes = _start_missing(home, call, planned, started)
             layout.remember(home, planned)
         except BaseException:
@@ -83,12 +88,16 @@ def _prepare(home: Home) -> Config:
     return load_config(home.config)
 
 
-def _start_missing(
-    home: Home, call: Call, planned: Layout, started: list[Daemon]
-) -> list[api.NodeInfo]:
+def start_controller(home: Home, started: list[Daemon]) -> None:
+    """Unless it runs. Returns once it answers."""
     if pidfile.holder(home.pid_file) is None:
         started.append(programs.start_controller(home))
     _wait_for(home, started, lambda: [] if _listens(home) else ["dsecctld"])
+
+
+def _start_missing(
+    home: Home, call: Call, planned: Layout, started: list[Daemon]
+) -> list[api.NodeInfo]:
     for name, size in planned.items():
         if pidfile.holder(home.node(name).pid_file) is None:
             # They share this machine, and no GPU may be on two of them.

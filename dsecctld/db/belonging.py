@@ -28,7 +28,7 @@ def check_belongs(home: Home, stored_id: str | None, location: str) -> None:
     if stored_id and stored_id != (own_id or _read(_draft(home))):
         raise Conflict(
             f"{location} is another cluster's database; give this one its own. To stand by for"
-            " that one, make this folder with `dsec restore --standby` from a backup of it"
+            " that one, make this folder there, with `dsec standby`"
         )
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import Any, Literal, TypeVar
@@ -46,8 +46,8 @@ class Database(ABC):
         self.lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()
 
     @abstractmethod
-    async def take_over(self) -> None:
-        """Wait until no other controller can write, and begin a new epoch."""
+    async def take_over(self, stand_by: Callable[[], Awaitable[None]]) -> None:
+        """Begin a new epoch, once no other controller serves. If one does, `stand_by` runs."""
 
     @abstractmethod
     def _connect(self, verb: Verb) -> Connection: ...

@@ -12,6 +12,7 @@ import asyncio
 import logging
 import threading
 import time
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from typing import Any
@@ -60,6 +61,7 @@ class Postgres(Database):
         self._sessions = Sessions(home, config)
         self._loop = asyncio.get_running_loop()
         self._epoch: asyncio.Future[int] = self._loop.create_future()
+        self._is_second: asyncio.Future[None] = self._loop.create_future()
         # When the server last answered the lock's session. None while it may take any time.
         self._answered_at: float | None = None
         self._looked_at = time.monotonic()
@@ -67,10 +69,13 @@ class Postgres(Database):
         self._over = threading.Event()
         self._keeper = ThreadPoolExecutor(1, "lock")
 
-    async def take_over(self) -> None:
+    async def take_over(self, stand_by: Callable[[], Awaitable[None]]) -> None:
         keeping = self._loop.run_in_executor(self._keeper, self._keep_lock)
         either: list[asyncio.Future[Any]] = [keeping, self._epoch]
-        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([*either, self._is_second], return_when=asyncio.FIRST_COMPLETED)
+        if self._is_second.done():
+            await stand_by()
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if not self._epoch.done():
             keeping.result()
             raise asyncio.CancelledError
@@ -114,6 +119,7 @@ class Postgres(Database):
         while not self._ask(session, lambda connection: connection.scalar(TRY_LOCK)):
             if not said:
                 log.info("another controller has %s; standing by", self.location)
+                self._loop.call_soon_threadsafe(self._is_second.set_result, None)
             said = self._patient = True
             if self._over.wait(_POLL_S):
                 raise _Lost

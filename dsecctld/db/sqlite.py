@@ -1,6 +1,7 @@
 """The database as a file in the cluster's folder. The controller's pid file keeps others out."""
 
 import sqlite3
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from sqlalchemy import Connection, Engine, NullPool, create_engine
@@ -28,7 +29,7 @@ class Sqlite(Database):
         self.location = str(path)
         self._engine = sqlite_engine(path)
 
-    async def take_over(self) -> None:
+    async def take_over(self, stand_by: Callable[[], Awaitable[None]]) -> None:
         await self.write(lambda connection: begin_epoch(connection, new_cluster_id()))
         self.has_led = True
 
