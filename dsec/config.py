@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Meta, Struct, field
 from msgspec.structs import asdict
 
+from dsec.burst_config import Pool
 from dsec.config_values import checked_sections, explain_syntax, header_of
 from dsec.errors import InvalidRequest
 from dsec.network_rules import HostRule, parse_rule
@@ -318,6 +319,7 @@ class Config(Section, frozen=True):
     retention: Retention = Retention()
     services: dict[str, Service] = {}
     languages: dict[str, Language] = {}
+    burst: dict[str, Pool] = {}
     # By a host list each.
     nodes: dict[str, NodeTraits] = {}
     partitions: dict[str, Partition] = field(
@@ -334,6 +336,12 @@ class Config(Section, frozen=True):
     @property
     def default_partition(self) -> str:
         return max(self.partitions, key=lambda name: self.partitions[name].default)
+
+    def nodes_of_pool(self, name: str) -> list[str]:
+        return sorted(_hosts(self.burst[name].nodes), key=lambda node: (len(node), node))
+
+    def pool_of(self, node: str) -> str | None:
+        return next((name for name, pool in self.burst.items() if node in _hosts(pool.nodes)), None)
 
     def traits_of(self, node: str) -> NodeTraits:
         """From all the sections that name it. Of two counts, the later stands."""
@@ -356,6 +364,8 @@ def load_config(path: Path) -> Config:
         _check_names(config)
         _check_qos(config)
         _check_partitions(config)
+        for name in config.burst:
+            _check_pool(name, config)
         for name, service in config.services.items():
             _check_service(name, service)
         for name, language in config.languages.items():
@@ -400,6 +410,7 @@ def _hosts(text: str) -> frozenset[str]:
 def _check_names(config: Config) -> None:
     names = [(header_of("qos", name), name, _NAME) for name in config.qos]
     names += [(header_of("partitions", name), name, _NAME) for name in config.partitions]
+    names += [(header_of("burst", name), name, _NAME) for name in config.burst]
     for hosts, traits in config.nodes.items():
         header = header_of("nodes", hosts)
         if hosts.upper() == "ALL":
@@ -448,6 +459,25 @@ def _check_partitions(config: Config) -> None:
             _ = partition.node_names
         except InvalidRequest as error:
             raise InvalidRequest(f"{header_of('partitions', name)} nodes: {error}") from None
+
+
+def _check_pool(name: str, config: Config) -> None:
+    where, pool = header_of("burst", name), config.burst[name]
+    if mistake := pool.mistake():
+        raise InvalidRequest(f"{where} {mistake}")
+    if not config.controller.listen:
+        raise InvalidRequest(f'{where} needs a `listen` under [controller], such as "0.0.0.0:6817"')
+    try:
+        nodes = config.nodes_of_pool(name)
+    except InvalidRequest as error:
+        raise InvalidRequest(f"{where} nodes: {error}") from None
+    if pool.min_nodes > len(nodes):
+        raise InvalidRequest(f"{where} min_nodes is more than its {len(nodes)} nodes")
+    for node in nodes:
+        if (other := config.pool_of(node)) != name:
+            raise InvalidRequest(f"{where} nodes: {node} is in the pool {other} too")
+        if not any(node in (each.node_names or [node]) for each in config.partitions.values()):
+            raise InvalidRequest(f"{where} nodes: {node} is in no partition; add it to one's nodes")
 
 
 def _check_service(name: str, service: Service) -> None:

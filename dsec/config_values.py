@@ -15,6 +15,8 @@ from dsec.units import format_size, parse_size, parse_time_limit
 _NUMBER = re.compile(r"\s*[0-9]+(\.[0-9]+)?\s*")
 _EXAMPLES = {
     **dict.fromkeys(("build", "run"), 'a list of words, such as ["node", "main.js"]'),
+    **dict.fromkeys(("start", "stop"), 'a list of words, such as ["/usr/local/bin/vm", "up"]'),
+    **dict.fromkeys(("sbatch", "flags"), 'a list of flags, such as ["--name=value"]'),
     "default": "true or false, with no quotes",
     "features": 'a list of names, such as ["nvme", "avx512"]',
     "guarded": 'a list of ranges, such as ["10.1.0.0/16"]',

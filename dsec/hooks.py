@@ -18,7 +18,12 @@ class HookFailed(Exception):
 
 
 async def run_hook(
-    argv: Sequence[str], variables: Mapping[str, str], timeout_s: float, stdin: bytes = b""
+    argv: Sequence[str],
+    variables: Mapping[str, str],
+    timeout_s: float,
+    stdin: bytes = b"",
+    *,
+    inherit: bool = True,
 ) -> str:
     """Returns its standard output. What it leaves in the background lives on, if it succeeds."""
     with ExitStack() as stack:
@@ -32,7 +37,7 @@ async def run_hook(
                 stdin=source.fileno(),
                 stdout=out.sink,
                 stderr=err.sink,
-                env={**os.environ, **variables},
+                env={**os.environ, **variables} if inherit else dict(variables),
                 start_new_session=True,
             )
         except OSError as error:
@@ -48,7 +53,7 @@ async def run_hook(
                     os.killpg(process.pid, signal.SIGKILL)
         if code:
             how = f"was killed by signal {-code}" if code < 0 else f"exited with {code}"
-            said = _last_line(err.text()) or _last_line(out.text())
+            said = last_line(err.text()) or last_line(out.text())
             raise HookFailed(said or f"{argv[0]} {how}")
         return out.text()
 
@@ -77,6 +82,6 @@ class _Tail:
             self._kept = (self._kept + os.read(self._source, _KEPT_BYTES))[-_KEPT_BYTES:]
 
 
-def _last_line(text: str) -> str:
+def last_line(text: str) -> str:
     line = "".join(text.strip().splitlines()[-1:]).strip()[:_MAX_REASON_CHARACTERS]
     return "".join(character if character.isprintable() else " " for character in line)

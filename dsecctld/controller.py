@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import dataclass, field
 
 from dsec.config import Config
+from dsec.dsecctld.burst.launches import Bursts
 from dsec.dsecctld.db.database import Database
 from dsec.dsecctld.identity import Tokens
 from dsec.dsecctld.images.catalog import Catalog
@@ -39,6 +40,7 @@ class Controller:
     watchers: Watchers
 
     catalog: Catalog = field(default_factory=Catalog)
+    bursts: Bursts = field(default_factory=Bursts)
     clock: Clock = field(default_factory=Clock)
 
     # Held by whatever may end a task, so that a holder can read ended tasks and miss none.

@@ -110,6 +110,11 @@ class Journal:
         self._open.send(node, order)
         self.record()
 
+    def catch_up(self) -> None:
+        """Make now any pass that is due, so that what still waits has found no room."""
+        if (self._due.is_set() or self._timer) and not self.failure:
+            self._pass()
+
     def check_writable(self) -> None:
         if self.failure:
             raise StorageFailed(f"{self.failure}; nothing was changed")

@@ -11,6 +11,7 @@ from aiohttp import WSMsgType, web
 from msgspec.structs import replace
 
 from dsec import link
+from dsec.dsecctld.burst import offers
 from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.dispatch import dispatch, send
 from dsec.dsecctld.identity import Identity
@@ -151,6 +152,7 @@ def hang_up(peer: Peer) -> None:
 def _join(ctl: Controller, hello: link.Hello, outbox: Outbox) -> None:
     name, timeout_s = hello.name, ctl.config.controller.node_timeout_s
     log.info("node %s has joined, with %d attempts", name, len(hello.attempts))
+    hello = replace(hello, offer=offers.as_member(ctl.config, name, hello.offer))
     peer = ctl.peers.setdefault(name, Peer())
     hang_up(peer)
     peer.hello, peer.outbox, peer.silent_rounds = replace(hello, attempts=()), outbox, 0
@@ -219,6 +221,7 @@ def _on_report(ctl: Controller, name: str, outbox: Outbox, report: link.Report) 
         case link.Refused():
             return attempts.on_refused(ctl.cluster, name, report.attempt)
         case link.Heartbeat():
+            report = offers.as_members_word(ctl.config, name, report)
             ctl.peers[name].heartbeat = replace(report, warm_layers=None)
             ctl.peers[name].caught_up.set()
             outbox.put(link.Pong())

@@ -14,6 +14,7 @@ import click
 from dsec import __version__, pidfile
 from dsec.config import Config, load_config
 from dsec.daemon import log_to, run_daemon
+from dsec.dsecctld.burst.steering import restore_bursts, run_bursts
 from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.db.database import Database
 from dsec.dsecctld.db.opening import open_database
@@ -104,6 +105,7 @@ async def _lead(home: Home, config: Config, database: Database, standby: Standby
     tell_scheduler(ctl)
     await adopt_store(ctl)
     await resume(ctl)
+    await restore_bursts(ctl)
     await standby.aclose()
     await _listen(ctl)
 
@@ -141,6 +143,7 @@ async def _listen(ctl: Controller) -> None:
         group.create_task(answer_sandboxes(ctl))
         group.create_task(end_with_their_workers(ctl))
         group.create_task(run_timers(ctl))
+        group.create_task(run_bursts(ctl))
         group.create_task(clear_up_after_sweeps(ctl))
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from typing import get_args, get_type_hints
+from typing import get_args
 from urllib.parse import urlsplit
 
 from aiohttp import web
@@ -18,7 +18,7 @@ from dsec.scheduler import room
 from dsec.serving import ROUTES, add_route
 from dsec.states import UNFINISHED, State
 
-_NODE_STATES = get_args(get_type_hints(api.NodeInfo)["state"])
+_NODE_STATES = get_args(api.NodeState)
 # A scrape lets other work in after so many, and after each node.
 _JOBS_AT_A_TIME = 2000
 
@@ -36,13 +36,14 @@ def add_monitoring(app: web.Application, ctl: Controller) -> None:
         return api.Health(version=__version__)
 
     async def metrics(caller: None, request: api.Nothing) -> web.Response:
-        return exposition(app, [*_own(ctl), *await _tasks(ctl), *_nodes(ctl)])
+        return exposition(app, [*_own(ctl), *await _tasks(ctl), *_nodes(ctl), *_pools(ctl)])
 
     async def targets(caller: None, request: api.Nothing) -> list[api.TargetGroup]:
         return [
             api.TargetGroup(targets=[url.netloc], labels={"node": name, "__scheme__": url.scheme})
             for name, peer in sorted(ctl.peers.items())
             if (url := urlsplit(peer.tcp_url)).netloc
+            and state_of(ctl.cluster.nodes[name], peer) != "off"
         ]
 
     async def description(caller: None, request: api.Nothing) -> dict[str, object]:
@@ -65,6 +66,19 @@ def _own(ctl: Controller) -> list[Family]:
         counter("tasks_ended", "Tasks whose end was committed.", ended, "state"),
         *journal.commits.families("commits", "Commits of the journal"),
         *journal.passes.families("scheduling_passes", "Scheduling passes"),
+    ]
+
+
+def _pools(ctl: Controller) -> list[Family]:
+    def by_pool(counts: Counter[str]) -> dict[str, int]:
+        return dict.fromkeys(ctl.config.burst, 0) | counts
+
+    bursts = ctl.bursts
+    held = Counter(launch.pool_name for launch in bursts.launches.values())
+    return [
+        gauge("burst_nodes", "Asked for, and not yet given back.", by_pool(held), "pool"),
+        counter("burst_starts", "Nodes that were asked for.", by_pool(bursts.starts), "pool"),
+        counter("burst_failures", "Of starts and of stops.", by_pool(bursts.failures), "pool"),
     ]
 
 
@@ -91,7 +105,7 @@ async def _tasks(ctl: Controller) -> list[Family]:
 
 def _nodes(ctl: Controller) -> list[Family]:
     nodes = ctl.cluster.nodes
-    states = Counter(map(state_of, nodes.values()))
+    states = Counter(state_of(node, ctl.peers[name]) for name, node in nodes.items())
     usable = {name: node.usable for name, node in nodes.items()}
     families = [
         gauge("nodes", "As dinfo shows them.", {s: states[s] for s in _NODE_STATES}, "state"),
@@ -116,5 +130,5 @@ def _nodes(ctl: Controller) -> list[Family]:
                 for label, pool in pools.items()
             }
             name = f"partition_{word}_{unit}"
-            families.append(gauge(name, "On its usable nodes.", series, "partition pool"))
+            families.append(gauge(name, "On its usable nodes.", series, "partition kind"))
     return families

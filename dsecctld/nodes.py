@@ -1,9 +1,8 @@
 """Lists the nodes, partitions and QoS, for `dinfo` and `dctl show`."""
 
 from collections import Counter, defaultdict
-from typing import Literal
 
-from dsec.api import NodeInfo, Nothing, PartitionInfo, QosInfo
+from dsec.api import NodeInfo, NodeState, Nothing, PartitionInfo, QosInfo
 from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.identity import Caller
 from dsec.dsecctld.peers import Peer
@@ -48,16 +47,17 @@ async def list_qos(ctl: Controller, caller: Caller, request: Nothing) -> list[Qo
 
 def _info(node: Node, peer: Peer, partitions: list[str]) -> NodeInfo:
     offer, pressure = node.offer, node.pressure if node.connected else ""
+    state = state_of(node, peer)
     reasons = (
-        "" if node.connected else "not responding",
+        "not responding" if state == "down" else peer.burst_note,
         peer.drain_reason,
-        node.problem,
+        "" if state == "off" else node.problem,
         pressure,
         peer.heartbeat.store_outage if node.connected else "",
     )
     return NodeInfo(
         name=node.name,
-        state=state_of(node),
+        state=state,
         reason="; ".join(filter(None, reasons)),
         cpu_millis=offer.cpu_millis,
         used_cpu_millis=min(node.used.cpu_millis, offer.cpu_millis),
@@ -102,9 +102,9 @@ def _used_gres(node: Node) -> dict[str, int]:
     return used
 
 
-def state_of(node: Node) -> Literal["idle", "mixed", "allocated", "draining", "drained", "down"]:
+def state_of(node: Node, peer: Peer) -> NodeState:
     if not node.connected:
-        return "down"
+        return "off" if peer.burst_note and not node.attempts else "down"
     if not node.usable:
         return "draining" if node.attempts else "drained"
     if not node.attempts:

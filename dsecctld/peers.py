@@ -48,6 +48,8 @@ class Outbox:
 @dataclass(slots=True, kw_only=True)
 class Peer:
     drain_reason: str = ""
+    # How a pool's node stands, unless it simply serves.
+    burst_note: str = ""
     # The latest since the controller started, without its attempts.
     hello: link.Hello | None = None
     # Where it serves its sandboxes, as of the latest `Hello` ever.

@@ -28,7 +28,9 @@ async def watch_nodes(ctl: Controller) -> None:
 
 def give_up_on(ctl: Controller, name: str) -> None:
     """Hold `ctl.ending`."""
-    log.warning("node %s is lost, with %d attempts", name, len(ctl.cluster.nodes[name].attempts))
+    count = len(ctl.cluster.nodes[name].attempts)
+    if count or not ctl.peers[name].burst_note:
+        log.warning("node %s is lost, with %d attempts", name, count)
     hang_up(ctl.peers[name])
     ctl.peers[name].rivals.clear()
     ctl.journal.record(on_lost(ctl.cluster, name, time.time()))

@@ -27,6 +27,7 @@ from dsec.dsecslurmd.faults import watch_faults
 from dsec.dsecslurmd.identity import load_identity
 from dsec.dsecslurmd.monitoring import add_monitoring
 from dsec.dsecslurmd.node import Node
+from dsec.dsecslurmd.orphaning import give_up_when_orphaned
 from dsec.dsecslurmd.pressure import Pressure
 from dsec.dsecslurmd.reach import Reach
 from dsec.dsecslurmd.record import load_record
@@ -50,6 +51,13 @@ log = logging.getLogger(__name__)
 @click.option("--cpus", type=click.FloatRange(min=0.01), help="CPUs to offer [all].")
 @click.option("--mem", metavar="SIZE", help="Memory to offer [90% of the machine's].")
 @click.option("--no-gpus", is_flag=True, help="Take only the GPUs that its [nodes] section names.")
+@click.option(
+    "--give-up-after",
+    "orphan_s",
+    type=click.FloatRange(min=0, min_open=True),
+    metavar="SECONDS",
+    help="Exit after so long with no controller [never].",
+)
 @click.option("--probe", "probing", is_flag=True, help="Print what this host can do, as JSON.")
 @click.option("--wipe", is_flag=True, help="Kill and remove the node's sandboxes, then exit.")
 @click.version_option(dsec.__version__)
@@ -63,6 +71,7 @@ def main(
     cpus: float | None,
     mem: str | None,
     no_gpus: bool,
+    orphan_s: float | None,
     probing: bool,
     wipe: bool,
 ) -> None:
@@ -80,7 +89,7 @@ def main(
         await (
             _wipe(home, node_home)
             if wipe
-            else _serve(home, node_home, reach, _capacity(cpus, mem), no_gpus)
+            else _serve(home, node_home, reach, _capacity(cpus, mem), no_gpus, orphan_s=orphan_s)
         )
 
     run_daemon("dsecslurmd", run)
@@ -105,7 +114,13 @@ def _capacity(cpus: float | None, mem: str | None) -> Demand:
 
 
 async def _serve(
-    home: Home, node_home: NodeHome, reach: Reach, capacity: Demand, no_gpus: bool
+    home: Home,
+    node_home: NodeHome,
+    reach: Reach,
+    capacity: Demand,
+    no_gpus: bool,
+    *,
+    orphan_s: float | None,
 ) -> None:
     settings = await reach.settings(home, node_home)
     traits = settings.traits_of(node_home.path.name)
@@ -136,6 +151,8 @@ async def _serve(
         )
         await node.recover()
         tasks.create_task(node.health.watch())
+        if orphan_s:
+            tasks.create_task(give_up_when_orphaned(node, orphan_s))
         tasks.create_task(node.watch_pressure())
         tasks.create_task(node.store_watch.watch(lambda: bool(node.attempts)))
         tasks.create_task(watch_faults(backend, node.attempts))

@@ -358,6 +358,8 @@ class Node:
     incarnation: str = ""
     connected: bool = False
     drained: bool = False
+    # It is borrowed, and is to be given back once it is empty.
+    retiring: bool = False
     # The node's own word on why it takes no task.
     problem: str = ""
     # Its word on why it takes no task that reserves nothing, and on what such tasks use.
@@ -394,7 +396,7 @@ class Node:
 
     @property
     def usable(self) -> bool:
-        return self.connected and not self.drained and not self.problem
+        return self.connected and not (self.drained or self.retiring or self.problem)
 
     @property
     def reservable_memory_bytes(self) -> int:

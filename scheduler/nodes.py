@@ -1,6 +1,6 @@
 """What can happen to a node: it joins, drops its link, is lost, is drained, or says how it is."""
 
-from dsec.link import MAX_WARM_LAYERS, Heartbeat, Hello
+from dsec.link import MAX_WARM_LAYERS, Heartbeat, Hello, Offer
 from dsec.scheduler import ahead, pauses
 from dsec.scheduler.attempts import lose, withdraw
 from dsec.scheduler.cluster import Cluster
@@ -60,6 +60,20 @@ def on_drain(cluster: Cluster, name: str, drained: bool) -> list[Decision]:
     node.drained = drained
     cluster.lanes.nodes_changed()
     return ahead.recall(node) if drained else []
+
+
+def on_retiring(cluster: Cluster, name: str, retiring: bool) -> list[Decision]:
+    """As a drain does, but apart from it, so that neither undoes the other."""
+    node = cluster.nodes[name]
+    node.retiring = retiring
+    cluster.lanes.nodes_changed()
+    return ahead.recall(node) if retiring else []
+
+
+def on_offer(cluster: Cluster, name: str, offer: Offer) -> None:
+    """What a node that is off is expected to offer."""
+    cluster.nodes[name].offer = offer
+    cluster.lanes.regroup()
 
 
 def on_problem(cluster: Cluster, name: str, problem: str) -> None:

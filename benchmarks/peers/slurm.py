@@ -4,6 +4,7 @@ import getpass
 import os
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.harness.packages import SYSTEM_PATH
@@ -34,21 +35,28 @@ ProctrackType=proctrack/pgid
 TaskPlugin=task/none
 MpiDefault=none
 SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1,default_queue_depth={slots}
 SlurmdParameters=config_overrides
 MaxArraySize={max_jobs}
 MaxJobCount={max_jobs}
+"""
+SITE = """\
+SelectTypeParameters=CR_CPU
 NodeName=localhost NodeAddr=127.0.0.1 CPUs={slots}
 PartitionName=all Nodes=localhost Default=YES State=UP
 """
 
 
-def start(folder: Path, task_count: int) -> None:
+def start(
+    folder: Path,
+    task_count: int,
+    site: str = SITE,
+    before_controller: Callable[[], None] = lambda: None,
+) -> None:
     """The daemons end with the enclosure."""
     config = folder / "slurm.conf"
     config.write_text(
-        CONFIG.format(
+        (CONFIG + site).format(
             folder=folder, user=getpass.getuser(), slots=SLOTS, max_jobs=task_count + 10_000
         )
     )
@@ -75,6 +83,7 @@ def start(folder: Path, task_count: int) -> None:
     files = [f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "seed")]
     launch("munged", "--foreground", "--force", f"--socket={folder}/munge.sock", *files)
     wait_until(lambda: all_alive() and (folder / "munge.sock").exists(), "munged")
+    before_controller()
     launch("slurmctld", "-D")
     launch("slurmd", "-D")
     wait_until(lambda: all_alive() and node_is_idle(), "Slurm's node", interval_s=0.1)

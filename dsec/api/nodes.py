@@ -7,10 +7,13 @@ from msgspec import Meta
 from dsec.api.base import Nothing, Report, Route
 from dsec.spec import Record
 
+# "off" is a pool's node that is not running, or not yet.
+NodeState = Literal["idle", "mixed", "allocated", "draining", "drained", "down", "off"]
+
 
 class NodeInfo(Report, frozen=True, kw_only=True):
     name: str
-    state: Literal["idle", "mixed", "allocated", "draining", "drained", "down"]
+    state: NodeState
     reason: str
     cpu_millis: int
     used_cpu_millis: int

@@ -28,6 +28,14 @@ _SERVICES = """\
 #   [services.models]
 #   hosts = ["llm.example.com:8443"]
 """
+_BURST = """\
+# Nodes that run only while they are needed, as Slurm jobs or by your own commands. For example:
+#   [burst.hpc]
+#   nodes = "hpc[1-8]"
+#   cpus = 16
+#   memory_bytes = "64G"
+#   sbatch = ["--partition=batch", "--time=8:00:00"]
+"""
 _LANGUAGES = """\
 # What FnCall can run. python, shell, c and cpp are built in. For example:
 #   [languages.rust]
@@ -45,7 +53,7 @@ def write_if_missing(path: Path) -> None:
         else:
             sections.append(_section(f"[{name}]", section))
     with suppress(FileExistsError), path.open("x") as file:
-        file.write("\n".join([_HEADER, *sections, _NODES, _SERVICES, _LANGUAGES]))
+        file.write("\n".join([_HEADER, *sections, _NODES, _BURST, _SERVICES, _LANGUAGES]))
 
 
 def _section(header: str, section: Section) -> str:

@@ -4,6 +4,8 @@ from dsec.config import Config, NodeTraits, Qos, load_config
 from dsec.errors import InvalidRequest
 from dsec.units import GIB
 
+LISTEN = '[controller]\nlisten = "0.0.0.0:6817"\n'
+POOL = '[burst.a]\nnodes = "a[1-2]"\ncpus = 1\nmemory_bytes = "1G"\n'
 SETTINGS = '[defaults]\nmemory_bytes = "4G"\ntime_limit_s = "10m"\n[limits]\nrow_bytes = "2K"\n'
 
 
@@ -56,6 +58,15 @@ def test_sizes_and_times_are_read_however_the_file_was_saved(tmp_path, encoding,
         ('[nodes."a b"]', "'a b' is not a host list"),
         ('[nodes.a]\nfeatures = ["x|y"]', "[nodes.a] features: 'x|y' is no name"),
         ("[nodes.a]\ngres = { fpga = 0 }", "is not a table of counts above zero"),
+        ("[burst.a]", "[burst.a] needs nodes, cpus and memory_bytes"),
+        (POOL, "[burst.a] needs either sbatch, which may be [], or both start and stop"),
+        (POOL + 'sbatch = []\nstart = ["x"]', "needs either sbatch"),
+        (POOL + 'sbatch = "-p batch"', "'-p batch' is not a list of flags"),
+        (POOL + "sbatch = []", "needs a `listen` under [controller]"),
+        (LISTEN + POOL + "sbatch = []\nmin_nodes = 3", "more than its 2 nodes"),
+        (LISTEN + POOL + 'sbatch = []\n[partitions.p]\nnodes = "a1"', "a2 is in no partition"),
+        ('[monitoring]\nhealth_program = "nhc"', "'nhc' is not a list of words"),
+        ('[monitoring]\nscrape_token_sha256 = "secret"', "the 64 digits of sha256sum"),
         ('[node]\nfeatures = ["x"]', "`features` belongs under [nodes.NAME]"),
     ],
 )

@@ -7,7 +7,7 @@ from sqlalchemy import Connection, inspect, text
 from dsec.errors import Unsupported
 
 # The newest revision. Knowing it spares most starts the time that Alembic takes to load.
-HEAD = "0007"
+HEAD = "0008"
 
 
 def upgrade(connection: Connection) -> None:

@@ -7,6 +7,7 @@ A waiting task has no row of its own: it is an index of its job that has neither
 # ruff: noqa: F403
 from sqlmodel import SQLModel
 
+from dsec.dsecctld.db.tables.burst import *
 from dsec.dsecctld.db.tables.enrolments import *
 from dsec.dsecctld.db.tables.images import *
 from dsec.dsecctld.db.tables.projects import *
