@@ -53,9 +53,9 @@ async def test_a_sandbox_is_its_owners_alone_and_its_timeout_outlasts_the_gatewa
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_its_own_client_works_with_only_its_variables_changed(cluster):
-    _, url = start_gateway(cluster, MODULE, "--state", "leases.db", "--network", "none")
+    _, url = start_gateway(cluster, MODULE, "--state", "leases.db")
     variables = {"E2B_API_URL": url, "E2B_SANDBOX_URL": url, "E2B_API_KEY": token_of(cluster, "rl")}
     verdict = run_checks(cluster, "e2b==2.68.0", "check_e2b.py", **variables)
-    assert verdict.startswith("12 passed"), verdict
+    assert verdict.startswith("13 passed"), verdict
     assert "Traceback" not in (cluster.folder / "gateway.log").read_text()
     assert cluster.json("dq --json") == []

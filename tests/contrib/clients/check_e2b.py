@@ -71,6 +71,13 @@ def test_another_client_reconnects_to_a_sandbox_and_its_process(sandbox):
     assert not sleeper.kill()
 
 
+def test_without_internet_access_there_is_no_way_out(sandbox):
+    count = "grep -c : /proc/net/dev"
+    with Sandbox.create(allow_internet_access=False) as closed:
+        assert int(closed.commands.run(count).stdout) < int(sandbox.commands.run(count).stdout)
+        assert closed.commands.run("ip route").stdout == ""
+
+
 def test_a_terminal_works(sandbox):
     terminal, seen = sandbox.pty.create(PtySize(rows=24, cols=80)), []
     sandbox.pty.resize(terminal.pid, PtySize(rows=30, cols=100))
@@ -167,6 +174,7 @@ def test_what_is_not_supported_is_refused_by_name(sandbox):
     for name, call in {
         "metrics": sandbox.get_metrics,
         "fork": sandbox.fork,
+        "snapshots": sandbox.list_snapshots().next_items,
         "CreateWatcher": lambda: sandbox.files.watch_dir("/tmp"),
         "network": lambda: Sandbox.create(network={"allow_out": ["192.0.2.1"]}),
         "volume_mounts": lambda: Sandbox.create(volume_mounts={"/data": "volume"}),
