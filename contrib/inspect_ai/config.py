@@ -39,7 +39,8 @@ class DSecConfig(BaseModel, frozen=True, extra="forbid"):
 
 def run_args(config: object) -> DSecContainerRunArgs:
     if isinstance(config, DSecConfig):
-        return DSecContainerRunArgs(**config.model_dump() | {"env": dict(config.env)})
+        fields: dict[str, Any] = config.model_dump() | {"env": dict(config.env)}
+        return DSecContainerRunArgs(**fields)
     if isinstance(config, ComposeConfig):
         return _from_compose(config)
     if config is None:
