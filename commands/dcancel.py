@@ -45,7 +45,7 @@ def main(ids: tuple[str, ...], signal_name: str | None, me: bool, **filters: Any
         filters["users"] = selection.own_user(filters["users"])
     if not (ids or any(filters.values())):
         raise click.UsageError("name what to cancel, by ids or with a filter such as -n, -u or -t")
-    number = None if signal_name is None else _signal_number(signal_name)
+    number = None if signal_name is None else signal_number(signal_name)
     # As with scancel, KILL cancels: the task must not look as if its own code had failed.
     if number == signal.SIGKILL:
         number = None
@@ -60,7 +60,7 @@ def main(ids: tuple[str, ...], signal_name: str | None, me: bool, **filters: Any
             complain("dcancel", f"no {'running' if number else 'unfinished'} task matches")
 
 
-def _signal_number(text: str) -> int:
+def signal_number(text: str) -> int:
     known = {name.removeprefix("SIG"): int(n) for name, n in signal.Signals.__members__.items()}
     known |= {str(number): number for number in range(1, signal.NSIG)}
     try:

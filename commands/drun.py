@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+from collections.abc import Callable, Mapping
 from contextlib import aclosing, suppress
 from functools import partial
 
@@ -9,7 +10,7 @@ import click
 from msgspec.structs import replace
 
 from dsec import api, calls
-from dsec.commands.entry import command, complain
+from dsec.commands.entry import command, complain, program_name
 from dsec.commands.foreground import (
     SIGNALLED,
     Interrupt,
@@ -67,6 +68,16 @@ def main(argv: tuple[str, ...], pty: bool, **options: object) -> int:
       drun --image python:3.12 --workspace . pytest
       drun --pty bash
     """
+    return run(argv, pty, options, lambda _, spec: spec)
+
+
+def run(
+    argv: tuple[str, ...],
+    pty: bool,
+    options: Mapping[str, object],
+    adapt: Callable[[Connection, JobSpec], JobSpec],
+) -> int:
+    """`adapt` has the last word on what is sent."""
     if pty and (options["output"] is not None or options["error"] is not None):
         raise click.UsageError("--pty can't be used with --output or --error")
     foreground = Foreground(terminal=terminal_size() if pty else None)
@@ -75,12 +86,13 @@ def main(argv: tuple[str, ...], pty: bool, **options: object) -> int:
         if pty:
             spec = replace(spec, env=terminal_variables() | spec.env)
         with Connection() as connection, ByteBar() as bar:
+            spec = adapt(connection, spec)
             submission = send_stacks(connection, api.Submission(spec=spec), bar.report, _warn)
         return run_in_foreground(partial(_run, submission))
 
 
 def _warn(message: str) -> None:
-    complain("drun", f"warning: {message}")
+    complain(program_name(), f"warning: {message}")
 
 
 async def _run(submission: api.Submission, interrupt: Interrupt) -> int:
@@ -105,7 +117,7 @@ async def _cancel(controller: AsyncConnection, job_id: int) -> None:
     try:
         await controller.call(api.STEER, api.Steering(action="cancel", ids=(str(job_id),)))
     except (DSecError, asyncio.CancelledError) as error:
-        complain("drun", f"task {job_id} may go on; to cancel it, run: dcancel {job_id}")
+        complain(program_name(), f"task {job_id} may go on; to cancel it, run: dcancel {job_id}")
         if not isinstance(error, DSecError):
             raise
 
@@ -141,10 +153,10 @@ async def _await_start(connections: Connections, job_id: int) -> api.SandboxInfo
                 info = await connections.tasks.look_up((job_id, 0))
                 if info.state is State.PENDING and info.reason != told:
                     told = info.reason
-                    complain("drun", f"task {job_id} is queued ({told})")
+                    complain(program_name(), f"task {job_id} is queued ({told})")
         info = ready.result()
     if told and info.started:
-        complain("drun", f"task {job_id} has started")
+        complain(program_name(), f"task {job_id} has started")
     return info
 
 
@@ -176,5 +188,5 @@ def _status_of(task: api.TaskInfo) -> int:
     if task.state in PLATFORM_FAILURES:
         raise PlatformFailure(f"{end} (the platform's failure, not the command's)")
     if task.reason != "NonZeroExitCode":
-        complain("drun", end)
+        complain(program_name(), end)
     return _STATUSES.get(task.state) or task.exit_code or 1

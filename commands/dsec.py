@@ -7,6 +7,7 @@ from dsec.cluster.layout import MAX_NODES, Size
 from dsec.commands import enrolling, keeping
 from dsec.commands.display import inert, print_json, print_table
 from dsec.commands.entry import complain, group
+from dsec.commands.slurm_path import slurm_path
 from dsec.home import own_home
 from dsec.units import format_size, parse_size
 from libdsec.transport.blocking import Connection
@@ -108,3 +109,5 @@ def doctor_command(as_json: bool) -> int:
 
 for command in keeping.COMMANDS:
     main.add_command(command)
+
+main.add_command(slurm_path)

@@ -3,14 +3,15 @@
 import re
 import signal
 import sys
+from collections.abc import Callable, Mapping
 
 import click
 
 from dsec import api
-from dsec.commands.entry import command, complain
+from dsec.commands.entry import command, complain, program_name
 from dsec.commands.submit_flags import submit_flags
 from dsec.spec import HOST_IMAGE, JobSpec
-from libdsec.submission.build import prepare
+from libdsec.submission.build import Prepared, prepare
 from libdsec.submission.options import FLAGS, long_flag
 from libdsec.submission.scheduling import on_schedule
 from libdsec.submission.script import Script, read_script
@@ -29,13 +30,30 @@ def main(script: str | None, args: tuple[str, ...], **options: object) -> int:
     A host job, the default, runs as you, reads your files and writes in the current folder. With
     --image, --workspace, --toolkit or --manifest the job is sealed: it sees its stack and its
     binds, and no more. The first three and --snapshot take {column} from the manifest.
+
+    \b
+    Examples:
+      dsub -c 4 --time 30 train.sh
+      dsub --manifest tasks.jsonl --image python:3.12 --workspace . grade.sh
     """
+    return submit(script, args, options, lambda _, prepared: prepared.submission)
+
+
+def submit(
+    script: str | None,
+    args: tuple[str, ...],
+    options: Mapping[str, object],
+    adapt: Callable[[Connection, Prepared], api.Submission],
+) -> int:
+    """`adapt` has the last word on what is sent."""
     from_stdin = script == "-" or (script is None and options["wrap"] is None)
     source = _read_standard_input() if from_stdin else script
-    submission, wait, parsable, cron = prepare(source, args, options, _warn)
+    prepared = prepare(source, args, options, _warn)
+    submission, wait, parsable, cron, _ = prepared
     if flag := _misplaced_flag(args, submission.spec.script):
         _warn(f"{flag} follows the script's name, so the script gets it; dsub's flags go before")
     with Connection() as connection:
+        submission = adapt(connection, prepared)
         if _needs_more(submission):
             submission = _send_stacks(connection, submission)
         if cron:
@@ -52,7 +70,7 @@ def main(script: str | None, args: tuple[str, ...], **options: object) -> int:
                 click.echo(f"It is {_describe(submission.spec, task_count)}", err=True)
             return _wait(connection, job_id, task_count) if wait else 0
         except KeyboardInterrupt:
-            complain("dsub", f"job {job_id} goes on; to cancel it, run: dcancel {job_id}")
+            complain(program_name(), f"job {job_id} goes on; to cancel it, run: dcancel {job_id}")
             return 128 + signal.SIGINT
 
 
@@ -97,15 +115,15 @@ def _misplaced_flag(args: tuple[str, ...], script: bytes) -> str | None:
 
 
 def _warn(message: str) -> None:
-    complain("dsub", f"warning: {message}")
+    complain(program_name(), f"warning: {message}")
 
 
 def _read_standard_input() -> Script:
     if sys.stdin is None:
         raise click.UsageError("give a script, or a command with --wrap")
     if sys.stdin.isatty():
-        complain("dsub", "reading the script from the terminal; end it with Ctrl-D")
-    return read_script(sys.stdin.buffer, "standard input", "dsub")
+        complain(program_name(), "reading the script from the terminal; end it with Ctrl-D")
+    return read_script(sys.stdin.buffer, "standard input", program_name())
 
 
 def _describe(spec: JobSpec, task_count: int) -> str:

@@ -86,6 +86,11 @@ def group(name: str, **click_kwargs: Any) -> Callable[[_Function], click.Group]:
     return decorate
 
 
+def program_name() -> str:
+    """For code that runs under several names, as dsub's does under sbatch."""
+    return click.get_current_context().find_root().info_name or ""
+
+
 def complain(name: str, message: str) -> None:
     """Print an error or a warning to standard error, after the command's name."""
     for line in message.split("\n"):

@@ -304,6 +304,15 @@ class DatabaseConfig(Section, frozen=True):
             raise ValueError("[database] url may hold no password; name a password_file")
 
 
+class SlurmConfig(Section, frozen=True):
+    # Folders that the jobs of `sbatch` and `srun` may write, as far as their users may.
+    shared_paths: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not all(re.fullmatch(r"/[^\0]+", path) for path in self.shared_paths):
+            raise ValueError('[slurm] shared_paths must be absolute, like "/scratch"')
+
+
 class Config(Section, frozen=True):
     controller: ControllerConfig = ControllerConfig()
     database: DatabaseConfig = DatabaseConfig()
@@ -317,6 +326,7 @@ class Config(Section, frozen=True):
     store: StoreConfig = StoreConfig()
     priority: Priority = Priority()
     retention: Retention = Retention()
+    slurm: SlurmConfig = SlurmConfig()
     services: dict[str, Service] = {}
     languages: dict[str, Language] = {}
     burst: dict[str, Pool] = {}
@@ -377,7 +387,7 @@ def load_config(path: Path) -> Config:
         raise InvalidRequest(f"{path}: {explain_syntax(error, text)}") from None
     except (OSError, ValueError, msgspec.ValidationError, InvalidRequest) as error:
         # Those sections' own checks name them.
-        cause = re.sub(r" - at `\$\.(database|store|monitoring|network)`$", "", str(error))
+        cause = re.sub(r" - at `\$\.(database|slurm|store|monitoring|network)`$", "", str(error))
         raise InvalidRequest(f"{path}: {cause}") from None
 
 

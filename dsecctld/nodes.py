@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 
-from dsec.api import NodeInfo, NodeState, Nothing, PartitionInfo, QosInfo
+from dsec.api import NodeInfo, NodeState, Nothing, PartitionInfo, QosInfo, SiteInfo
 from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.identity import Caller
 from dsec.dsecctld.peers import Peer
@@ -30,6 +30,10 @@ async def list_partitions(ctl: Controller, caller: Caller, request: Nothing) -> 
         )
         for name, partition in ctl.config.partitions.items()
     ]
+
+
+async def show_site(ctl: Controller, caller: Caller, request: Nothing) -> SiteInfo:
+    return SiteInfo(shared_paths=list(ctl.config.slurm.shared_paths))
 
 
 async def list_qos(ctl: Controller, caller: Caller, request: Nothing) -> list[QosInfo]:

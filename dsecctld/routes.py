@@ -23,7 +23,7 @@ from dsec.dsecctld.images.uploads import show_upload, upload
 from dsec.dsecctld.links import serve_link
 from dsec.dsecctld.listing import list_queue
 from dsec.dsecctld.monitoring import add_monitoring
-from dsec.dsecctld.nodes import list_nodes, list_partitions, list_qos
+from dsec.dsecctld.nodes import list_nodes, list_partitions, list_qos, show_site
 from dsec.dsecctld.output import read_collected, read_output
 from dsec.dsecctld.progress import list_results, show_job, show_progress
 from dsec.dsecctld.projects.editing import create_project, set_default, set_project
@@ -82,6 +82,7 @@ def build_app(ctl: Controller) -> web.Application:
     serve(api.NODES, list_nodes)
     serve(api.PARTITIONS, list_partitions)
     serve(api.QOS, list_qos)
+    serve(api.SITE, show_site)
     serve(api.DRAIN, once(drain, api.Nothing), Scope.ADMIN)
     serve(api.QUIESCE, quiesce, Scope.ADMIN)
     serve(api.ENROL, once(enrol, api.Enrolled), Scope.ADMIN)

@@ -51,6 +51,7 @@ def job_variables(job: DefineJob, stack: Stack | None, node_name: str) -> dict[s
     if_given = {
         "SUBMIT_DIR": spec.submit_dir,
         "GPUS_ON_NODE": str(sum(n for name, n in spec.gres.items() if is_gpu(name)) or ""),
+        "OPEN_MODE": "a" * spec.append_output,
         "JOB_QOS": spec.qos,
         "JOB_PARTITION": ",".join(spec.partitions),
         "JOB_CONSTRAINTS": spec.constraint,

@@ -62,6 +62,12 @@ class QosInfo(Report, frozen=True, kw_only=True):
     grace_s: float
 
 
+class SiteInfo(Report, frozen=True, kw_only=True):
+    """The settings that clients act on."""
+
+    shared_paths: list[str]
+
+
 class Drain(Record, frozen=True, kw_only=True):
     nodes: tuple[str, ...]
     drain: bool
@@ -90,5 +96,6 @@ NODES = Route("GET", "/v1/nodes", Nothing, list[NodeInfo])
 PARTITIONS = Route("GET", "/v1/partitions", Nothing, list[PartitionInfo])
 # The highest priority first.
 QOS = Route("GET", "/v1/qos", Nothing, list[QosInfo])
+SITE = Route("GET", "/v1/site", Nothing, SiteInfo)
 DRAIN = Route("POST", "/v1/nodes/drain", Drain, Nothing)
 QUIESCE = Route("POST", "/v1/quiesce", Quiesce, Nothing)

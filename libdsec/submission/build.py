@@ -3,7 +3,7 @@
 import os
 import re
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple, TypeVar, Unpack
 
@@ -32,6 +32,8 @@ class Prepared(NamedTuple):
     wait: bool
     parsable: bool
     cron: str | None
+    # The options that a flag or a directive set.
+    chosen: Container[str]
 
 
 def build_submission(
@@ -64,7 +66,7 @@ def prepare(
     _warn_of_shared_files(spec, warn)
     submission = Submission(spec=spec, rows=rows, test_only=_is_on(settings, "test_only"))
     wait, parsable = _is_on(settings, "wait"), _is_on(settings, "parsable")
-    return Prepared(submission, wait, parsable, settings.get("cron", scheduling.cron))
+    return Prepared(submission, wait, parsable, settings.get("cron", scheduling.cron), settings)
 
 
 def prepare_foreground(

@@ -52,7 +52,7 @@ class Settings:
                 if key in chosen:
                     self._by_key.pop(rival, None)
 
-    def __contains__(self, key: str) -> bool:
+    def __contains__(self, key: object) -> bool:
         return key in self._by_key
 
     def last(self, key: str) -> Setting:

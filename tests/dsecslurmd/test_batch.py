@@ -119,7 +119,8 @@ def test_collecting_past_the_limit_fails_the_task_and_keeps_what_fits(cluster):
         ("srun -n1 -N 1 --cpus-per-task 4 --mpi=none -l echo ran", "ran\n"),
         ("srun -D /usr -- pwd", "/usr\n"),
         ("srun -n 4 echo ran", ""),
-        ("srun --output=x echo ran", ""),
+        ("srun --output=%3t-%%.x echo ran && echo then && cat 000-%.x", "then\nran\n"),
+        ("srun --multi-prog echo ran", ""),
     ],
 )
 def test_srun_runs_its_command_once_or_refuses(cluster, line, output):
