@@ -17,6 +17,8 @@ class Field(NamedTuple, Generic[Item]):
     code: str
     title: str
     read: Callable[[Item], object]
+    # Whether a value that is wider than its column is cut. A title always is.
+    cuts: bool = True
 
 
 class Layout(Generic[Item]):
@@ -24,6 +26,7 @@ class Layout(Generic[Item]):
 
     def __init__(self, fields: Mapping[str, Field[Item]], text: str, *, by_name: bool) -> None:
         self.fields: list[Field[Item]] = []
+        self._titles: list[str] = []
         self._known = fields
         if by_name:
             self._template = "".join(map(self._named, filter(None, text.split(","))))
@@ -54,10 +57,12 @@ class Layout(Generic[Item]):
 
     def _add(self, field: Field[Item], dot: str, width: int) -> str:
         self.fields.append(field)
-        return f"%{'' if dot else '-'}{width}.{width}s" if width else "%s"
+        self._titles.append(field.title[: width or None])
+        cut = f".{width}" if field.cuts else ""
+        return f"%{'' if dot else '-'}{width}{cut}s" if width else "%s"
 
     def print(self, items: Iterable[Item], *, header: bool) -> None:
         if header:
-            print(self._template % tuple(field.title for field in self.fields))
+            print(self._template % tuple(self._titles))
         for item in items:
             print(self._template % tuple(inert(as_text(field.read(item))) for field in self.fields))

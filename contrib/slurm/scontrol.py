@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable
 from datetime import UTC, datetime
+from itertools import groupby
 from typing import Literal
 
 import click
@@ -69,7 +70,10 @@ def _show(words: tuple[str, ...], oneliner: bool) -> int:
         raise InvalidRequest(f"can't show {first!r}; choose from {known}")
     if kind.startswith("host"):
         hosts = selection.parse_nodes(names or [os.environ.get("SLURM_JOB_NODELIST", "")])
-        print(inert("\n".join(hosts) if kind == "hostnames" else collect_hostlist(hosts), "\n"))
+        # Slurm keeps the order, where `collect_hostlist` sorts.
+        alike = groupby(hosts, lambda host: host.rstrip("0123456789"))
+        folded = ",".join(collect_hostlist(list(group)) for _, group in alike)
+        print("\n".join(map(inert, hosts)) if kind == "hostnames" else inert(folded))
         return 0
     with Connection() as connection:
         if kind == "job":

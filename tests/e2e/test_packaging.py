@@ -100,6 +100,7 @@ def test_the_install_runs_the_example_sweep(venv, new_cluster):
 
     cluster.up()
 
+    assert cluster.output('"$(dsec slurm-path)/srun" echo ran') == "ran\n"
     assert str(venv) in Path(f"/proc/{cluster.pid('node1')}/cmdline").read_text()
     assert "3 of 4 completions passed" in cluster.output(
         "python evaluate.py samples.jsonl --time 5"

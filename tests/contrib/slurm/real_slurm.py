@@ -1,5 +1,6 @@
-"""Runs its arguments beside Debian's Slurm, set up like the tests' cluster. For an enclosure.
+"""Runs a command beside Debian's Slurm, set up like the tests' cluster. For an enclosure.
 
+Usage: real_slurm.py FOLDER FEATURES COMMAND...
 Slurm's `sacct` needs slurmdbd, and that needs MariaDB.
 """
 
@@ -18,7 +19,7 @@ DefMemPerNode=1024
 AccountingStorageType=accounting_storage/slurmdbd
 AccountingStorageHost=127.0.0.1
 AccountingStoragePass={folder}/munge.sock
-NodeName=node1 NodeHostname=localhost NodeAddr=127.0.0.1 CPUs=4 RealMemory=8192
+NodeName=node1 NodeHostname=localhost NodeAddr=127.0.0.1 CPUs=4 RealMemory=8192 Features=FEATURES
 PartitionName=main Nodes=node1 Default=YES State=UP
 PartitionName=short Nodes=node1 MaxTime=90 State=UP
 """
@@ -55,12 +56,9 @@ def _start_accounting(folder):
     subprocess.Popen(["slurmdbd", "-D"], stdout=sys.stderr)
     wait_until(lambda: _listens(_SLURMDBD_PORT), "slurmdbd", interval_s=0.1)
     run(["sacctmgr", "--immediate", "add", "cluster", "bench"])
-    run(["sacctmgr", "--immediate", "add", "account", "default"])
-    run(["sacctmgr", "--immediate", "add", "user", user, "account=default"])
-    run(["sacctmgr", "--immediate", "modify", "user", user, "set", "defaultaccount=default"])
 
 
 if __name__ == "__main__":
     state = Path(sys.argv[1])
-    slurm.start(state, 0, SITE, lambda: _start_accounting(state))
-    sys.exit(subprocess.call(sys.argv[2:]))
+    slurm.start(state, 0, SITE.replace("FEATURES", sys.argv[2]), lambda: _start_accounting(state))
+    sys.exit(subprocess.call(sys.argv[3:]))

@@ -27,9 +27,10 @@ def test_the_same_command_lines_print_the_same(new_cluster, new_terminal, with_s
     need_programs(SLURM_PROGRAMS | ACCOUNTING)
     dsec = with_slurms_names(new_cluster(config=CONFIG))
     slurm, state = new_terminal(), new_terminal()
+    features = ",".join(dsec.json("dinfo --json")[0]["features"])
     runs = [
         slurm.start(
-            [*ENCLOSURE, sys.executable, HERE / "real_slurm.py", state.folder, SCRIPT],
+            [*ENCLOSURE, sys.executable, HERE / "real_slurm.py", state.folder, features, SCRIPT],
             env={"PYTHONPATH": str(HERE.parents[2])},
         ),
         dsec.start([SCRIPT], cwd="work"),
