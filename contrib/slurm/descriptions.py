@@ -12,7 +12,7 @@ from dsec.contrib.slurm.records import COMMAND_LABEL, Record, account_of, clock,
 from dsec.contrib.slurm.sinfo import cpus_of
 from dsec.units import MIB
 
-_NODE_STATES = {"draining": "MIXED+DRAIN", "drained": "IDLE+DRAIN"}
+_NODE_STATES = {"draining": "MIXED+DRAIN", "drained": "IDLE+DRAIN", "off": "IDLE+POWERED_DOWN"}
 
 
 def of_job(record: Record) -> list[str]:

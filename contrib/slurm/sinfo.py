@@ -23,9 +23,15 @@ _SHORT_STATES = {
     "draining": "drng",
     "drained": "drain",
     "down": "down",
+    # Slurm's mark for a node that is powered down until it is needed.
+    "off": "idle~",
 }
 _STATE_FILTERS = {name: {state} for state, code in _SHORT_STATES.items() for name in (state, code)}
-_STATE_FILTERS |= {"drain": {"draining", "drained"}, "all": set(_SHORT_STATES)}
+_STATE_FILTERS |= {
+    "drain": {"draining", "drained"},
+    "all": set(_SHORT_STATES),
+    "idle": {"idle", "off"},
+}
 _BUSY = ("mixed", "allocated", "draining")
 # These add up a line's nodes. Any other field parts those that differ in it.
 _TOTALS = frozenset("NDCFA")
@@ -46,7 +52,7 @@ def cpus_of(node: api.NodeInfo) -> tuple[int, int]:
 
 
 def _cpus(line: _Line) -> str:
-    counts = [(*cpus_of(node), node.state in ("idle", "mixed")) for node in line.nodes]
+    counts = [(*cpus_of(node), node.state in ("idle", "off", "mixed")) for node in line.nodes]
     used, total = sum(count[0] for count in counts), sum(count[1] for count in counts)
     idle = sum(count[1] - count[0] for count in counts if count[2])
     return f"{used}/{idle}/{total - used - idle}/{total}"
@@ -54,7 +60,7 @@ def _cpus(line: _Line) -> str:
 
 def _nodes(line: _Line) -> list[str]:
     busy = sum(node.state in _BUSY for node in line.nodes)
-    idle = sum(node.state == "idle" for node in line.nodes)
+    idle = sum(node.state in ("idle", "off") for node in line.nodes)
     return [str(n) for n in (busy, idle, len(line.nodes) - busy - idle, len(line.nodes))]
 
 
@@ -78,7 +84,7 @@ _FIELDS: dict[str, Field[_Line]] = {
     "CPUsState": Field("C", "CPUS(A/I/O/T)", _cpus),
     "NodeHost": Field("n", "HOSTNAMES", _of_node(lambda n: n.name)),
     "StateCompact": Field("t", "STATE", _of_node(lambda n: _SHORT_STATES[n.state])),
-    "StateLong": Field("T", "STATE", _of_node(lambda n: n.state)),
+    "StateLong": Field("T", "STATE", _of_node(lambda n: n.state.replace("off", "idle~"))),
     "CPUs": Field("c", "CPUS", _of_node(lambda n: cpus_of(n)[1])),
     "CPUsLoad": Field("O", "CPU_LOAD", _of_node(lambda n: f"{n.load:.2f}")),
     "SocketCoreThread": Field("z", "S:C:T", _of_node(lambda n: f"{cpus_of(n)[1]}:1:1")),

@@ -3,7 +3,7 @@
 # The array that runs comes last, since its tasks use up ids on Slurm. So the ids are the same.
 # shellcheck disable=SC2016  # The tasks expand their own variables.
 set -u
-export SBATCH_ACCOUNT=default
+export SBATCH_ACCOUNT=root
 
 # Standard output and the exit status. The wording of errors is each side's own.
 t() {

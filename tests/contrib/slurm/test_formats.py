@@ -27,6 +27,7 @@ def test_the_same_command_lines_print_the_same(new_cluster, new_terminal, with_s
     need_programs(SLURM_PROGRAMS | ACCOUNTING)
     dsec = with_slurms_names(new_cluster(config=CONFIG))
     slurm, state = new_terminal(), new_terminal()
+    dsec.run("dproject create root")  # The account that every Slurm has.
     features = ",".join(dsec.json("dinfo --json")[0]["features"])
     runs = [
         slurm.start(
