@@ -1,10 +1,13 @@
 """Hooks for schemathesis, which loads this file in its own process."""
 
+import hashlib
 from itertools import count
 from random import Random
 
 import schemathesis
 
+_UPLOAD = bytes(10240)
+_DIGEST = f"sha256:{hashlib.sha256(_UPLOAD).hexdigest()}"
 # What the cluster really has, so that requests get past "not found".
 _KNOWN = {
     "job_id": [1, 2, 3],
@@ -13,6 +16,12 @@ _KNOWN = {
     "project": ["default", "lab"],
     "build_id": [1],
     "schedule_id": [1, 2],
+    "users": [["ana"], ["ana", "root"]],
+    "source": [
+        {"type": "FromFolder", "upload": _DIGEST},
+        {"type": "FromArchive", "upload": _DIGEST},
+    ],
+    "digest": [_DIGEST],
     "to": ["lab"],
     "name": ["tools", "host"],
     "nodes": [["node1"]],
@@ -28,6 +37,8 @@ def before_call(context, case, kwargs):
     turn, use_known = divmod(next(_calls), 2)
     if use_known and isinstance(case.body, dict):
         _thin_out(case.body, Random(turn))
+    if use_known and case.method == "PUT":
+        case.body = _UPLOAD
     for fields in (case.path_parameters, case.query, case.body):
         if not isinstance(fields, dict):
             continue
