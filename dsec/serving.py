@@ -24,6 +24,7 @@ Caller = TypeVar("Caller")
 # A list of ids in a query string can be long.
 _MAX_URL_BYTES = 256 * KIB
 _BACKLOG = 4096
+_NOT_HTTP = (HttpProcessingError, web.RequestPayloadError)
 
 # An application's routes, and how often it has answered with each code of error.
 ROUTES = web.AppKey("routes", list[Route[Any, Any]])
@@ -32,7 +33,7 @@ ERRORS = web.AppKey("errors", Counter[str])
 log = logging.getLogger(__name__)
 # What is not HTTP gets a 400. With a traceback for each, a stranger could flush the log.
 logging.getLogger("aiohttp.server").addFilter(
-    lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+    lambda record: not (record.exc_info and isinstance(record.exc_info[1], _NOT_HTTP))
 )
 
 
@@ -197,6 +198,11 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
     except web.HTTPClientError as error:
         message = f"{request.method} {request.path}: {error.reason}"
         return _json_response(ErrorReply(code=InvalidRequest.code, message=message), error.status)
+    except web.RequestPayloadError:
+        message = "bad request: the body is not encoded as its headers say"
+        response = _json_response(ErrorReply(code=InvalidRequest.code, message=message), 400)
+        response.force_close()
+        return response
     except ConnectionError:
         return web.Response(status=400)  # The client has left.
     except Exception as error:

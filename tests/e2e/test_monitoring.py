@@ -46,7 +46,9 @@ def scrape(url):
     status, text = ask(f"{url}/metrics", TOKEN)
     assert status == 200, text
     return {
-        " ".join([sample.name, *sample.labels.values()]): sample.value
+        " ".join(
+            [sample.name, *(value for _, value in sorted(sample.labels.items()))]
+        ): sample.value
         for family in text_string_to_metric_families(text)
         for sample in family.samples
     }
@@ -113,8 +115,8 @@ def test_metrics_and_the_log_follow_the_tasks(site):
     assert now["dsec_tasks RUNNING"] == node_now["dsec_node_sandboxes running"] == 2
     assert now["dsec_tasks PENDING"] == now["dsec_tasks_pending turn"] == 3
     assert now["dsec_nodes allocated"] == 1
-    assert now["dsec_partition_offered_cpus main reserved"] == 2
-    assert now["dsec_partition_free_cpus main reserved"] == 0
+    assert now["dsec_partition_offered_cpus reserved main"] == 2
+    assert now["dsec_partition_free_cpus reserved main"] == 0
     assert now["dsec_commits_seconds_total"] > before["dsec_commits_seconds_total"]
     assert min(now["process_open_fds"], node_now["process_open_fds"]) > 0
     assert re.search(rf"{job}_2\.1: .* on node1 ended as FAILED", site.log_text())
