@@ -31,7 +31,8 @@ until dinfo >/dev/null 2>&1; do kill -0 $! || exit; sleep 0.1; done
     --header "Authorization: Bearer $(cat "$DSEC_HOME/token")" --checks {CHECKS} \
     --phases coverage,fuzzing --max-examples ${{DSEC_FUZZ_EXAMPLES:-100}} \
     --seed ${{DSEC_FUZZ_SEED:-1}} --no-shrink --continue-on-failure --suppress-health-check all \
-    --tls-verify "$DSEC_HOME/ca.pem" --generation-database none --request-timeout 60 --no-color || exit
+    --tls-verify "$DSEC_HOME/ca.pem" --generation-database none --request-timeout 60 \
+    --no-color || exit
 echo "Jobs: $(dacct --json | grep -o '"job_id": *[0-9]*' | sort -u | wc -l)"
 """
 

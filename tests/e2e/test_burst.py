@@ -1,6 +1,7 @@
 """Pools of real nodes, which join by TLS: started by a site's commands, and as jobs of a Slurm."""
 
 import os
+import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,18 +9,22 @@ from pathlib import Path
 import pytest
 
 from benchmarks.harness.packages import need_programs
+from benchmarks.harness.seaweedfs import free_ports
 from benchmarks.peers import slurm
 from benchmarks.sweep import SLURM_PROGRAMS
 from dsec import api
 from dsec.home import Home
 from tests.support import leftovers
-from tests.support.accounts import current_account
-from tests.support.clusters import public_folder
-from tests.support.sites import new_site
+from tests.support.accounts import Account, current_account, public_bin
+from tests.support.clusters import private_cluster, public_folder
 from tests.support.waiting import wait_until
 
 POOL = """
+[controller]
+listen = "127.0.0.1:{port}"
+tls_on_loopback = true
 [burst.extra]
+bin_folder = "{bin}"
 nodes = "extra[1-2]"
 cpus = 2
 memory_bytes = "2G"
@@ -52,13 +57,17 @@ UNTIL_GO = "until [ -e /go ]; do sleep 0.1; done; echo $SLURMD_NODENAME"
 
 
 @contextmanager
-def bursting(provider, within=""):
-    with public_folder(current_account()) as folder:
+def bursting(provider, within="", user=None, **variables):
+    user = user or current_account()
+    with public_folder(user) as folder:
         (scratch := folder / "scratch").mkdir(0o755)
+        os.chown(scratch, user.uid, user.gid)
         (folder / "start").write_text(START.format(within=within))
-        with new_site((POOL + provider).format(folder=folder)) as site:
-            site.head.scratch = scratch
-            yield site.head
+        config = (POOL + provider).format(folder=folder, port=free_ports(1)[0], bin=user.commands)
+        with private_cluster(user, config) as head:
+            head.scratch, head.env = scratch, head.env | variables
+            head.up("--nodes 0")
+            yield head
         wait_until(lambda: not any(scratch.iterdir()), "the nodes to remove their files")
 
 
@@ -138,18 +147,21 @@ def test_on_slurm_a_burst_starts_nodes_runs_tasks_on_them_and_gives_them_back(ne
 
 
 def _on_slurm():
+    """Slurm is root's, and DSec an ordinary user's."""
     slurm.start(Path.cwd(), 0, SLURM_SITE)
-    with bursting(BY_SLURM) as head:
+    (spare := Path("commands").absolute()).mkdir()
+    user = Account.named("nobody", public_bin(spare))
+    with bursting(BY_SLURM, user=user, SLURM_CONF=os.environ["SLURM_CONF"]) as head:
+
+        def scontrol(words):
+            subprocess.run(["scontrol", *words.split()], check=True)
 
         def slurm_jobs():
-            return sorted(head.output("squeue -h -o '%j %i' -t PD,R", env=conf).splitlines())
+            return sorted(head.output("squeue -h -o '%j %i' -t PD,R").splitlines())
 
         def id_of(node):
             return next(line.split()[1] for line in slurm_jobs() if f"-{node}-" in line)
 
-        conf = {"SLURM_CONF": os.environ["SLURM_CONF"]}
-        head.down()
-        head.run("dsec up", env=conf)
         assert slurm_jobs() == []
 
         job = head.submit(f"--image host -a 1-4 --wrap '{UNTIL_GO}'")
@@ -157,18 +169,18 @@ def _on_slurm():
         jobs, homes = slurm_jobs(), homes_of(head)
         assert len(jobs) == 2
         head.kill("dsecctld")
-        head.run("dsec up", env=conf)
+        head.up()
         wait_until(lambda: {node.state for node in nodes(head).values()} == {"allocated"})
         assert slurm_jobs() == jobs
 
         # Slurm takes one back, and its tasks run again on a new one.
-        head.run(f"scancel {id_of('extra1')}", env=conf)
+        head.run(f"scancel {id_of('extra1')}")
         wait_until(lambda: sorted(task["attempts"] for task in head.tasks(job)) == [1, 1, 2, 2])
         head.wait_for_state(job, "RUNNING")
         homes += homes_of(head)
 
         # The other nears its time limit, and so drains.
-        head.run(f"scontrol update job={id_of('extra2')} timelimit=1", env=conf)
+        scontrol(f"update job={id_of('extra2')} timelimit=1")
         wait_until(lambda: nodes(head)["extra2"].state == "draining")
         tasks = let_go(head, job)
         assert sorted(map(head.log, tasks)) == ["extra1\n"] * 2 + ["extra2\n"] * 2
@@ -177,14 +189,14 @@ def _on_slurm():
         assert slurm_jobs() == []
 
         # One that waits in Slurm's queue is withdrawn when its task is.
-        head.run("scontrol update partition=all state=down", env=conf)
+        scontrol("update partition=all state=down")
         job = head.submit("--wrap hostname")
         wait_until(lambda: "Slurm's queue (PartitionDown)" in nodes(head)["extra1"].reason)
         head.run(f"dcancel {job}")
         wait_until(lambda: slurm_jobs() == [])
 
         # A host job runs there too, and `dsec down` leaves no job in Slurm.
-        head.run("scontrol update partition=all state=up", env=conf)
+        scontrol("update partition=all state=up")
         head.wait_for_state(job := head.submit("--wrap 'touch made; sleep 600'"), "RUNNING")
         wait_until((head.folder / "made").exists)
         head.down("--force")
