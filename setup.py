@@ -67,7 +67,11 @@ setup(
         *(package for part in PARTS for package in packages_in(part, f"dsec.{part}")),
     ],
     package_dir={"dsec": "dsec", "libdsec": "libdsec", **{f"dsec.{part}": part for part in PARTS}},
-    package_data={"": ["py.typed", "*.pyi", "*.mako", "*.sh"], "dsec.qos.network": ["*.c"]},
+    package_data={
+        "": ["py.typed", "*.pyi", "*.mako", "*.sh"],
+        "dsec.qos.network": ["*.c"],
+        "dsec.dsecctld.dashboard": ["static/*"],
+    },
     include_package_data=False,
     cmdclass={"build": Build, "build_agent": BuildAgent, "bdist_wheel": PlatformWheel},
     distclass=NativeDistribution,

@@ -291,5 +291,7 @@ main.add_command(network)
 main.add_command(update)
 main.add_command(schedule)
 main.add_command(
-    click.Command("suspend", params=pause.params, callback=pause.callback, hidden=True)
+    click.Command(
+        "suspend", params=pause.params, callback=pause.callback, help=pause.help, hidden=True
+    )
 )

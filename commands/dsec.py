@@ -5,6 +5,8 @@ import click
 from dsec.cluster import doctor, down, status, up
 from dsec.cluster.layout import MAX_NODES, Size
 from dsec.commands import enrolling, keeping
+from dsec.commands.completion import completion
+from dsec.commands.dashboard import dashboard
 from dsec.commands.display import inert, print_json, print_table
 from dsec.commands.entry import complain, group
 from dsec.commands.slurm_path import slurm_path
@@ -18,6 +20,12 @@ def main() -> None:
     """Start, stop and examine a cluster on this machine.
 
     Its files are in DSEC_HOME, else in ~/.local/state/dsec, or /var/lib/dsec for root.
+
+    \b
+    Examples:
+      dsec up
+      dsec dashboard
+      dsec down
     """
 
 
@@ -34,6 +42,8 @@ def up_command(nodes: int | None, cpus: float | None, mem: str | None) -> None:
 
     At first, one node offers the whole machine, and several split it. From then on, a flag that
     is left out keeps its last value.
+
+    Example: dsec up --nodes 2 --cpus 4 --mem 8G
     """
     home = own_home()
     size = Size(cpus, None if mem is None else parse_size(mem))
@@ -59,7 +69,10 @@ def up_command(nodes: int | None, cpus: float | None, mem: str | None) -> None:
 @main.command("status")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def status_command(as_json: bool) -> int:
-    """Show which daemons run. Exits with 1 if none does."""
+    """Show which daemons run. Exits with 1 if none does.
+
+    Example: dsec status --json
+    """
     home = own_home()
     found = status.status(home)
     if as_json:
@@ -77,7 +90,10 @@ def status_command(as_json: bool) -> int:
 @main.command("down")
 @click.option("--force", is_flag=True, help="Kill the tasks that run, and requeue them.")
 def down_command(force: bool) -> None:
-    """Stop the cluster, unless tasks run. The queue and the history are kept."""
+    """Stop the cluster, unless tasks run. The queue and the history are kept.
+
+    Example: dsec down --force
+    """
     home = own_home()
     with Connection(home.url, token="", retry_s=0) as connection:
         stopped = down.down(home, connection.call, force=force)
@@ -90,6 +106,8 @@ def doctor_command(as_json: bool) -> int:
     """Try real sandboxes, and say what this host can do, what it can't, and how to fix that.
 
     Exits with 1 if something that a cluster needs is missing or invalid.
+
+    Example: dsec doctor
     """
     findings = doctor.examine(own_home())
     if as_json:
@@ -110,4 +128,6 @@ def doctor_command(as_json: bool) -> int:
 for command in keeping.COMMANDS:
     main.add_command(command)
 
+main.add_command(completion)
+main.add_command(dashboard)
 main.add_command(slurm_path)

@@ -31,6 +31,8 @@ def enrol_command(name: str, output: str | None, hosts: tuple[str, ...], replace
     """Make the credentials file of a node, or an ingress, on another host.
 
     There, `dsec join FILE` runs the node, and `dsecingress FILE` the ingress.
+
+    Example: dsec enrol node007 -o node007.json
     """
     enrol.check_name(name)
     path = Path(output or f"{name}.json")
@@ -57,7 +59,10 @@ def enrol_command(name: str, output: str | None, hosts: tuple[str, ...], replace
 @click.command("enrolled")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON list.")
 def enrolled_command(as_json: bool) -> None:
-    """List the nodes and ingresses that are enrolled."""
+    """List the nodes and ingresses that are enrolled.
+
+    Example: dsec enrolled --json
+    """
     with Connection() as connection:
         identities = connection.call(api.ENROLMENTS, api.Nothing())
     if as_json:
@@ -75,6 +80,8 @@ def revoke_command(hosts: tuple[str, ...]) -> None:
     """Shut out enrolled nodes or ingresses, such as node[001-004].
 
     A node's tasks are lost at once. `dctl drain` lets them finish first.
+
+    Example: dsec revoke 'node[001-004]'
     """
     names = enrol.expand_hosts(hosts)
     with Connection() as connection:
@@ -102,6 +109,8 @@ def join_command(
     """Start this host's node from a FILE of `dsec enrol`, and return when it takes tasks.
 
     The file and the flags are kept in DSEC_HOME, so they are needed once. `dsec down` stops it.
+
+    Example: dsec join node007.json --cpus 64 --mem 256G
     """
     home = own_home()
     choices = join.Choices(Size(cpus, None if mem is None else parse_size(mem)), listen, advertise)

@@ -26,6 +26,8 @@ def move_command(url: str, password_file: Path | None) -> None:
 
     URL is like postgresql://USER@HOST:PORT/NAME. The controller stops for the copy, and sandboxes
     run on.
+
+    Example: dsec move-database postgresql://dsec@db.example.com/dsec
     """
     from dsec.cluster.moving import move_database
 
@@ -39,6 +41,8 @@ def backup_command(folder: Path) -> None:
     """Save the cluster's database, settings and keys in the new FOLDER, while it runs.
 
     A store in the cluster's folder is saved too.
+
+    Example: dsec backup /backups/monday
     """
     from dsec.cluster.backup import back_up
 
@@ -56,6 +60,8 @@ def restore_command(folder: Path, database: str | None, password_file: Path | No
     """Make DSEC_HOME, which must be new, from the backup in FOLDER.
 
     Without --database it uses the one that the cluster had, which must be empty by now.
+
+    Example: DSEC_HOME=/srv/dsec dsec restore /backups/monday
     """
     from dsec.cluster.backup import restore
 
@@ -71,7 +77,10 @@ def restore_command(folder: Path, database: str | None, password_file: Path | No
 @click.argument("folder", type=_FOLDER)
 @click.option("--listen", metavar="HOST:PORT", help="In place of this controller's.")
 def standby_command(folder: Path, listen: str | None) -> None:
-    """Make the new FOLDER the home of a standby for this cluster's controller."""
+    """Make the new FOLDER the home of a standby for this cluster's controller.
+
+    Example: dsec standby /srv/dsec-standby
+    """
     from dsec.cluster.backup import make_standby
 
     make_standby(own_home(), folder, listen)

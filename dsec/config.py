@@ -304,6 +304,26 @@ class DatabaseConfig(Section, frozen=True):
             raise ValueError("[database] url may hold no password; name a password_file")
 
 
+class DashboardConfig(Section, frozen=True):
+    # HOST:PORT. Empty takes a port on loopback, once `dsec dashboard` is first run.
+    listen: str = ""
+    # Where browsers find it, if that is elsewhere, as behind a proxy.
+    url: str = ""
+    # In PEM, for TLS. A relative path starts at DSEC_HOME.
+    certificate_file: str = ""
+    key_file: str = ""
+
+    def __post_init__(self) -> None:
+        found = re.fullmatch(r"([\w.:\[\]-]+):[0-9]{1,5}|", self.listen)
+        if not found:
+            raise ValueError('[dashboard] listen must be like "127.0.0.1:8080"')
+        is_local = not self.listen or re.fullmatch(r"127(\.\d+){3}|localhost|\[::1\]", found[1])
+        if not (is_local or self.certificate_file):
+            raise ValueError("[dashboard] listen is off loopback, so it needs a certificate_file")
+        if not re.fullmatch(r"(https?://[\w.:\[\]-]+(/[\w./~-]*)?)?", self.url, re.ASCII):
+            raise ValueError('[dashboard] url must be like "https://HOST/PATH"')
+
+
 class SlurmConfig(Section, frozen=True):
     # Folders that the jobs of `sbatch` and `srun` may write, as far as their users may.
     shared_paths: tuple[str, ...] = ()
@@ -317,6 +337,7 @@ class Config(Section, frozen=True):
     controller: ControllerConfig = ControllerConfig()
     database: DatabaseConfig = DatabaseConfig()
     node: NodeConfig = NodeConfig()
+    dashboard: DashboardConfig = DashboardConfig()
     defaults: Defaults = Defaults()
     gpus: GpuConfig = GpuConfig()
     limits: Limits = Limits()
@@ -387,7 +408,9 @@ def load_config(path: Path) -> Config:
         raise InvalidRequest(f"{path}: {explain_syntax(error, text)}") from None
     except (OSError, ValueError, msgspec.ValidationError, InvalidRequest) as error:
         # Those sections' own checks name them.
-        cause = re.sub(r" - at `\$\.(database|slurm|store|monitoring|network)`$", "", str(error))
+        cause = re.sub(
+            r" - at `\$\.(dashboard|database|slurm|store|monitoring|network)`$", "", str(error)
+        )
         raise InvalidRequest(f"{path}: {cause}") from None
 
 

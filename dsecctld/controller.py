@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from dsec.config import Config
 from dsec.dsecctld.burst.launches import Bursts
+from dsec.dsecctld.dashboard.state import Dashboard
 from dsec.dsecctld.db.database import Database
 from dsec.dsecctld.identity import Tokens
 from dsec.dsecctld.images.catalog import Catalog
@@ -42,6 +43,7 @@ class Controller:
     catalog: Catalog = field(default_factory=Catalog)
     bursts: Bursts = field(default_factory=Bursts)
     clock: Clock = field(default_factory=Clock)
+    dashboard: Dashboard = field(default_factory=Dashboard, repr=False)
 
     # Held by whatever may end a task, so that a holder can read ended tasks and miss none.
     ending: asyncio.Lock = field(default_factory=asyncio.Lock)

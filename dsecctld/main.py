@@ -16,6 +16,7 @@ from dsec.config import Config, load_config
 from dsec.daemon import log_to, run_daemon
 from dsec.dsecctld.burst.steering import restore_bursts, run_bursts
 from dsec.dsecctld.controller import Controller
+from dsec.dsecctld.dashboard.server import run_dashboard
 from dsec.dsecctld.db.database import Database
 from dsec.dsecctld.db.opening import open_database
 from dsec.dsecctld.enrolment import controller_tls
@@ -50,7 +51,10 @@ log = logging.getLogger(__name__)
 )
 @click.version_option(__version__)
 def main(home: Path | None) -> None:
-    """Run a cluster's controller in the foreground. `dsec up` starts one in the background."""
+    """Run a cluster's controller in the foreground. `dsec up` starts one in the background.
+
+    Example: dsecctld --home /var/lib/dsec
+    """
     run_daemon("dsecctld", lambda: _run(Home(home) if home else own_home()))
 
 
@@ -143,6 +147,7 @@ async def _listen(ctl: Controller) -> None:
         group.create_task(answer_sandboxes(ctl))
         group.create_task(end_with_their_workers(ctl))
         group.create_task(run_timers(ctl))
+        group.create_task(run_dashboard(ctl))
         group.create_task(run_bursts(ctl))
         group.create_task(clear_up_after_sweeps(ctl))
 

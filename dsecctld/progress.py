@@ -13,7 +13,7 @@ from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.db.database import STREAMED
 from dsec.dsecctld.db.tables import definitions, jobs, manifest_rows, tasks
 from dsec.dsecctld.identity import Caller
-from dsec.dsecctld.jobs import Header, Tally
+from dsec.dsecctld.jobs import Header, LiveJob, Tally
 from dsec.dsecctld.listing import moment
 from dsec.dsecctld.projects.view import View
 from dsec.dsecctld.selection import find_job
@@ -72,7 +72,7 @@ async def show_job(ctl: Controller, caller: Caller, request: JobRef) -> JobInfo:
         spec=spec,
         manifest_columns=msgpack.decode(row.manifest_columns, type=list[str]),
         task_count=len(job.indices),
-        states=(await _progress(ctl, job)).states,
+        states=(await progress_of(ctl, job)).states,
         submitted_at=datetime.fromtimestamp(job.submitted_at, UTC),
         ended_at=moment(row.ended_at),
         priority=priority,
@@ -84,7 +84,7 @@ async def show_progress(ctl: Controller, caller: Caller, query: ProgressQuery) -
     job = await find_job(ctl, caller.principal, query.job_id)
     await ctl.watchers.wait(job.id, lambda: job.id not in ctl.jobs, query.wait_s)
     await ctl.journal.settle()
-    return await _progress(ctl, job)
+    return await progress_of(ctl, job)
 
 
 async def list_results(ctl: Controller, caller: Caller, query: ResultsQuery) -> ResultsPage:
@@ -115,7 +115,7 @@ async def list_results(ctl: Controller, caller: Caller, query: ResultsQuery) -> 
     return page if page.tasks else replace(page, after=max(page.after, floor))
 
 
-async def _progress(ctl: Controller, job: Header) -> Progress:
+async def progress_of(ctl: Controller, job: Header) -> Progress:
     """A task counts as ended only once that is committed."""
 
     def read(connection: Connection) -> Tally:
@@ -124,15 +124,19 @@ async def _progress(ctl: Controller, job: Header) -> Progress:
 
     live = ctl.jobs.get(job.id)
     ended = live.ended if live else await ctl.database.read(read)
+    return Progress(
+        task_count=len(job.indices),
+        states=count_states(job, live, ended),
+        done=ended.total() == len(job.indices),
+        exit_code=max((exit_code or 0 for _, exit_code in ended), default=0),
+    )
+
+
+def count_states(job: Header, live: LiveJob | None, ended: Tally) -> dict[State, int]:
     states = Counter(attempt.state for attempt in live.tasks.placed.values()) if live else Counter()
     for (state, _), count in ended.items():
         states[state] += count
     if live:
         states[State.RUNNING] += live.sequence - live.committed_sequence
     states[State.PENDING] += len(job.indices) - states.total()
-    return Progress(
-        task_count=len(job.indices),
-        states={state: states[state] for state in State if states[state]},
-        done=ended.total() == len(job.indices),
-        exit_code=max((exit_code or 0 for _, exit_code in ended), default=0),
-    )
+    return {state: states[state] for state in State if states[state]}

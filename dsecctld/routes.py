@@ -8,6 +8,7 @@ from aiohttp import web
 from dsec import api, link
 from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.create import create
+from dsec.dsecctld.dashboard.server import make_link
 from dsec.dsecctld.drain import drain
 from dsec.dsecctld.enrolment import brief, enrol, list_enrolments, revoke_enrolments
 from dsec.dsecctld.history import list_tasks, show_task
@@ -83,6 +84,7 @@ def build_app(ctl: Controller) -> web.Application:
     serve(api.PARTITIONS, list_partitions)
     serve(api.QOS, list_qos)
     serve(api.SITE, show_site)
+    serve(api.DASHBOARD_LINK, make_link)
     serve(api.DRAIN, once(drain, api.Nothing), Scope.ADMIN)
     serve(api.QUIESCE, quiesce, Scope.ADMIN)
     serve(api.ENROL, once(enrol, api.Enrolled), Scope.ADMIN)

@@ -75,7 +75,10 @@ def main(
     probing: bool,
     wipe: bool,
 ) -> None:
-    """Run a node. SIGTERM stops the daemon, and leaves its sandboxes for the next one."""
+    """Run a node. SIGTERM stops the daemon, and leaves its sandboxes for the next one.
+
+    Example: dsecslurmd --home /var/lib/dsec --name node1 --cpus 8
+    """
     home = Home(home_path) if home_path else own_home()
 
     async def run() -> None:

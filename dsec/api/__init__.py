@@ -8,6 +8,7 @@ as a GET does, and raw bytes as its body, with a `Content-Length`; sending it ag
 
 # ruff: noqa: F403
 from dsec.api.base import *
+from dsec.api.dashboard import *
 from dsec.api.enrolment import *
 from dsec.api.images import *
 from dsec.api.jobs import *

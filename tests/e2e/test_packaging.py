@@ -7,6 +7,7 @@ import sys
 import tarfile
 import tomllib
 from pathlib import Path
+from urllib.request import urlopen
 
 import pytest
 
@@ -101,6 +102,8 @@ def test_the_install_runs_the_example_sweep(venv, new_cluster):
     cluster.up()
 
     assert cluster.output('"$(dsec slurm-path)/srun" echo ran') == "ran\n"
+    with urlopen(cluster.output("dsec dashboard").strip()) as page:
+        assert b"static/main.js" in page.read()
     assert str(venv) in Path(f"/proc/{cluster.pid('node1')}/cmdline").read_text()
     assert "3 of 4 completions passed" in cluster.output(
         "python evaluate.py samples.jsonl --time 5"
