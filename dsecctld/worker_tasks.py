@@ -31,7 +31,7 @@ _LOOK_AGAIN_S = 60
 
 def variables_of(ctl: Controller, attempt: AttemptId) -> dict[str, str]:
     """By which its `DSecClient()` finds the cluster."""
-    url = next(iter(ctl.config.controller.urls), ctl.tcp_url)
+    url = ",".join(ctl.config.controller.urls) or ctl.tcp_url
     trust = {"DSEC_CA": ctl.ca} if ctl.ca else {}
     return {"DSEC_URL": url, "DSEC_TOKEN": _token(ctl, attempt), **trust}
 

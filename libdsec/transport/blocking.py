@@ -1,19 +1,18 @@
 """A blocking connection to one daemon. It loads neither asyncio nor aiohttp, to start fast."""
 
-import socket
 import ssl
 import time
 from collections.abc import Callable, Iterable
-from http.client import HTTPConnection, HTTPException, HTTPSConnection, IncompleteRead
+from http.client import HTTPException, IncompleteRead
 from typing import Self
 
 from dsec.api import Reply, Request, Route
 from dsec.errors import DSecError
-from dsec.home import socket_address
 from dsec.units import MIB
-from libdsec.transport.endpoint import Endpoint, find_endpoint
+from libdsec.transport.endpoint import find_endpoint
+from libdsec.transport.failover import Addresses, connect, unconnected
 from libdsec.transport.retry import DEFAULT_RETRY_S, Retry
-from libdsec.transport.wire import CONNECT_TIMEOUT_S, HttpRequest, decode_reply, encode_request
+from libdsec.transport.wire import HttpRequest, decode_reply, encode_request
 
 
 class _LocalFailure(Exception):
@@ -33,7 +32,9 @@ class Connection:
         self.url = self._endpoint.url
         self._retry_s = retry_s
         self._has_answered = False
-        self._http = _unconnected(self._endpoint)
+        self._addresses = Addresses(self._endpoint)
+        self._used = self._addresses.current
+        self._http = unconnected(self._used, self._addresses.connect_timeout_s)
 
     def __enter__(self) -> Self:
         return self
@@ -116,7 +117,8 @@ class Connection:
                 self._connect()
                 connected = True
                 try:
-                    status, body = exchange()
+                    with self._addresses.watching(self._used, self._http.sock):
+                        status, body = exchange()
                 except BaseException:
                     self.close()  # What is left of it would be taken for the next call's.
                     raise
@@ -133,18 +135,16 @@ class Connection:
             except KeyboardInterrupt:
                 self.close()
                 raise
+            self._addresses.move_on(self._used)
             time.sleep(pause_s)
 
     def _connect(self) -> None:
-        if self._http.sock is not None:
-            return
-        if self._endpoint.socket_path is None:
-            self._http.connect()
-            return
-        self._http.sock = socket.socket(socket.AF_UNIX)
-        self._http.sock.settimeout(CONNECT_TIMEOUT_S)
-        with socket_address(self._endpoint.socket_path) as address:
-            self._http.sock.connect(address)
+        if self._used is not self._addresses.current:
+            self.close()
+            self._used = self._addresses.current
+            self._http = unconnected(self._used, self._addresses.connect_timeout_s)
+        if self._http.sock is None:
+            connect(self._http, self._used)
 
     def _exchange(
         self, message: HttpRequest, pieces: Iterable[bytes | memoryview]
@@ -160,11 +160,3 @@ class Connection:
         if cut_short:
             self.close()
         return answer
-
-
-def _unconnected(endpoint: Endpoint) -> HTTPConnection:
-    host, port = endpoint.host, endpoint.port
-    if endpoint.tls:
-        context = endpoint.tls_context()
-        return HTTPSConnection(host, port, timeout=CONNECT_TIMEOUT_S, context=context)
-    return HTTPConnection(host, port, timeout=CONNECT_TIMEOUT_S)

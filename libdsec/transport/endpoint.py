@@ -1,12 +1,16 @@
 """Where a daemon listens, and the token to show it."""
 
 import os
+import re
 import ssl
 from urllib.parse import urlsplit
 
 from dsec.errors import InvalidRequest
 from dsec.home import UNIX_SCHEME, default_url
 from dsec.tls import client_context, is_loopback, pinned_context
+
+# A socket's path may hold a comma.
+_BETWEEN_URLS = re.compile(r"\s*,\s*(?=\w+://)")
 
 
 class Endpoint:
@@ -20,6 +24,14 @@ class Endpoint:
         self.tls, self.host, self.port, self.path_prefix = False, "localhost", 80, ""
         # Of a node's certificate, in a ticket's URL.
         self._fingerprint = ""
+        # One for each address, where `url` has several with commas between them.
+        self.choices: tuple[Endpoint, ...] = ()
+        if len(urls := _BETWEEN_URLS.split(self.url)) > 1:
+            self.choices = tuple(Endpoint(each, token) for each in urls)
+            self.path_prefix = self.choices[0].path_prefix
+            if any(each.path_prefix != self.path_prefix for each in self.choices):
+                raise InvalidRequest(f"the addresses in {url!r} must all have the same path")
+            return
         if self.url.startswith(f"{UNIX_SCHEME}/") and "\0" not in self.url:
             self.socket_path = self.url.removeprefix(UNIX_SCHEME)
             return

@@ -27,8 +27,13 @@ class Retry:
         self._endpoint = endpoint
         self._mutates = request.method == "POST"
         self._retry_s = retry_s
-        self._was_there = has_answered
+        # Whoever names a standby expects to wait while it takes over.
+        self._was_there = has_answered or bool(endpoint.choices)
+        # The failures since the latest refusal, which says more than a standby's closed port.
+        self._refusal, self._since_refusal = "", 0
+        self._has_answered = has_answered
         self._maybe_delivered = False
+        self._failures = 0
         self._failing_since: float | None = None
 
     def after_no_connection(self, error: OSError) -> float:
@@ -59,7 +64,7 @@ class Retry:
             )
         else:
             problem = f"{cause}; set DSEC_CA to a copy of ca.pem from the cluster's folder"
-        patience_s = self._retry_s if self._was_there else 0
+        patience_s = self._retry_s if self._has_answered else 0
         return self._pause(patience_s, f"{self._endpoint.url} is not trusted: {problem}")
 
     def after_drop(self, error: Exception) -> float:
@@ -77,7 +82,7 @@ class Retry:
     def after_refusal(self, error: DSecError) -> float:
         if not isinstance(error, Unavailable):
             raise error
-        self._was_there = True
+        self._was_there, self._refusal, self._since_refusal = True, str(error), -1
         return self._pause(self._retry_s, str(error))
 
     def _pause(self, patience_s: float, message: str) -> float:
@@ -85,7 +90,12 @@ class Retry:
         if self._failing_since is None:
             self._failing_since = now
         failing_s = now - self._failing_since
-        if failing_s >= patience_s:
+        self._since_refusal += 1
+        self._failures += 1
+        # Each address gets a try, however little patience there is.
+        if failing_s >= patience_s and self._failures >= len(self._endpoint.choices):
+            if self._refusal and self._since_refusal < len(self._endpoint.choices):
+                message = self._refusal
             if self._mutates and self._maybe_delivered:
                 message += "\nthe request may have been carried out; check before you repeat it"
             raise Unavailable(message) from None

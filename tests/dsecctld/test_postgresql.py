@@ -1,14 +1,18 @@
 """Where PostgreSQL differs from SQLite, and how it keeps two controllers from both writing."""
 
 import asyncio
-from contextlib import ExitStack, closing
+import signal
+from contextlib import ExitStack, aclosing, closing, suppress
 
+import aiohttp
 import pytest
 from sqlalchemy import text
 
 from dsec import api
+from dsec.cluster.backup import make_standby
 from dsec.config import DatabaseConfig, load_config
 from dsec.dsecctld.db.opening import open_database
+from dsec.dsecctld.main import serve
 from dsec.errors import (
     Conflict,
     InvalidRequest,
@@ -19,8 +23,12 @@ from dsec.errors import (
 )
 from dsec.home import Home
 from dsec.states import State
-from tests.dsecctld.rig import eventually
+from libdsec.transport.asynchronous import AsyncConnection
+from libdsec.transport.blocking import Connection
+from libdsec.transport.endpoint import Endpoint
+from tests.dsecctld.rig import eventually, submission
 from tests.support.databases import shared_server
+from tests.support.waiting import scaled
 
 ADD_CHORE = text("INSERT INTO chores VALUES ('mine', 1)")
 
@@ -89,15 +97,16 @@ async def test_a_write_that_the_server_refuses_is_an_error_and_the_next_works(ri
 async def test_a_controller_that_loses_its_sessions_starts_over_with_all_it_acknowledged(rig):
     await rig.submit(key="first")
     rig.sql(
-        "SELECT pg_terminate_backend(pid) FROM pg_stat_activity"
+        "SELECT pg_terminate_backend(pid, 60000) FROM pg_stat_activity"
         " WHERE datname = current_database() AND application_name = 'dsecctld worker'"
     )
-    with pytest.raises(Exception, match="Server disconnected"):
+    with pytest.raises(aiohttp.ClientError):
         await rig.submit(key="second")
 
     async def serves():
-        log_in = rig.sql("SELECT epoch FROM cluster") == [(2,)] and rig.home.socket.exists()
-        return log_in and not (await rig.call(api.HEALTH)).waiting
+        with suppress(aiohttp.ClientError):
+            has_begun = rig.sql("SELECT epoch FROM cluster") == [(2,)]
+            return has_begun and not (await rig.call(api.HEALTH)).waiting
 
     await eventually(serves)
     assert [await rig.submit(key=key) for key in ("first", "second")] == [1, 2]
@@ -164,3 +173,33 @@ def test_a_password_in_the_url_is_refused_and_not_repeated(tmp_path, url):
     with pytest.raises(InvalidRequest, match="name a password_file") as refusal:
         load_config(path)
     assert "hunter2" not in str(refusal.value)
+
+
+async def test_calls_that_wait_on_a_frozen_controller_go_to_its_standby(new_rig, server, tmp_path):
+    store = f'[store]\nlocation = "{tmp_path}/store"\n'
+    config = server.config(server.new_database(), takeover_s=scaled(2))
+    primary, standby = await new_rig(store + config, as_process=True), Home(tmp_path / "standby")
+    make_standby(primary.home, standby.path, None)
+    standby.create()
+    url = f"{standby.url}, {primary.home.url}"
+    async with asyncio.TaskGroup() as group, aclosing(AsyncConnection(Endpoint(url, ""))) as one:
+        serving = group.create_task(serve(standby))
+        with Connection(url, "") as other:
+
+            async def submit_with_both():
+                blocking = asyncio.to_thread(other.call, api.SUBMIT, submission())
+                replies = await asyncio.gather(one.call(api.SUBMIT, submission()), blocking)
+                return sorted(reply.job_id for reply in replies)
+
+            assert await submit_with_both() == [1, 2]
+            primary.process.send_signal(signal.SIGSTOP)
+            assert await submit_with_both() == [3, 4]
+            primary.process.send_signal(signal.SIGCONT)
+
+            async def stands_by():
+                with suppress(aiohttp.ClientError):
+                    return "stands by" in (await primary.call(api.HEALTH)).waiting
+
+            await eventually(stands_by)
+            assert primary.sql("SELECT count(*) FROM jobs") == [(4,)]
+        serving.cancel()
