@@ -59,7 +59,7 @@ class Batch:
             case decided.Place(attempt):
                 self._place(attempt)
             case decided.RecordStart(attempt):
-                self._write_attempt(attempt)
+                self._note_progress(attempt)
                 self.started.append(attempt)
                 self.touched.add(attempt.id.job_id)
             case decided.Conclude():
@@ -70,7 +70,7 @@ class Batch:
                 self.changes.attempts[attempt_id] = None
                 self.touched.add(attempt_id.job_id)
             case decided.Stop(attempt):
-                self._write_attempt(attempt)
+                self._note_progress(attempt)
                 stop = link.Stop(attempt=attempt.id, grace_s=self._grace_s(attempt))
                 self.send(attempt.node.name, stop)
             case decided.Pause(attempt):
@@ -125,6 +125,19 @@ class Batch:
             "started_at": attempt.started_at if attempt.job.runs_once else None,
         }
 
+    def _note_progress(self, attempt: Attempt) -> None:
+        if attempt.id in self.changes.attempts:
+            self._write_attempt(attempt)
+            return
+        job_id, index, number = attempt.id
+        self.changes.progress[attempt.id] = {
+            "job_id": job_id,
+            "task_index": index,
+            "number": number,
+            "stopping": attempt.stopping,
+            "started_at": attempt.started_at if attempt.job.runs_once else None,
+        }
+
     def _conclude(self, conclusion: decided.Conclude) -> None:
         job_id, index, number = conclusion.attempt
         job, outcome, final = self.jobs[job_id], conclusion.outcome, conclusion.state.is_final
@@ -137,7 +150,7 @@ class Batch:
             space, task = Space(job.header.project, job.header.user), job.header.id_of(index)
             snapshot = TaskSnapshot(conclusion.attempt, space, task, outcome.snapshot)
             self.changes.snapshots.append(snapshot)
-        denials = outcome.denials
+        denials, tries = outcome.denials, conclusion.tries
         self.changes.outcomes.append(
             {
                 "job_id": job_id,
@@ -166,7 +179,9 @@ class Batch:
                 "final_attempt": number if final else None,
                 "exit_code": outcome.exit_code if final else None,
                 "ended_at": outcome.ended_at if final else None,
-                **conclusion.tries._asdict(),
+                "attempts": tries.attempts,
+                "failures": tries.failures,
+                "losses": tries.losses,
             }
         )
 

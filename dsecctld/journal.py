@@ -220,7 +220,7 @@ class Journal:
             if ended_at is not None:
                 del self._jobs[job_id]
                 for peer in self._peers.values():
-                    if peer.outbox:
+                    if peer.outbox and job_id in peer.outbox.defined:
                         peer.outbox.put(link.UndefineJob(job_id=job_id))
         for job_id in batch.touched:
             self._watchers.changed(job_id)

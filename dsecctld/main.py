@@ -38,6 +38,8 @@ from dsec.home import Home, own_home
 from dsec.serving import serving
 
 _RECONNECT_S = 0.2
+# Above what a busy commit holds for a moment, so that the collector seldom walks through that.
+_OBJECTS_PER_COLLECTION = 50_000
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +66,7 @@ async def _run(home: Home) -> None:
     log_to(home.logs / "dsecctld.log")
     for talkative in ("alembic.runtime.plugins", "apscheduler"):
         logging.getLogger(talkative).setLevel(logging.WARNING)
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     await serve(home)
 
 

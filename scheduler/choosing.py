@@ -14,6 +14,9 @@ from dsec.scheduler.model import Needs, Node
 CHOICES = 8
 # How much more load a node may have, and still be preferred for holding a task's layers.
 WARMTH = 0.25
+# A node that was drawn for a task that reserves nothing gets its like, in the same pass, until its
+# load has grown by this. They then share a frame, which costs the controller more than a task does.
+RUN = 0.1
 
 Cost = TypeVar("Cost", float, tuple[int, int, float])
 

@@ -18,6 +18,8 @@ class Starter:
         # Room only shrinks during a pass, so a node that won't do for a task won't for its like.
         self._open: dict[tuple[Lane, Needs, int], list[Node]] = {}
         self._open_ahead: dict[tuple[Lane, Needs, float], list[Node]] = {}
+        # For each of those keys, the last draw's layers, its node, and the load that ends its run.
+        self._runs: dict[tuple[Lane, Needs, int], tuple[Marks, Node, float]] = {}
         self._topping_up: set[Node] = set()
 
     def start(self, job: Job, lane: Lane) -> list[Attempt]:
@@ -53,6 +55,10 @@ class Starter:
                 return None
             return choosing.load(node, needs) - (choosing.warmth(node, layers) if layers else 0)
 
+        if key in self._runs:
+            same, node, enough = self._runs[key]
+            if same == layers and (cost := load(node)) is not None and cost < enough:
+                return node
         if key not in self._open:
             self._open[key] = [node for node in lane.nodes if room.has_room(node, needs)]
         nodes, random = self._open[key], self._cluster.random
@@ -60,7 +66,9 @@ class Starter:
         if best and layers and len(nodes) > choosing.CHOICES:
             # A draw among many would seldom meet the few that hold them.
             warm = choosing.cheapest([n for n in nodes if layers <= n.layers], load, random)
-            return choosing.cheapest([best, warm], load, random) if warm else best
+            best = choosing.cheapest([best, warm], load, random) if warm else best
+        if best and needs.shared and len(nodes) > choosing.CHOICES:
+            self._runs[key] = layers, best, (load(best) or 0) + choosing.RUN
         return best
 
     def _with_shortest_backlog(self, lane: Lane, needs: Needs, depth: float) -> Node | None:

@@ -61,6 +61,7 @@ _SET_KEY = bulk_upsert(
 )
 _OPEN = "node incarnation partition_name time_limit_s stopping started_at"
 _PLACE = bulk_upsert(tables.attempts, f"job_id task_index number {_OPEN}", updated=_OPEN)
+_PROGRESS = bulk_update(tables.attempts, "stopping started_at")
 _WITHDRAW = tables.attempts.delete().where(_ATTEMPT)
 _CONCLUDE = bulk_update(
     tables.attempts,
@@ -121,6 +122,8 @@ class Changes:
     updated_jobs: list[Values] = field(default_factory=list)
     updated_definitions: list[Values] = field(default_factory=list)
     revived: list[tuple[int, IndexSet]] = field(default_factory=list)
+    # Of attempts that an earlier commit has placed.
+    progress: dict[AttemptId, Values] = field(default_factory=dict)
     # None for one that was withdrawn.
     attempts: dict[AttemptId, Values | None] = field(default_factory=dict)
     outcomes: list[Values] = field(default_factory=list)
@@ -149,6 +152,7 @@ class Changes:
         execute(_SET_JOB, self.updated_jobs)
         execute(_SET_DEFINITION, self.updated_definitions)
         execute(_REVIVE, self._revived_runs())
+        _PROGRESS.write(connection, list(self.progress.values()))
         _PLACE.write(connection, list(filter(None, self.attempts.values())))
         execute(_WITHDRAW, (attempt_key(key) for key, row in self.attempts.items() if not row))
         _CONCLUDE.write(connection, self.outcomes)

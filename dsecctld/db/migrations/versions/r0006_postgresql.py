@@ -1,4 +1,4 @@
-"""Makes PostgreSQL do what SQLite does by itself: sort by bytes, and remember the highest id."""
+"""For PostgreSQL alone: sort by bytes, remember the highest id, and write tasks cheaply."""
 
 from alembic import op
 
@@ -18,6 +18,11 @@ def upgrade() -> None:
     for table, columns in _SORTED_TEXT.items():
         changes = ", ".join(f'ALTER {column} TYPE varchar COLLATE "C"' for column in columns)
         op.execute(f"ALTER TABLE {table} {changes}")
+    # Each row is changed two or three times, which spares its indexes if its page has room.
+    op.execute("ALTER TABLE attempts SET (fillfactor = 45)")
+    # Checking these would take a quarter of the server's time for each task. SQLite checks them.
+    for table in ("attempts", "tasks"):
+        op.drop_constraint(f"{table}_job_id_fkey", table)
     for table in ("jobs", "builds"):
         op.execute(
             f"CREATE FUNCTION note_highest_of_{table}() RETURNS trigger LANGUAGE plpgsql AS $$"
