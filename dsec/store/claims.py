@@ -8,7 +8,7 @@ finds in the store stays there.
 
 import os
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from dsec.errors import NotFound, Unavailable
@@ -58,9 +58,12 @@ def _claim(store: Store, keys: Collection[str], name: str) -> None:
 class Deleter:
     """The sweep's side. Only one may be at work on a store."""
 
-    def __init__(self, store: Store, before_ns: int, now_ns: int) -> None:
+    def __init__(
+        self, store: Store, before_ns: int, now_ns: int, may_go_on: Callable[[], bool]
+    ) -> None:
         """Claims from before `before_ns` are void, unless they are held."""
         self._store = store
+        self._may_go_on = may_go_on
         self._read: set[str] = set()
         self._claimed: set[str] = set()
         found = list(store.scan(CLAIMS))
@@ -81,6 +84,9 @@ class Deleter:
         self._store.publish(notice := _new_key(NOTICES), b"")
         self._read_claims()
         unclaimed = self._unclaimed(unclaimed)
+        if not self._may_go_on():
+            self._store.delete(notice)
+            raise Unavailable("the sweep was given up")
         self._store.delete(*(listed.key for listed in unclaimed))
         self._store.delete(notice)
         return unclaimed

@@ -4,7 +4,7 @@ It may run beside builds, and be killed at any point: descriptors go before thei
 layer that exists is whole.
 """
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -32,6 +32,7 @@ def sweep(
     uploads: Collection[str],
     idle_s: float,
     now_ns: int | None = None,
+    may_go_on: Callable[[], bool] = lambda: True,
 ) -> Swept:
     """Keep these layers and uploads, and all that was written or claimed in the last `idle_s`.
 
@@ -40,13 +41,14 @@ def sweep(
     upload while this runs must claim it first. It blocks, and only one may run at a time.
 
     `idle_s` counts back from `now_ns`: the store's time before the needs were looked up.
+    `may_go_on` is asked just before each batch of deletions.
     """
     now_ns = now_ns or store.now_ns()
     before_ns = now_ns - int(idle_s * _SECOND_NS)
     if now_ns % _SECOND_NS == 0:
         # This clock counts whole seconds, and so dates each object up to one too early.
         before_ns -= before_ns % _SECOND_NS
-    deleter = Deleter(store, before_ns, now_ns)
+    deleter = Deleter(store, before_ns, now_ns, may_go_on)
 
     def delete(unneeded: Iterable[Listed], before_ns: int = before_ns) -> list[Listed]:
         idle = (listed for listed in unneeded if listed.written_ns < before_ns)

@@ -55,6 +55,10 @@ class Database(ABC):
     @abstractmethod
     def _transact(self, connection: Connection, verb: Verb, work: Work[T]) -> T: ...
 
+    def is_held(self) -> bool:
+        """Whether no other controller can have taken over. Any thread may ask."""
+        return True
+
     async def write(self, work: Work[T]) -> T:
         """On return it is on disk. After `StorageFailed` nothing of it is.
 

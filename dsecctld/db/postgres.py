@@ -81,6 +81,10 @@ class Postgres(Database):
             raise asyncio.CancelledError
         self.has_led = True
 
+    def is_held(self) -> bool:
+        silent_s = time.monotonic() - (self._answered_at or 0)
+        return self.has_led and not self._over.is_set() and silent_s < self._lease_s
+
     def close(self) -> None:
         self._look_again.cancel()
         self._lose("the controller stops")

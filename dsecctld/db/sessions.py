@@ -51,6 +51,8 @@ class Sessions:
         self._url = config.url
         self._options: dict[str, Any] = {
             "client_encoding": "utf8",
+            # Or a firewall could forget an idle session, and its next query would hang.
+            "keepalives_idle": 30,
             "connect_timeout": math.ceil(config.takeover_s),
         }
         if config.password_file:

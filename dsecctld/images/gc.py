@@ -105,7 +105,8 @@ async def collect(ctl: Controller) -> Freed:
         work = partial(sweep, ctl.store, needed.layers, needed.uploads, idle_s, store_now_ns)
         try:
             # With no timeout, since the next sweep must not start beside this one.
-            swept = await off_loop(work, None)
+            # Its thread outlasts this epoch, and the next one's controller lifts its notices.
+            swept = await off_loop(partial(work, ctl.database.is_held), None)
         except Exception:
             ctl.catalog.sweep_failed.set()
             raise

@@ -115,10 +115,12 @@ async def test_a_controller_that_loses_its_sessions_starts_over_with_all_it_ackn
 async def test_no_write_lands_once_a_later_epoch_has_begun(open_as, server):
     old = open_as("a", name := server.new_database())
     await old.take_over(nothing)
+    assert old.is_held()
     server.sql(name, "UPDATE cluster SET epoch = epoch + 1")
     with pytest.raises(asyncio.CancelledError):
         await old.write(lambda connection: connection.execute(ADD_CHORE))
     assert old.lost.result() == "another controller has taken over"
+    assert not old.is_held()
     assert server.sql(name, "SELECT * FROM chores") == []
 
 

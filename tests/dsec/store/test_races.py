@@ -157,3 +157,11 @@ def test_a_clock_of_whole_seconds_costs_a_build_nothing(s3):
     sweep(objects, [], [], idle_s=1.5, now_ns=written_ns + 2 * 10**9)
     assert [digest_in(listed.key) for listed in objects.scan(LAYERS)] == [layer]
     assert is_whole(objects, layer)
+
+
+def test_a_sweep_whose_controller_has_lost_its_place_deletes_nothing(tmp_path):
+    layer = build(objects := folder_store(tmp_path))
+    with pytest.raises(Unavailable, match="given up"):
+        sweep(objects, [], [], 0, next_tick(objects), may_go_on=lambda: False)
+    assert is_whole(objects, layer)
+    assert not list(objects.scan(NOTICES))
