@@ -84,7 +84,7 @@ def standby_command(folder: Path, listen: str | None) -> None:
     from dsec.cluster.backup import make_standby
 
     make_standby(own_home(), folder, listen)
-    click.echo(f"Copy {inert(str(folder))} to the standby's host, and run `dsec up` with it there.")
+    click.echo(f"Move {inert(str(folder))} to its host as DSEC_HOME, and run: dsec up --nodes 0")
 
 
 COMMANDS = (move_command, backup_command, restore_command, standby_command)

@@ -120,3 +120,10 @@ def test_a_forced_quiesce_preempts_what_has_started_for_good(world):
     ends = [verdicts(world.end(attempt, State.CANCELLED)) for attempt in placed]
     assert ends == [[State.PREEMPTED], [State.PENDING], [State.PREEMPTED]]
     assert list(starting.job.ready) == [1]
+
+
+def test_large_nodes_get_sandboxes_in_short_runs(world):
+    for number in range(100):
+        world.join(f"n{number}", cpus=100, gib=100)
+    world.create(100, gib=2)
+    assert set(Counter(attempt.node for attempt in world.place()).values()) == {4}
