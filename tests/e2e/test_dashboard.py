@@ -7,6 +7,7 @@ import shlex
 import pytest
 
 from benchmarks.harness.browser import chromium
+from tests.support.sites import new_site
 from tests.support.waiting import scaled, wait_until
 
 pytestmark = pytest.mark.slow
@@ -127,3 +128,15 @@ def test_output_denials_charts_and_nodes_are_live_through_a_restart(new_cluster,
     page.get_by_role("button", name="Log out").click()
     page.reload()
     shows(page, "#problem", "dsec dashboard")
+
+
+def test_a_token_sees_the_live_output_of_a_node_that_speaks_tls(open_dashboard):
+    with new_site() as site:
+        site.join("far")
+        client = site.client()
+        job = client.submit("--image host --wrap 'echo from afar; sleep 600'")
+        page = open_dashboard(client)
+        page.get_by_role("link", name=str(job), exact=True).click()
+        shows(page, ".output", "from afar")
+        shows(page, ".task .head", "RUNNING")
+        client.run(f"dcancel {job}")
