@@ -4,7 +4,7 @@ import click
 
 from dsec.cluster import doctor, down, status, up
 from dsec.cluster.layout import MAX_NODES, Size
-from dsec.commands import enrolling, keeping
+from dsec.commands import deploying, enrolling, keeping
 from dsec.commands.completion import completion
 from dsec.commands.dashboard import dashboard
 from dsec.commands.display import inert, print_json, print_table
@@ -29,7 +29,7 @@ def main() -> None:
     """
 
 
-for _command in enrolling.COMMANDS:
+for _command in (*enrolling.COMMANDS, deploying.deploy_command):
     main.add_command(_command)
 
 

@@ -71,7 +71,7 @@ def enrolled_command(as_json: bool) -> None:
         rows = [
             (each.name, each.kind, each.enrolled_at, each.fingerprint[:16]) for each in identities
         ]
-        print_table(["NAME", "ROLE", "ENROLLED", "FINGERPRINT"], rows)
+        print_table(["NAME", "KIND", "ENROLLED", "FINGERPRINT"], rows)
 
 
 @click.command("revoke")

@@ -13,6 +13,7 @@ from dsec.config import Config, load_config
 from dsec.errors import InvalidRequest
 from dsec.files import replace_file
 from dsec.home import Home, NodeHome
+from dsec.host_credentials import HostCredentials, load_credentials
 
 # No node is told of these, which may hold passwords.
 _CONTROLLERS_OWN = ("controller", "database", "burst")
@@ -43,18 +44,28 @@ def remember(node: NodeHome, briefing: api.Briefing) -> None:
         replace_file(str(node.briefing), msgspec.json.encode(briefing))
 
 
+def last_config(home: Home) -> Config:
+    """Of any home. It asks no controller, and has no keys to the store."""
+    told = None
+    if home.credentials.exists():
+        told = remembered(home.node(load_credentials(home.credentials, "node").name))
+    return load_config(home.config, told.settings if told else None)
+
+
+def with_known_urls(credentials: HostCredentials, node: NodeHome) -> HostCredentials:
+    told = remembered(node)
+    urls = [*credentials.urls, *(told.urls if told else ())]
+    return replace(credentials, urls=list(dict.fromkeys(urls)))
+
+
 def apply(home: Home, node: NodeHome, briefing: api.Briefing) -> Config:
-    own, sections = settings_for_nodes(load_config(home.config)), dict(briefing.settings)
-    if "location" in own.get("store", ()):
-        sections.pop("store", None)
-    for name, section in own.items():
-        sections[name] = sections.get(name, {}) | section
     try:
-        config = msgspec.convert(sections, Config)
+        msgspec.convert(briefing.settings, Config)
     except msgspec.ValidationError as error:
         raise InvalidRequest(
             f"this node can't use the cluster's settings ({error}); is it of an older release?"
         ) from None
+    config = load_config(home.config, briefing.settings)
     store = config.store
     has_own_keys = store.credentials_file or store.instance_credentials
     if briefing.store_keys and store.is_s3 and not has_own_keys:

@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from dsec.errors import InvalidRequest
-from dsec.tls import KeyPair
+from dsec.tls import NODE_NAME, KeyPair
 
 # A certificate holds until it is revoked. No host with a wrong clock is locked out, and no
 # cluster stops on a date. The second is RFC 5280's way to say so.
@@ -37,7 +37,7 @@ class Authority:
         self.certificate = _signed(draft, self._key)
 
     def certify(self, public_key: str, holder: str, hosts: Iterable[str] = ()) -> str:
-        """The certificate is good for a server only under the names in `hosts`."""
+        """It is good for a server only under the names in `hosts`, or with none, as a node."""
         try:
             key = pem.load_pem_public_key(public_key.encode())
         except (ValueError, UnsupportedAlgorithm):
@@ -46,8 +46,7 @@ class Authority:
             raise InvalidRequest("the public key must be a P-256 key in PEM")
         purposes = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
         issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
-        # With no name at all, some clients would take the holder's for a host's.
-        names = [_host(host) for host in dict.fromkeys(hosts)] or [_host("node.invalid")]
+        names = [_host(host) for host in dict.fromkeys(hosts)] or [_host(NODE_NAME)]
         draft = (
             _draft(_name(holder), self._name, key, x509.random_serial_number())
             .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)

@@ -384,13 +384,19 @@ class Config(Section, frozen=True):
         )
 
 
-def load_config(path: Path) -> Config:
-    """Read the file, if there is one. Sizes and times may be text, such as "4G" and "10m"."""
+def load_config(path: Path, beneath: dict[str, Any] | None = None) -> Config:
+    """Read the file, if there is one. Sizes and times may be text, such as "4G" and "10m".
+
+    What it leaves out comes from `beneath`, but for a [store] that has a location of its own.
+    """
     try:
-        raw = path.read_bytes()
+        raw = b"" if beneath and not path.exists() else path.read_bytes()
         encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
         text = re.sub("\r\n?", "\n", raw.decode(encoding))
         sections = checked_sections(tomllib.loads(text), Config)
+        for name, section in (beneath or {}).items():
+            own = sections.get(name, {})
+            sections[name] = own if name == "store" and "location" in own else section | own
         config = msgspec.convert(_over_defaults(sections), Config)
         _check_names(config)
         _check_qos(config)

@@ -113,10 +113,24 @@ def bearer_token(http: web.Request) -> str:
 
 @asynccontextmanager
 async def serving(
-    app: web.Application, socket_path: Path | None, listen: str, tls: ssl.SSLContext | None = None
+    app: web.Application,
+    socket_path: Path | None,
+    listen: str,
+    tls: ssl.SSLContext | None = None,
+    *,
+    ends_with_caller: bool = False,
 ) -> AsyncIterator[str]:
-    """Serve on a Unix socket, and on `listen` (HOST:PORT) if set. Yields that URL, or ""."""
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1, max_line_size=_MAX_URL_BYTES)
+    """Serve on a Unix socket, and on `listen` (HOST:PORT) if set. Yields that URL, or "".
+
+    With `ends_with_caller`, a handler is cancelled when its caller leaves.
+    """
+    runner = web.AppRunner(
+        app,
+        access_log=None,
+        shutdown_timeout=0.1,
+        max_line_size=_MAX_URL_BYTES,
+        handler_cancellation=ends_with_caller,
+    )
     await runner.setup()
     try:
         with _bound(socket_path) if socket_path else nullcontext() as listener:

@@ -17,6 +17,8 @@ from dsec.errors import InvalidRequest
 
 # Only a controller's certificate has this name, so a node can dial it by any address.
 CONTROLLER_NAME = "controller.dsec.internal"
+# Every enrolled node's has this one, for callers that can't check a fingerprint.
+NODE_NAME = "node.invalid"
 
 
 class KeyPair(NamedTuple):

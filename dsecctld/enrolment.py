@@ -151,6 +151,7 @@ async def brief(ctl: Controller, caller: Caller, _: api.Nothing) -> api.Briefing
     is_linked = peer and peer.outbox and peer.caught_up.is_set()
     return api.Briefing(
         settings=settings_for_nodes(replace(ctl.config, store=store)),
+        urls=list(ctl.config.controller.urls),
         store_owner=owner_name(ctl.home),
         store_keys=(keys.key_id, keys.secret, keys.token or "") if keys else None,
         linked_pid=peer.hello.pid if is_linked and peer and peer.hello else None,

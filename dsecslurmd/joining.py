@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 async def settings_of(home: Home, node: NodeHome, credentials: HostCredentials) -> Config:
     """A node that has joined before starts without the controller, and without the store."""
-    last = briefing.remembered(node)
+    last, credentials = briefing.remembered(node), briefing.with_known_urls(credentials, node)
     try:
         told = replace(await _ask(credentials, 0 if last else _FIRST_CONTACT_S), linked_pid=None)
     except (Unavailable, StorageFailed) as error:

@@ -17,7 +17,8 @@ from dsec.backends.agent.channel import AgentLost
 from dsec.backends.container.driver import open_containers
 from dsec.backends.gpus import Hardware, find_hardware
 from dsec.backends.interface import Backend
-from dsec.config import Config, NodeConfig, NodeTraits, StoreConfig, load_config
+from dsec.briefing import last_config
+from dsec.config import Config, NodeConfig, NodeTraits, StoreConfig
 from dsec.daemon import log_to, run_daemon
 from dsec.dsecslurmd import probe
 from dsec.dsecslurmd.admission import Demand
@@ -83,7 +84,7 @@ def main(
 
     async def run() -> None:
         if probing:
-            found = await probe.findings(home, load_config(home.config))
+            found = await probe.findings(home, last_config(home))
             click.echo(msgspec.json.encode(found))
             return
         credentials = load_credentials(Path(joined), "node") if joined else None
@@ -174,7 +175,7 @@ async def _serve(
             unix_url=f"{UNIX_SCHEME}{node_home.socket}",
             tcp_url=tcp_url,
         )
-        await Uplink(node, identity, node_home.identity, reach.dial(home), hello).run()
+        await Uplink(node, identity, node_home.identity, reach.dial(home, node_home), hello).run()
 
 
 def _offer(

@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 
 from aiohttp import web
 
+from dsec.briefing import with_known_urls
 from dsec.config import Config, load_config
 from dsec.dsecslurmd import dialling, joining
 from dsec.dsecslurmd.uplink import ANY_ADDRESS
@@ -32,12 +33,10 @@ class Reach:
             return await joining.settings_of(home, node, self._credentials)
         return load_config(home.config)
 
-    def dial(self, home: Home) -> dialling.Dial:
-        return (
-            dialling.by_tls(self._credentials)
-            if self._credentials
-            else dialling.by_socket(home.socket)
-        )
+    def dial(self, home: Home, node: NodeHome) -> dialling.Dial:
+        if self._credentials:
+            return dialling.by_tls(with_known_urls(self._credentials, node))
+        return dialling.by_socket(home.socket)
 
     @asynccontextmanager
     async def serving(

@@ -42,15 +42,19 @@ class Server:
 
 
 @contextmanager
-def seaweedfs(folder: Path) -> Iterator[Server]:
-    """It has one bucket, and takes only the keys in `credentials_file`."""
+def seaweedfs(folder: Path, host: str = "127.0.0.1", pem: Path | None = None) -> Iterator[Server]:
+    """It has one bucket, and takes only the keys in `credentials_file`.
+
+    With `pem`, which holds a certificate and its key, it speaks HTTPS.
+    """
     weed = need_conda_program("weed", "seaweedfs")
     (data := folder / "data").mkdir(parents=True)
     keys, identities = _write_keys(folder)
     names = [f"{part}.port{kind}" for part in _PARTS for kind in ("", ".grpc")]
     ports = dict(zip(names, free_ports(len(names)), strict=True))
     argv = [
-        *(weed, "server", "-s3", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", f"-dir={data}"),
+        *(weed, "server", "-s3", f"-ip={host}", f"-ip.bind={host}", f"-dir={data}"),
+        *(f"-s3.{part}.file={pem}" for part in ("cert", "key") if pem),
         *("-master.telemetry=false", "-master.peers=none", "-s3.port.iceberg=0"),
         *("-volume.max=100", "-master.volumeSizeLimitMB=4096", f"-s3.config={identities}"),
         *(f"-{part}.localSocket={part}.sock" for part in ("filer", "s3")),
@@ -62,7 +66,8 @@ def seaweedfs(folder: Path) -> Iterator[Server]:
         (log := folder / "weed.log").open("wb") as output,
         subprocess.Popen(argv, cwd=folder, env=env, stdout=output, stderr=output) as process,
     ):
-        server = Server(process.pid, f"http://127.0.0.1:{ports['s3.port']}", keys, data)
+        endpoint = f"{'https' if pem else 'http'}://{host}:{ports['s3.port']}"
+        server = Server(process.pid, endpoint, keys, data)
         settings = server.settings(f"s3://{BUCKET}/ready")
         probe = open_store(Home(folder), StoreConfig(**settings))  # type: ignore[arg-type]
 

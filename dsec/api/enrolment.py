@@ -51,6 +51,8 @@ class Briefing(Report, frozen=True, kw_only=True):
 
     # Those that bear on nodes and are not at their defaults, by section.
     settings: dict[str, Any]
+    # Of the controller and its standbys, which may be more than when the node was enrolled.
+    urls: list[str]
     # The cluster's name among the store's owners.
     store_owner: str
     # For S3: the key's id, its secret, and a session's token or "".

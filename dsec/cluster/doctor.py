@@ -5,8 +5,8 @@ import sys
 import msgspec
 
 from dsec.api import Finding
+from dsec.briefing import last_config
 from dsec.cluster import programs, store, systemd
-from dsec.config import load_config
 from dsec.errors import DSecError
 from dsec.home import Home
 
@@ -15,18 +15,23 @@ def examine(home: Home) -> list[Finding]:
     """Changes nothing, and works whether or not the cluster runs."""
     config = _config(home)
     # The probe reads the config too, and could only say the same again.
-    rest = [store.examine(home), *_host(home)] if config.verdict == "ok" else []
+    rest = [*_store(home), *_host(home)] if config.verdict == "ok" else []
     return [config, *rest, *_logout()]
 
 
 def _config(home: Home) -> Finding:
     try:
-        load_config(home.config)
+        last_config(home)
     except DSecError as error:
         fix = "correct that, or remove the file to get the defaults"
         return Finding(topic="config", verdict="invalid", detail=str(error), fix=fix)
     state = "is valid" if home.config.exists() else "does not exist yet, so the defaults hold"
     return Finding(topic="config", verdict="ok", detail=f"{home.config} {state}")
+
+
+def _store(home: Home) -> list[Finding]:
+    """A node that has joined another host's cluster checks its store at each start."""
+    return [] if home.credentials.exists() else [store.examine(home)]
 
 
 def _host(home: Home) -> list[Finding]:

@@ -38,8 +38,9 @@ def expand_hosts(lists: tuple[str, ...]) -> list[str]:
 
     names: list[str] = []
     for text in lists:
+        parts = re.findall(r"[^\s,\ufeff]+", text)  # It may be the content of a file.
         try:
-            names += hostlist.expand_hostlist(",".join(text.replace(",", " ").split()))
+            names += hostlist.expand_hostlist(",".join(parts))
         except hostlist.BadHostlist as error:
             raise InvalidRequest(
                 f"{text!r} is not a host list such as node[001-160]: {error}"

@@ -48,8 +48,10 @@ class _Start(Struct, frozen=True):
 class Standing(Struct, frozen=True):
     # Empty if this host has no credentials.
     name: str = ""
-    is_enrolled: bool = False
+    fingerprint: str = ""
     pid: int | None = None
+    # Why no controller takes them now.
+    problem: str = ""
     # What a restart would bring into force.
     changes: list[str] = []
 
@@ -61,17 +63,17 @@ def standing(home: Home, choices: Choices) -> Standing:
         return Standing()
     credentials = load_credentials(home.credentials, "node")
     node, last = home.node(credentials.name), _last_start(home)
-    pid = pidfile.holder(node.pid_file)
+    found = Standing(credentials.name, credentials.pair.fingerprint, pidfile.holder(node.pid_file))
     try:
-        told = ask_for_briefing(credentials)
-    except Unauthenticated:
-        return Standing(credentials.name, False, pid)
+        told = ask_for_briefing(briefing.with_known_urls(credentials, node))
+    except (Unauthenticated, Unavailable) as error:
+        return replace(found, problem=str(error))
     differs = {
         "release": last.installation != sys.prefix,
         "flags": choices.over(last.choices) != last.choices,
         "settings": replace(told, linked_pid=None) != briefing.remembered(node),
     }
-    return Standing(credentials.name, True, pid, [what for what in differs if differs[what]])
+    return replace(found, changes=[what for what in differs if differs[what]])
 
 
 def join(home: Home, file: Path | None, choices: Choices, *, restart: bool) -> tuple[str, bool]:
@@ -87,16 +89,19 @@ def join(home: Home, file: Path | None, choices: Choices, *, restart: bool) -> t
         node, daemon = home.node(credentials.name), None
         if _adopt(home, credentials) or restart:
             programs.stop_holders([node.pid_file])
+        last = _last_start(home)
         if pidfile.holder(node.pid_file) is None:
-            start = _Start(choices.over(_last_start(home).choices), sys.prefix)
+            start = _Start(choices.over(last.choices), sys.prefix)
             daemon = programs.start_node(home, credentials.name, _flags(home, start.choices))
             _remember(home, start)
         try:
             _wait_until_linked(home, credentials, daemon)
         except DSecError:
-            if pidfile.holder(node.pid_file) is None and not sandbox_count(home, credentials.name):
+            if pidfile.holder(node.pid_file) is None:
                 with suppress(DSecError, OSError):
-                    clear_node(home, credentials.name)
+                    _remember(home, last)  # The new flags may be what failed.
+                    if not sandbox_count(home, credentials.name):
+                        clear_node(home, credentials.name)
             raise
     return credentials.name, daemon is not None
 
@@ -129,6 +134,7 @@ def _wait_until_linked(
     home: Home, credentials: HostCredentials, daemon: programs.Daemon | None
 ) -> None:
     deadline, cause = time.monotonic() + _READY_TIMEOUT_S, "it has not linked"
+    credentials = briefing.with_known_urls(credentials, home.node(credentials.name))
     while time.monotonic() < deadline:
         if daemon:
             daemon.check()

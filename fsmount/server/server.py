@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from dsec.config import StoreConfig
 from dsec.errors import DSecError
 from dsec.fsmount.erofs.structures import BLOCK_BYTES
 from dsec.fsmount.erofs.writer import lay_out
@@ -50,7 +51,8 @@ class Server:
         tasks: asyncio.TaskGroup,
     ) -> None:
         self._home = home
-        self._store = LayerStore(open_store(home))
+        # Until the node says which is the cluster's.
+        self._store = LayerStore(open_store(home, StoreConfig()))
         self._access: messages.StoreAccess | None = None
         self._tasks = tasks
         self._generation = os.urandom(16).hex()

@@ -11,7 +11,7 @@ from dsec import api, link
 from dsec.cluster.enrol import enrol
 from dsec.cluster.status import sandbox_count
 from dsec.errors import InvalidRequest, Unavailable
-from dsec.tls import CONTROLLER_NAME, enrolled_context
+from dsec.tls import CONTROLLER_NAME, NODE_NAME, client_context, enrolled_context
 from libdsec import DSecClient, DSecContainerRunArgs
 from libdsec.transport.asynchronous import AsyncConnection
 from libdsec.transport.blocking import Connection
@@ -47,6 +47,12 @@ async def test_a_node_joins_serves_by_tls_and_leaves_its_results_when_it_is_revo
         url, _, fingerprint = info.ticket.url.partition("#")
         with Connection(info.ticket.url, info.ticket.token) as node:
             node.call(api.GUARDING, api.Nothing())
+        as_prometheus = {
+            "ssl": client_context(str(site.head.home.ca)),
+            "server_hostname": NODE_NAME,
+        }
+        async with aiohttp.request("GET", url + api.HEALTH.path, **as_prometheus) as answer:
+            assert answer.status == 200
         other = Endpoint(f"{url}#{fingerprint[::-1]}", info.ticket.token)
         with pytest.raises(Unavailable, match="not the node that the ticket names"):
             Connection(f"{url}#{fingerprint[::-1]}", "ticket").call(api.GUARDING, api.Nothing())
@@ -118,9 +124,10 @@ def test_a_client_is_told_why_it_does_not_trust_the_controller(site, monkeypatch
     (ca := tmp_path / "ca.pem").write_text(
         site.head.home.ca.read_text(), "utf-8-sig", newline="\r\n"
     )
-    monkeypatch.setenv("DSEC_CA", str(ca))
-    with Connection(site.url, site.token) as connection:
-        assert connection.call(api.HEALTH, api.Nothing()).version
+    for given in (str(ca), site.head.home.ca.read_text()):
+        monkeypatch.setenv("DSEC_CA", given)
+        with Connection(site.url, site.token) as connection:
+            assert connection.call(api.HEALTH, api.Nothing()).version
     monkeypatch.setenv("DSEC_CA", __file__)
     with pytest.raises(InvalidRequest, match="holds no certificate"):
         Connection(site.url, site.token)
@@ -161,3 +168,14 @@ def test_enrolments_and_the_ca_outlast_the_controller_and_a_node_starts_without_
         assert site.head.home.ca.read_text() == ca
         site.client().run(f"dexec {job} -- touch /go")
         assert [(t["state"], t["attempts"]) for t in site.head.wait(job)] == [("COMPLETED", 1)]
+
+
+@pytest.mark.slow
+def test_a_worker_task_on_an_enrolled_node_reaches_the_controller_by_tls():
+    with new_site('[node]\nlisten = "127.0.0.1:0"\n') as site:
+        far = site.join("far")
+        ask = 'curl -sS --cacert /ca -H "Authorization: Bearer $DSEC_TOKEN" $DSEC_URL/v1/nodes'
+        script = f'echo "$DSEC_CA" >/ca; {ask}'
+        task = site.head.finish(f"--image host --allow-sandboxes --network host --wrap '{script}'")
+        assert [node["name"] for node in json.loads(task["stdout"])] == ["far"]
+        assert "containers" in far.output("dsec doctor")
