@@ -3,12 +3,18 @@
 import asyncio
 import os
 import re
+import ssl
 from base64 import urlsafe_b64decode, urlsafe_b64encode
+from types import SimpleNamespace
 
+import aiohttp
 import pytest
 
 from benchmarks.harness.seaweedfs import free_ports
 from dsec import api
+from dsec.config import Config
+from dsec.dsecctld.identity import Tokens
+from dsec.dsecctld.routes import build_app
 from dsec.errors import Unauthenticated, Unavailable
 from libdsec import DSecClient, DSecContainerRunArgs
 from libdsec.transport.blocking import Connection
@@ -67,6 +73,20 @@ async def test_calls_go_through_an_ingress_and_act_once_when_another_takes_its_p
     site.head.run("dsec revoke edge")
     with pytest.raises(Unauthenticated, match="revoked"):
         Connection(url, site.token).call(api.NODES, api.Nothing())
+
+
+async def test_an_ingress_lends_its_own_credentials_to_no_route(site):
+    site.enrol("porch", "--ingress 127.0.0.1")
+    _, url = start_ingress(site, "porch")
+    served = build_app(SimpleNamespace(config=Config(), tokens=Tokens())).router.routes()
+    targets = [(route.method, route.resource.canonical) for route in served]
+    targets.append(("GET", f"/v1/via/{{route}}{api.GUARDING.path}"))
+    context = ssl.create_default_context(cafile=site.head.home.ca)
+    async with aiohttp.ClientSession() as session:
+        for method, path in targets:
+            target = url + re.sub(r"\{.*?\}", "1", path)
+            async with session.request(method, target, ssl=context) as response:
+                assert response.status == (200 if path == api.HEALTH.path else 401), path
 
 
 @pytest.mark.slow
