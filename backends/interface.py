@@ -8,11 +8,14 @@ from msgspec import Struct
 
 from dsec.backends.agent.messages import Confinement
 from dsec.backends.agent.protocol import Agent
+from dsec.calls import InputEvent
 from dsec.fsmount.stacker import Stacker
 from dsec.plan import Owner
 from dsec.qos.limits import Allowance, OomKills, Usage
 from dsec.qos.network.client import GatewayClient
-from dsec.spec import Account, Bind, Denials, Stack
+from dsec.qos.pool import Pool
+from dsec.spec import USUAL_VM, Account, Bind, Denials, FullVM, Stack
+from dsec.spec import Backend as Kind
 from dsec.stacks import Packed, Packing
 
 # In every sandbox, for the platform's files. It is in memory, and no part of the stack.
@@ -35,6 +38,7 @@ class Surroundings:
     network: Literal["none", "host"] = "none"
     # On the monotonic clock. The `host` image is no older than this.
     known_since: float = 0
+    kind: Kind = "container"
 
 
 class OutputFiles(Struct, frozen=True):
@@ -65,6 +69,11 @@ class SandboxSpec(Struct, frozen=True, kw_only=True):
     files: tuple[tuple[str, bytes, int], ...] = ()
     # A client waits for it, and is likely to ask for another like it.
     is_awaited: bool = False
+    # Only then is root in a microVM kept from its kernel.
+    has_file_rules: bool = False
+    vm: FullVM = USUAL_VM
+    # Run as the launcher's root in its new folder, before it is isolated.
+    first_steps: bytes = b""
 
 
 class SnapshotSpec(Struct, frozen=True, kw_only=True):
@@ -76,6 +85,8 @@ class SnapshotSpec(Struct, frozen=True, kw_only=True):
     home: str
     most_bytes: int
     most_files: int
+    # A batch task's script would end its copies, so only files are kept of one.
+    is_interactive: bool = False
 
 
 class User(Struct, frozen=True):
@@ -117,8 +128,19 @@ class Guards(Protocol):
     async def written_bytes(self) -> int: ...
 
 
+class Screen(Protocol):
+    async def screenshot(self) -> bytes:
+        """As a PNG."""
+
+    async def send(self, events: Sequence[InputEvent]) -> None: ...
+
+
 class Sandbox(Protocol):
-    agent: Agent
+    @property
+    def agent(self) -> Agent: ...
+
+    @property
+    def screen(self) -> Screen | None: ...
 
     @property
     def handle(self) -> bytes:
@@ -137,6 +159,9 @@ class Sandbox(Protocol):
         """Where the agent holds the output files."""
 
     def confinement(self, user: User, workdir: str) -> Confinement: ...
+
+    async def count(self) -> None:
+        """Bring `usage` and `oom_kills` up to date, where that takes a question."""
 
     def usage(self) -> Usage: ...
 
@@ -169,6 +194,7 @@ class Sandbox(Protocol):
 class Backend(Protocol):
     stacker: Stacker
     gateway: GatewayClient
+    pool: Pool
 
     @property
     def kinds(self) -> tuple[str, ...]:
@@ -184,6 +210,9 @@ class Backend(Protocol):
     @property
     def lacks(self) -> list[str]:
         """What its sandboxes go without on this host, each as a sentence."""
+
+    async def probe(self) -> None:
+        """Once, before the rest. It raises `Unsupported` if no sandbox can start."""
 
     async def fetch(self, name: str, surroundings: Surroundings) -> None:
         """Bring its layers to the node, before `start`. Unlike that, it may be cancelled freely."""

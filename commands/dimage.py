@@ -104,6 +104,27 @@ def pack(folder: str, name: str, at: str, project: str | None, as_json: bool) ->
         _print_result(connection, "Packed", request, warnings, as_json)
 
 
+@main.command()
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, resolve_path=True))
+@click.argument("name")
+@names.project_option
+@json_option
+def disk(file: str, name: str, project: str | None, as_json: bool) -> None:
+    """Import a bootable disk, raw or qcow2, as an image for full VMs.
+
+    \b
+    Example:
+      dimage disk desktop.qcow2 desktop
+    """
+    with Connection() as connection:
+        with ByteBar(delay_s=0) as bar:
+            upload = upload_folder(connection, project, file, bar.report, _warn)
+            source = FromFolder(upload=upload, at="/disk")
+            request = api.Import(project=project, name=name, source=source)
+            warnings = _build(connection, request, "Importing", bar)
+        _print_result(connection, "Imported", request, warnings, as_json)
+
+
 @main.command("list")
 @click.option("-h", "--noheader", is_flag=True, help="Print only the names' lines.")
 @names.project_option

@@ -10,6 +10,7 @@ from dsec.commands.dashboard import dashboard
 from dsec.commands.display import inert, print_json, print_table
 from dsec.commands.entry import complain, group
 from dsec.commands.slurm_path import slurm_path
+from dsec.commands.vm import vm_command
 from dsec.home import own_home
 from dsec.units import format_size, parse_size
 from libdsec.transport.blocking import Connection
@@ -131,3 +132,4 @@ for command in keeping.COMMANDS:
 main.add_command(completion)
 main.add_command(dashboard)
 main.add_command(slurm_path)
+main.add_command(vm_command)

@@ -14,7 +14,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Raw, Struct
 
 from dsec.api import RuleChange, Stream
-from dsec.spec import Name, Record, SandboxPath, Terminal, Text, VariableName
+from dsec.spec import Name, Port, Record, SandboxPath, Terminal, Text, VariableName
 from dsec.units import MIB
 
 PATH = "/v1/sandbox/calls"
@@ -230,7 +230,7 @@ class Http(Call, frozen=True, kw_only=True):
     """`HttpResponse`, from a server on the sandbox's loopback."""
 
     key: Key
-    port: Annotated[int, Meta(ge=1, le=65535)]
+    port: Port
     method: str
     # The path and the query, already quoted.
     target: str
@@ -243,6 +243,46 @@ class HttpResponse(Record, frozen=True, kw_only=True):
     status: int
     headers: tuple[tuple[str, str], ...]
     body: bytes
+
+
+class Connect(Call, frozen=True, kw_only=True):
+    """Connect to a port on the sandbox's loopback. That then acts as a command from `Start`."""
+
+    key: Key
+    port: Port
+
+
+class Screenshot(Call, frozen=True, kw_only=True):
+    """`bytes`: a PNG of a full VM's screen."""
+
+
+class Keys(Struct, frozen=True, tag=True):
+    """Pressed together and let go. They have QEMU's names, such as "ctrl" and "ret"."""
+
+    names: Annotated[tuple[Name, ...], Meta(min_length=1, max_length=8)]
+
+
+class Move(Struct, frozen=True, tag=True):
+    """Of the pointer, to a pixel of the screenshot."""
+
+    x: Count
+    y: Count
+
+
+class Button(Struct, frozen=True, tag=True):
+    name: Literal["left", "middle", "right", "wheel-up", "wheel-down"]
+    is_down: bool
+
+
+InputEvent = Keys | Move | Button
+MAX_INPUT_EVENTS = 4096
+
+
+class Input(Call, frozen=True, kw_only=True):
+    """To a full VM's keyboard and pointer, in order."""
+
+    key: Key
+    events: Annotated[tuple[InputEvent, ...], Meta(max_length=MAX_INPUT_EVENTS)]
 
 
 class History(Call, frozen=True, kw_only=True):
@@ -328,6 +368,9 @@ AnyCall = (
     | Stat
     | ListFolder
     | Http
+    | Connect
+    | Screenshot
+    | Input
     | History
     | Touch
     | Guard

@@ -145,6 +145,23 @@ class GpuConfig(Section, frozen=True):
     programs: tuple[str, ...] = ("nvidia-smi",)
 
 
+class VmConfig(Section, frozen=True):
+    # "auto" is KVM where there is /dev/kvm, and else emulation. DSEC_VM_ACCEL overrides it.
+    accel: Literal["auto", "kvm", "tcg"] = "auto"
+    # Of microVMs. "auto" is Firecracker where it is installed and there is KVM.
+    monitor: Literal["auto", "firecracker", "qemu"] = "auto"
+    # Where the microVMs' kernel is kept, and the .deb to take it from. Empty asks apt for one.
+    kernel_folder: str = "/var/cache/dsec/guest-kernel"
+    kernel_package: str = ""
+    # Guests map layers up to this size, at a cost of 1/64 of it. Larger ones come as disks.
+    dax_layer_bytes: Annotated[int, Meta(ge=0)] = 4 * GIB
+    # A guest gives back the cached files that it has not used for this long. Zero is never.
+    reclaim_after_s: Annotated[float, Meta(ge=0, le=86400)] = 30
+    # The most that booted templates and unpacked snapshots may take on a node's disk.
+    template_cache_bytes: Annotated[int, Meta(ge=0)] = 16 * GIB
+    boot_timeout_s: Annotated[float, Meta(gt=0, le=3600)] = 240
+
+
 class NodeTraits(Section, frozen=True):
     """What the nodes whose names match have, beside what they find for themselves."""
 
@@ -340,6 +357,7 @@ class Config(Section, frozen=True):
     dashboard: DashboardConfig = DashboardConfig()
     defaults: Defaults = Defaults()
     gpus: GpuConfig = GpuConfig()
+    vm: VmConfig = VmConfig()
     limits: Limits = Limits()
     monitoring: Monitoring = Monitoring()
     network: NetworkConfig = NetworkConfig()

@@ -66,6 +66,8 @@ class NodeHome:
         self.layers = path / "layers"
         self.layer_server = path / "layer-server"
         self.layer_server_pid_file = self.layer_server / "server.pid"
+        # Templates of microVMs, and what else virtual machines share.
+        self.machines = path / "machines"
         self.gateway_socket = path / "gateway.sock"
         self.gateway_pid_file = path / "gateway.pid"
         # Lists the cgroups that the node made, for as long as any of them exists.

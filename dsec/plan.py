@@ -32,6 +32,7 @@ class Mount(IntFlag):
     BIND = 1 << 12
     RECURSIVE = 1 << 14
     PRIVATE = 1 << 18
+    SLAVE = 1 << 19
 
 
 class Namespace(IntFlag):
@@ -95,6 +96,16 @@ class _Op(IntEnum):
     CHECK_UNUSED = auto()
     CHECK_LINKS = auto()
     SAY = auto()
+    OFFER = auto()
+    LOAD_MODULE = auto()
+    SWITCH_ROOT = auto()
+    ENTER_FOLDER = auto()
+    NETLINK = auto()
+    SET_CLOCK = auto()
+    RESEED = auto()
+    SAY_FILE = auto()
+    MOUNT_DEVICE = auto()
+    SYNC = auto()
 
 
 _NUMBERS = struct.Struct("<5q")
@@ -352,6 +363,46 @@ class Plan:
         """If a file in `paths` has a name outside both, say which, and fail with EMLINK."""
         text = string_list((*paths, *others))
         self._add(_Op.CHECK_LINKS, "look for hard links", len(paths), text=text)
+
+
+class MachinePlan(Plan):
+    """With the steps for a virtual machine: `offer` for its monitor, the rest for its guest."""
+
+    __slots__ = ()
+
+    def offer(self, slot: int, path: str) -> None:
+        """Keep a descriptor for the program that is executed, which finds it at `path`."""
+        self._add(_Op.OFFER, f"make {path}", slot, path=path)
+
+    def load_module(self, path: str) -> None:
+        self._add(_Op.LOAD_MODULE, f"load {path}", path=path)
+
+    def switch_root(self, path: str) -> None:
+        self._add(_Op.SWITCH_ROOT, "change the root folder", path=path)
+
+    def mount_device(self, device: str, kind: str, path: str, flags: Mount, options: str) -> None:
+        text = string_list((kind, options))
+        self._add(_Op.MOUNT_DEVICE, f"mount {device}", flags, path=path, other=device, text=text)
+
+    def sync(self) -> None:
+        self._add(_Op.SYNC, "write to the disk")
+
+    def enter_folder(self, slot: int) -> None:
+        self._add(_Op.ENTER_FOLDER, "enter a folder", slot)
+
+    def netlink(self, requests: bytes) -> None:
+        self._add(_Op.NETLINK, "set up the network", text=requests)
+
+    def set_clock(self, now_ns: int) -> None:
+        self._add(_Op.SET_CLOCK, "set the clock", *divmod(now_ns, 10**9))
+
+    def reseed(self, slot: int, seed: bytes) -> None:
+        """`slot` holds /dev/urandom."""
+        self._add(_Op.RESEED, "renew the random state", slot, text=seed)
+
+    def say_file(self, slot: int, path: str = "", offset: int = 0) -> None:
+        """Say up to 1 MiB of the file in `slot`, or of the one at `path` from there."""
+        self._add(_Op.SAY_FILE, f"read {path or 'a file'}", slot, offset, path=path)
 
 
 # Runs a plan as the launcher's root, in the mount namespace that sandboxes start from.

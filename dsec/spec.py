@@ -31,7 +31,8 @@ Nice = Annotated[int, Meta(ge=-2147483645, le=2147483645)]
 Gres = dict[Name, Annotated[int, Meta(ge=1, le=10**15)]]
 # Best effort, or latency sensitive.
 LatencyClass = Literal["be", "ls"]
-Backend = Literal["container", "fncall"]
+Backend = Literal["container", "fncall", "microvm", "vm"]
+Port = Annotated[int, Meta(ge=1, le=65535)]
 GpuMode = Literal["shared", "exclusive"]
 Modules = Annotated[
     tuple[Annotated[str, Meta(pattern=r"^\w+(\.\w+)*$")], ...], Meta(max_length=256)
@@ -126,6 +127,18 @@ class Denials(Record, frozen=True, kw_only=True, omit_defaults=False):
 NO_RULES, NO_DENIALS = Rules(), Denials()
 
 
+class FullVM(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """What the node can't know about the system on a full VM's disk."""
+
+    # It starts `dsec-agent --guest`.
+    has_agent: bool = True
+    # Those that calls can reach without an agent.
+    ports: Annotated[tuple[Port, ...], Meta(max_length=64)] = ()
+
+
+USUAL_VM = FullVM()
+
+
 class InteractiveSpec(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """One interactive task. What is None takes the cluster's default, or the image's."""
 
@@ -152,6 +165,7 @@ class InteractiveSpec(Record, frozen=True, kw_only=True, forbid_unknown_fields=T
     idle_pause_s: IdleTime | None = None
     paused_stop_s: IdleTime | None = None
     preload: Modules = ()
+    vm: FullVM = USUAL_VM
 
     # As in `JobSpec`. These are the job's, so tasks that are created together agree in them.
     # With "fncall" it is a worker, in a pool with its user's others that are like it.
@@ -285,6 +299,13 @@ class Stack(Record, frozen=True, kw_only=True):
     env: dict[str, str] = {}
     workdir: str = "/"
     user: str = "root"
+    # Of a microVM's snapshot: a layer with its memory and disk, then those that it had mounted.
+    machine: tuple[str, ...] = ()
+
+    @property
+    def stored(self) -> tuple[str, ...]:
+        """All that it needs kept in the store."""
+        return self.layers + self.machine
 
 
 class Account(Record, frozen=True, kw_only=True):

@@ -16,7 +16,7 @@ from dsec.dsecctld.images.waiting import admit
 from dsec.dsecctld.jobs import Header, LiveJob, Terms, Variant
 from dsec.dsecctld.recent import Recent, remember
 from dsec.dsecctld.sizes import check_labels, check_strings, check_toolkits
-from dsec.dsecctld.vetting import check_gpus, check_rules, label_texts, stack_count
+from dsec.dsecctld.vetting import check_gpus, check_machine, check_rules, label_texts, stack_count
 from dsec.indices import IndexSet
 from dsec.link import DefineJob
 from dsec.scheduler.jobs import on_submitted
@@ -58,6 +58,7 @@ def vet_task(given: InteractiveSpec, project: str, qos: str, config: Config) -> 
     check_labels(given.labels)
     check_rules(given.rules, config)
     check_gpus(given)
+    check_machine(given)
     constraints.check(given.constraint)
     partitions = standing.vet_partitions(given.partitions, config)
     time_limit_s = standing.time_limit_or_default(given.time_limit_s, partitions, config)

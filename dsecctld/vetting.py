@@ -22,7 +22,7 @@ from dsec.errors import InvalidRequest, LimitExceeded, PermissionDenied
 from dsec.indices import IndexSet
 from dsec.languages import python_of
 from dsec.services import known_services
-from dsec.spec import InteractiveSpec, JobSpec, Row, Rules, is_gpu
+from dsec.spec import HOST_IMAGE, InteractiveSpec, JobSpec, Row, Rules, is_gpu
 from dsec.stacks import StackNames
 
 # Rows that each bring other keys must not make the list of columns as long as the manifest.
@@ -154,6 +154,7 @@ def _check_reaches_cluster(spec: JobSpec, config: Config) -> None:
 
 
 def _check_backend(spec: JobSpec, has_snapshots: bool) -> None:
+    check_machine(spec)
     if spec.backend != "fncall":
         if spec.preload:
             raise InvalidRequest("--preload needs --backend fncall")
@@ -173,6 +174,29 @@ def _check_backend(spec: JobSpec, has_snapshots: bool) -> None:
     }
     for what in filter(lacking.get, lacking):
         raise InvalidRequest(f"a FnCall leaves nothing behind, so it can't {what}")
+
+
+def check_machine(spec: JobSpec | InteractiveSpec) -> None:
+    """What a virtual machine can't be given."""
+    if spec.backend not in ("microvm", "vm"):
+        return
+    lacking: dict[str, object] = {"have a GPU of the host's": any(map(is_gpu, spec.gres))}
+    if isinstance(spec, JobSpec):
+        lacking |= {
+            "be a host job": not spec.sealed,
+            "have output files; dlog has its output": spec.output or spec.error,
+            "have a bind; use a workspace or dcp": spec.binds,
+            "be on the host's network; give it network rules": spec.network == "host",
+        }
+    if spec.backend == "vm":
+        lacking |= {
+            "boot the image host; import a disk with `dimage disk`": spec.image
+            == HOST_IMAGE,
+            "have a workspace or a toolkit; upload the files": spec.workspace or spec.toolkits,
+            "have file rules": spec.rules.protect or spec.rules.hide,
+        }
+    for what in filter(lacking.get, lacking):
+        raise InvalidRequest(f"a {'full VM' if spec.backend == 'vm' else 'microVM'} can't {what}")
 
 
 def label_texts(labels: dict[str, str]) -> tuple[str, ...]:

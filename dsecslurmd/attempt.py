@@ -42,6 +42,7 @@ from dsec.errors import DSecError, InvalidRequest, SandboxEnded
 from dsec.ids import AttemptId
 from dsec.link import Ended, Outcome, PauseCause, Report, Start, Started
 from dsec.qos.limits import Allowance
+from dsec.spec import USUAL_VM
 from dsec.stacks import Packed, Packing
 from dsec.states import State
 
@@ -262,6 +263,7 @@ class Attempt(ABC):
             home=defaults.variables["HOME"],
             most_bytes=limits.snapshot_bytes,
             most_files=limits.snapshot_files,
+            is_interactive=self.start.interactive is not None,
         )
         try:
             with self.idleness:
@@ -350,11 +352,12 @@ class Attempt(ABC):
     async def _get_sandbox(self) -> Sandbox | None:
         """None if the attempt is stopped first."""
         backend, name, seen = self._node.backend, self.faults.name, self.job.surroundings
-        has_layers = self.start.stack and self.start.stack.layers
-        if has_layers and not await self._unless_stopped(
+        must_fetch = (self.start.stack and self.start.stack.layers) or seen.kind == "microvm"
+        if must_fetch and not await self._unless_stopped(
             backend.fetch(name, seen), _FETCH_PATIENCE_S
         ):
             return None
+        rules, interactive = self.guard.rules, self.start.interactive
         return await backend.start(
             SandboxSpec(
                 name=name,
@@ -364,6 +367,8 @@ class Attempt(ABC):
                 output_files=output_files(self.job, self.id.task_index),
                 files=self._first_files(),
                 is_awaited=self.job.spec.interactive and not self.job.for_calls,
+                has_file_rules=bool(rules.protect or rules.hide),
+                vm=interactive.vm if interactive else USUAL_VM,
             )
         )
 

@@ -13,7 +13,7 @@ from dsec.dsecslurmd.job import Job
 from dsec.dsecslurmd.logins import Login, find_login
 from dsec.dsecslurmd.record import Record, save_record
 from dsec.dsecslurmd.variables import completed, interactive_variables
-from dsec.dsecslurmd.verdict import Verdict
+from dsec.dsecslurmd.verdict import Verdict, judge_failure
 from dsec.link import Outcome, Start
 from dsec.spec import InteractiveSpec
 from dsec.states import State
@@ -89,9 +89,10 @@ class InteractiveAttempt(Attempt):
     async def _resume(self, sandbox: Sandbox, record: Record) -> Outcome:
         self._started(record.started_at or time.time())
         self._expect_within(None)
-        sandbox.agent.channel.on_closed = lambda why: self.stop(0, Verdict(State.NODE_FAIL, why))
-        if sandbox.agent.channel.closed.is_set():
-            self.stop(0, Verdict(State.NODE_FAIL, "the sandbox's agent has died"))
+        channel = sandbox.agent.channel
+        channel.on_closed = lambda loss: self.stop(0, judge_failure(loss, started=True))
+        if channel.closed.is_set():
+            channel.on_closed(channel.loss())
         self._set_timers()
         await asyncio.shield(self._verdict)
         self._set_timers()

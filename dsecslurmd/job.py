@@ -43,7 +43,7 @@ class Job:
         self.for_calls = spec.backend == "fncall"
         # Making such a sandbox changes nothing on the host, so it can be undone.
         is_contained = not (spec.output or spec.error or spec.binds or self.has_gpus)
-        self.can_prepare = self.reserves_memory and is_contained and not self.for_calls
+        self.can_prepare = self.reserves_memory and is_contained and spec.backend == "container"
         usual_folder = CALL_FOLDER if self.for_calls else stack.workdir if stack else "/"
         self.workdir = spec.workdir or usual_folder
         writable = (
@@ -54,6 +54,7 @@ class Job:
             account=definition.account,
             binds=(*(Bind(source=path, target=path) for path in writable), *spec.binds),
             network=spec.network,
+            kind=spec.backend,
             known_since=known_since
             or time.monotonic() - (_STALE_HOST_S if spec.interactive else 0),
         )

@@ -14,7 +14,7 @@ import msgspec
 import dsec
 from dsec import link, pidfile
 from dsec.backends.agent.channel import AgentLost
-from dsec.backends.container.driver import open_containers
+from dsec.backends.choice import open_backends
 from dsec.backends.gpus import Hardware, find_hardware
 from dsec.backends.interface import Backend
 from dsec.briefing import last_config
@@ -134,8 +134,8 @@ async def _serve(
     config, store = settings.node, open_store(home, settings.store)
     identity = load_identity(node_home.identity)
     async with AsyncExitStack() as stack:
-        containers = open_containers(home.path, node_home, settings, store, serves_store=True)
-        backend = await stack.enter_async_context(containers)
+        backends = open_backends(home.path, node_home, settings, store, serves_store=True)
+        backend = await stack.enter_async_context(backends)
         try:
             await backend.probe()
         except Unsupported as error:
@@ -200,7 +200,7 @@ async def _wipe(home: Home, node_home: NodeHome) -> None:
     node_home.identity.unlink(missing_ok=True)
     # No setting bears on removal, and a mistake in them must not stop it.
     store = open_store(home, StoreConfig())
-    async with open_containers(home.path, node_home, Config(), store) as backend:
+    async with open_backends(home.path, node_home, Config(), store) as backend:
         async with asyncio.TaskGroup() as removals:
             for name in os.listdir(node_home.sandboxes):
                 removals.create_task(_destroy(backend, node_home, name))

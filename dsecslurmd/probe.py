@@ -7,7 +7,8 @@ from pathlib import Path
 
 from dsec.api import Finding
 from dsec.backends.agent.launcher import PROGRAM
-from dsec.backends.container.driver import open_containers
+from dsec.backends.choice import open_backends
+from dsec.backends.vm.support import Support
 from dsec.config import Config
 from dsec.errors import Unsupported
 from dsec.home import Home
@@ -38,6 +39,14 @@ _FIXES = {
     "EROFS": ("layers", "Run as root, on Linux 5.19 or later, with the erofs and fuse modules."),
     "Landlock": ("host sockets", "Use a kernel with version 9 of Landlock, enabled."),
 }
+_MACHINES = {
+    "microvm": ("microVMs", "Run as root, and: apt-get install qemu-system-x86 e2fsprogs nftables"),
+    "vm": (
+        "full VMs",
+        "Run as root, install DSec with its `vm` extra, and: "
+        "apt-get install qemu-system-x86 qemu-utils libvirt-daemon libvirt-daemon-driver-qemu",
+    ),
+}
 _MOUNTED = {"layers-file": "straight from their files", "layers-loop": "on loop devices"}
 _GUARDS = {
     "ebpf": ("network rules", "They can allow names and addresses."),
@@ -60,9 +69,10 @@ async def findings(home: Home, config: Config) -> list[Finding]:
             scratch.create()
             node = scratch.node("probe")
             node.create()
-            async with open_containers(scratch.path, node, config, open_store(scratch)) as backend:
+            async with open_backends(scratch.path, node, config, open_store(scratch)) as backend:
                 await backend.probe()
                 features, lacks, classes = backend.features, backend.lacks, backend.latency_classes
+                machines = backend.machines.support
     except (Unsupported, OSError) as error:
         return [Finding(topic="containers", verdict="missing", detail=str(error), fix=fix(error))]
 
@@ -84,7 +94,19 @@ async def findings(home: Home, config: Config) -> list[Finding]:
     for sentence in lacks:
         topic, remedy = next(entry for word, entry in _FIXES.items() if word in sentence)
         found.append(Finding(topic=topic, verdict="limited", detail=sentence, fix=remedy))
-    return found
+    return found + [_machine_finding(kind, machines) for kind in _MACHINES]
+
+
+def _machine_finding(kind: str, support: Support) -> Finding:
+    topic, remedy = _MACHINES[kind]
+    if missing := support.missing[kind]:
+        detail = f"None can run here without {'; '.join(missing)}."
+        return Finding(topic=topic, verdict="limited", detail=detail, fix=remedy)
+    monitor = "libvirt" if kind == "vm" else support.monitor
+    if support.accel == "kvm":
+        return Finding(topic=topic, verdict="ok", detail=f"Under {monitor}, with KVM.")
+    detail = f"Under {monitor}, by emulation, which is many times slower than KVM."
+    return Finding(topic=topic, verdict="limited", detail=detail, fix="Use a host with KVM.")
 
 
 def fix(error: Exception) -> str:

@@ -5,6 +5,7 @@ import os
 import signal
 from typing import NamedTuple
 
+from dsec.backends.agent.channel import GuestDied
 from dsec.backends.agent.messages import Cause, Exit
 from dsec.errors import DSecError, InvalidRequest, LimitExceeded, Unsupported
 from dsec.qos.limits import Allowance, OomKills
@@ -58,7 +59,9 @@ def was_starved(ended: Exit, cpu_seconds: float, cpu_millis: int) -> bool:
 
 
 def judge_failure(error: OSError | DSecError, started: bool) -> Verdict:
-    """The platform failed. BOOT_FAIL is for what would fail again, and so is not retried."""
+    """BOOT_FAIL is for what would fail again, and so is not retried."""
+    if isinstance(error, GuestDied):
+        return Verdict(State.FAILED, str(error))
     if isinstance(error, DSecError):
         is_lasting = isinstance(error, InvalidRequest | LimitExceeded | Unsupported)
         return Verdict(

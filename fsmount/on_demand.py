@@ -75,6 +75,10 @@ class OnDemand:
         await self.live_status()
         return await self._ask(messages.Show(layer, for_loop_device), Reply[Shown])
 
+    async def show_host(self, index_path: str) -> messages.Device:
+        await self.live_status()
+        return await self._ask(messages.ShowHost(index_path), Reply[messages.Device])
+
     def track(self, name: str, reader: Reader | None) -> None:
         if reader:
             self._readers[name] = reader

@@ -46,7 +46,7 @@ def make_skeleton(plan: Plan, top: str, owner: Owner, mirror: bool) -> None:
     links = {name: os.readlink(f"/{name}") for name in SYSTEM_FOLDERS if os.path.islink(f"/{name}")}
     for name, target in (links | SKELETON_LINKS).items():
         plan.make_symlink(f"{top}/{name}", target, owner)
-    for name, (data, mode) in _etc_files().items():
+    for name, (data, mode) in own_etc_files().items():
         plan.make_file(f"{top}/etc/{name}", data, mode, owner)
 
 
@@ -61,7 +61,7 @@ def network_files(own_network: bool) -> dict[str, bytes]:
     }
 
 
-def _etc_files() -> dict[str, tuple[bytes, int]]:
+def own_etc_files() -> dict[str, tuple[bytes, int]]:
     """Files of the sandbox's own. The host's secret ones can't be read, yet programs need them."""
     return {
         **{name: (data, 0o644) for name, data in network_files(own_network=True).items()},

@@ -7,7 +7,7 @@ import stat
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 
-from dsec.frames import Fields
+from dsec.frames import BadFrame, Fields
 from dsec.fsmount.dropping import PLATFORM, Rule
 from dsec.fsmount.owners import Owners
 from dsec.fsmount.trees.model import (
@@ -28,6 +28,7 @@ from dsec.fsmount.trees.model import (
 from dsec.stacks import Dropped
 
 _MAX_PATHS_TOLD = 100
+_PATH_MAX = 4096
 
 
 class Changes:
@@ -42,15 +43,20 @@ class Changes:
         self._dropped: dict[TreePath, str] = {}
 
     def read(self, index: bytes, contents: int) -> None:
-        """Files are read from the descriptor `contents` when the tree is stored."""
+        """Files are read from the descriptor `contents` when the tree is stored.
+
+        A guest may write anything, so an index that makes no sense raises `BadFrame`.
+        """
         fields, parents, names = Fields(index), [self.tree], list[bytes]()
         while fields:
             name, target, depth, rule = fields.data(), fields.data(), *_numbers(fields, 2)
             entry = self._entry(fields, target, contents)
-            if not depth:
-                assert isinstance(entry, Folder)
+            if not depth and isinstance(entry, Folder):
                 self.tree.metadata = entry.metadata
                 continue
+            is_name = name not in (b"", b".", b"..") and not (b"/" in name or b"\0" in name)
+            if not (is_name and 0 < depth <= len(parents) and rule < len(self._rules)):
+                raise BadFrame("an entry has no place in the tree")
             del parents[depth:], names[depth - 1 :]
             parents[-1].children[name] = entry
             names.append(name)
@@ -115,15 +121,16 @@ class Changes:
             case stat.S_IFDIR:
                 is_marked = xattrs.get(f"{self._owners.markers}opaque".encode()) == b"y"
                 return Folder(metadata, opaque=is_marked or bool(renamed))
-            case stat.S_IFREG:
+            case stat.S_IFREG if size_bytes >= 0:
                 file = File(metadata, size_bytes, partial(read_range, contents, offset, size_bytes))
                 return self._files.setdefault(offset, file)
-            case stat.S_IFLNK:
+            case stat.S_IFLNK if 0 < len(target) < _PATH_MAX:
                 return Symlink(metadata, target)
             case stat.S_IFCHR if not device:
                 return WHITEOUT
-            case kind:
+            case stat.S_IFIFO | stat.S_IFSOCK | stat.S_IFCHR | stat.S_IFBLK as kind:
                 return Special(metadata, kind, device)
+        raise BadFrame("an entry is no kind of file")
 
 
 def _numbers(fields: Fields, count: int) -> list[int]:

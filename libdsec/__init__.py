@@ -30,8 +30,9 @@ if TYPE_CHECKING:
     from libdsec.fncall.args import DSecFnCallArgs
     from libdsec.job import Job
     from libdsec.local import LocalCluster
-    from libdsec.run_args import DSecContainerRunArgs
+    from libdsec.run_args import DSecContainerRunArgs, DSecMicroVMRunArgs, DSecVMRunArgs
     from libdsec.sandbox.command import CommandResult
+    from libdsec.sandbox.forward import Forward
     from libdsec.sandbox.process import Process
     from libdsec.sandbox.sandbox import Sandbox
     from libdsec.sandbox.shell import Shell
@@ -45,7 +46,10 @@ __all__ = [
     "DSecContainerRunArgs",
     "DSecError",
     "DSecFnCallArgs",
+    "DSecMicroVMRunArgs",
+    "DSecVMRunArgs",
     "Denials",
+    "Forward",
     "HistoryEntry",
     "HttpResponse",
     "InvalidRequest",
@@ -77,7 +81,10 @@ _MODULES = dict.fromkeys(__all__, "dsec.errors") | {
     "DSecClient": "libdsec.client",
     "DSecContainerRunArgs": "libdsec.run_args",
     "DSecFnCallArgs": "libdsec.fncall.args",
+    "DSecMicroVMRunArgs": "libdsec.run_args",
+    "DSecVMRunArgs": "libdsec.run_args",
     "Denials": "dsec.spec",
+    "Forward": "libdsec.sandbox.forward",
     "HistoryEntry": "dsec.calls",
     "HttpResponse": "libdsec.sandbox.web",
     "Job": "libdsec.job",

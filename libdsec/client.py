@@ -16,7 +16,14 @@ from libdsec.errors import ended, start_timeout
 from libdsec.fncall.args import DSecFnCallArgs
 from libdsec.fncall.pools import Pools
 from libdsec.job import Job
-from libdsec.run_args import DSecContainerRunArgs, encode_spec, new_spec
+from libdsec.run_args import (
+    DSecContainerRunArgs,
+    DSecMicroVMRunArgs,
+    DSecVMRunArgs,
+    encode_spec,
+    new_spec,
+    of_kind,
+)
 from libdsec.sandbox.channel import Channel
 from libdsec.sandbox.command import CommandResult
 from libdsec.sandbox.sandbox import Sandbox
@@ -81,6 +88,22 @@ class DSecClient:
         (spec,) = await self._specs([DSecContainerRunArgs() if args is None else args])
         info = await self._connections().creator.create(spec, key, timeout_s)
         return Sandbox(Channel(self._connections, info), info, 0)
+
+    async def run_microvm(
+        self,
+        args: DSecMicroVMRunArgs | None = None,
+        timeout: float | None = None,
+        *,
+        key: str | None = None,
+    ) -> Sandbox:
+        """As `run_container`, for a microVM. `run_containers` takes these args too."""
+        return await self.run_container(of_kind(args, DSecMicroVMRunArgs), timeout, key=key)
+
+    async def run_vm(
+        self, args: DSecVMRunArgs, timeout: float | None = None, *, key: str | None = None
+    ) -> Sandbox:
+        """As `run_container`, for a full VM. `run_containers` takes these args too."""
+        return await self.run_container(of_kind(args, DSecVMRunArgs), timeout, key=key)
 
     async def run_containers(
         self,

@@ -10,13 +10,14 @@ import msgspec
 
 from dsec.errors import InvalidRequest
 from dsec.network_rules import read_rules
-from dsec.spec import HOST_IMAGE, GpuMode, InteractiveSpec, LatencyClass, Rules
+from dsec.spec import HOST_IMAGE, USUAL_VM, FullVM, GpuMode, InteractiveSpec, LatencyClass, Rules
 from dsec.units import MIB, parse_time_limit
 from libdsec import checks
 from libdsec.submission import scheduling, values
 from libdsec.submission.stack import name_or_folder
 
 _Value = TypeVar("_Value")
+_Args = TypeVar("_Args", bound="DSecContainerRunArgs")
 # Seconds, or text as `dsub --time` takes it.
 _Time = float | timedelta | str
 
@@ -70,11 +71,38 @@ class DSecContainerRunArgs:
     gpu_mode: GpuMode = "shared"
 
 
+@dataclass(kw_only=True, slots=True)
+class DSecMicroVMRunArgs(DSecContainerRunArgs):
+    """A sandbox with a kernel of its own, on the same images as a container."""
+
+
+@dataclass(kw_only=True, slots=True)
+class DSecVMRunArgs(DSecContainerRunArgs):
+    """A whole machine with a screen. `container_image` names its disk, from `dimage disk`."""
+
+    # Its system starts `dsec-agent --guest`, which commands and files need.
+    has_agent: bool = True
+    # With no agent, the ports that `http` and `forward` can reach.
+    ports: Sequence[int] = ()
+
+
+def of_kind(args: object, kind: type[_Args]) -> _Args:
+    """So that `run_microvm` never gives a container."""
+    if args is None:
+        return kind()
+    if not isinstance(args, kind):
+        raise InvalidRequest(f"args must be a {kind.__name__}, not {type(args).__name__}")
+    return args
+
+
 def new_spec(args: DSecContainerRunArgs) -> InteractiveSpec:
     """Its folders are still paths."""
     if not isinstance(args, DSecContainerRunArgs):
         raise InvalidRequest(f"args must be a DSecContainerRunArgs, not {type(args).__name__}")
+    vm = _full_vm(args) if isinstance(args, DSecVMRunArgs) else None
     return InteractiveSpec(
+        backend="vm" if vm else "microvm" if isinstance(args, DSecMicroVMRunArgs) else "container",
+        vm=vm or USUAL_VM,
         name=checks.text("name", args.name or ""),
         labels=checks.pairs("labels", args.labels or {}),
         image=checks.word("container_image", args.container_image).removeprefix("docker://"),
@@ -107,6 +135,15 @@ def new_spec(args: DSecContainerRunArgs) -> InteractiveSpec:
         ),
         gpu_mode=_parsed("gpu_mode", args.gpu_mode, scheduling.gpu_mode) or "shared",
     )
+
+
+def _full_vm(args: DSecVMRunArgs) -> FullVM:
+    if not isinstance(args.ports, Sequence) or isinstance(args.ports, str | bytes):
+        raise InvalidRequest(f"ports must be a list of numbers, not {type(args.ports).__name__}")
+    ports = tuple(checks.integer("ports", port, 1, 65535) for port in args.ports)
+    if checks.switch("has_agent", args.has_agent):
+        return USUAL_VM  # It reaches every port.
+    return FullVM(has_agent=False, ports=ports)
 
 
 def encode_spec(spec: InteractiveSpec) -> bytes:

@@ -11,6 +11,7 @@ TARGET = ROOT / "libdsec/sync/twins.py"
 MODULES = {
     "Job": "libdsec.job",
     "Process": "libdsec.sandbox.process",
+    "Forward": "libdsec.sandbox.forward",
     "Shell": "libdsec.sandbox.shell",
     "Sandbox": "libdsec.sandbox.sandbox",
     "DSecClient": "libdsec.client",

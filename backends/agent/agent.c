@@ -91,6 +91,7 @@ static handler *const HANDLERS[] = {
     handle_stat,        handle_make_entry,  handle_set_attributes, handle_run_in_shell,
     handle_connect,     handle_pause,       handle_resume,         handle_await_dsnap,
     handle_answer_dsnap, handle_rest,       handle_clear,          handle_call,
+    handle_plan,
 };
 
 // Returns false if the request must wait.

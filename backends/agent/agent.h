@@ -18,10 +18,14 @@ handler handle_wait, handle_signal, handle_read_output, handle_write_input, hand
 handler handle_write_file, handle_read_file, handle_list_folder, handle_stat, handle_make_entry,
     handle_set_attributes;
 handler handle_pause, handle_resume, handle_rest, handle_await_dsnap, handle_answer_dsnap;
+handler handle_plan;
 
 void continue_processes(void);
 // The program's other life, as a command inside a sandbox.
 int run_dsnap(int argc, char **argv);
+// And in a virtual machine. `line` is "serial" or "vsock". Either argument may be null.
+_Noreturn void run_guest(const char *line, const char *first_plan);
+extern bool is_guest;
 
 // The most that one reply carries of a file or a stream.
 enum { MAX_CHUNK_BYTES = 1 << 20 };

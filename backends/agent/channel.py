@@ -1,6 +1,7 @@
 """Requests and replies over one connection to an agent, which is trusted with nothing."""
 
 import asyncio
+import copy
 import os
 import socket
 from collections.abc import Callable
@@ -21,12 +22,18 @@ class AgentLost(DSecError):
     """The agent has died, or has sent what no honest agent sends."""
 
 
+class GuestDied(AgentLost):
+    """A virtual machine ended or broke its agent from inside, which is its task's own doing."""
+
+
 def abandon(reply: asyncio.Future[Fields]) -> None:
     if not reply.cancel() and not reply.cancelled():
         reply.exception()
 
 
 class Channel(asyncio.Protocol):
+    _breach = AgentLost
+
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._received = bytearray()
@@ -34,9 +41,9 @@ class Channel(asyncio.Protocol):
         self._last_id = 0
         self._held: list[bytes] = []
         self._write: Callable[[bytes], None] = self._held.append
-        self._why_lost = "the sandbox's agent has died"
+        self._lost: AgentLost | None = None
         self.closed = asyncio.Event()
-        self.on_closed: Callable[[str], None] | None = None
+        self.on_closed: Callable[[AgentLost], None] | None = None
 
     @classmethod
     async def over(cls, connection: socket.socket) -> "Channel":
@@ -49,7 +56,7 @@ class Channel(asyncio.Protocol):
             raise LimitExceeded("the command, once quoted, is over the limit of 16M")
         reply: asyncio.Future[Fields] = self._loop.create_future()
         if self._transport.is_closing():
-            reply.set_exception(AgentLost(self._why_lost))
+            reply.set_exception(self.loss())
             return reply
         self._last_id = self._last_id % 0xFFFFFFFF + 1
         self._asked[self._last_id] = reply
@@ -75,6 +82,10 @@ class Channel(asyncio.Protocol):
     def close(self) -> None:
         self._transport.abort()
 
+    def loss(self) -> AgentLost:
+        """Why it has closed."""
+        return copy.copy(self._lost) if self._lost else AgentLost("the sandbox's agent has died")
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._write = self._transport.write
@@ -82,10 +93,10 @@ class Channel(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self.closed.set()
         if self.on_closed:
-            self.on_closed(self._why_lost)
+            self.on_closed(self.loss())
         for reply in self._asked.values():
             if not reply.done():
-                reply.set_exception(AgentLost(self._why_lost))
+                reply.set_exception(self.loss())
         self._asked.clear()
 
     def data_received(self, data: bytes) -> None:
@@ -94,7 +105,7 @@ class Channel(asyncio.Protocol):
             while len(self._received) >= HEADER.size and self._take_frame():
                 pass
         except BadFrame as error:
-            self._why_lost = f"the sandbox's agent broke the protocol: {error}"
+            self._lost = self._breach(f"the sandbox's agent broke the protocol: {error}")
             self._received.clear()
             self.close()
 

@@ -177,6 +177,8 @@ int main(int argc, char **argv) {
         serve_layers(argv + 2);
     if (!strcmp(argv[1], "--visit") && argc == 3)
         return visit(atoi(argv[2]));
+    if (!strcmp(argv[1], "--guest") && argc <= 4)
+        run_guest(argv[2], argc == 4 ? argv[3] : NULL);
     if (!strcmp(argv[1], "--userns")) {
         char mapped;
         if (unshare(CLONE_NEWUSER) < 0)

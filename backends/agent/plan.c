@@ -213,7 +213,12 @@ static step_function *const STEPS[] = {
     step_hasten_ends,    step_enter_mounts,
     step_pin,            step_measure,
     step_check_unused,   step_check_links,
-    step_say,
+    step_say,            step_offer,
+    step_load_module,    step_switch_root,
+    step_enter_folder,   step_netlink,
+    step_set_clock,      step_reseed,
+    step_say_file,       step_mount_device,
+    step_sync,
 };
 
 int run_plan(struct text plan, struct text *failed) {

@@ -53,6 +53,7 @@ class Verb(IntEnum):
     REST = auto()
     CLEAR = auto()
     CALL = auto()
+    PLAN = auto()
 
 
 class Agent:

@@ -56,6 +56,8 @@ class Services:
 
 
 class Container:
+    screen = None
+
     def __init__(
         self,
         agent: Agent,
@@ -65,6 +67,7 @@ class Container:
         is_new: bool = True,
     ) -> None:
         self.agent = agent
+        self.pid = handle.pid
         self.user = User(*handle.owner)
         self.id_count = handle.id_count
         self.sink_slots = handle.sink_slots
@@ -108,6 +111,9 @@ class Container:
         plan.extend(self._services.classes.command_steps(limits.allowance.latency_class))
         plan.extend(command_steps(user, workdir, self._handle.for_calls))
         return Confinement(bytes(plan), user.uid, limits.birth_slot, limits.join_steps)
+
+    async def count(self) -> None:
+        pass
 
     def usage(self) -> Usage:
         return self._handle.limits.usage()

@@ -241,6 +241,7 @@ class ContainerBackend:
         plan = Plan()
         limits.create(plan)
         plan.chdir(folder)
+        plan.extend(spec.first_steps)
         self._classes.prepare_agent(plan, spec.allowance.latency_class)
         recipe.open_output_files(plan, self._site, seen, spec.output_files)
         spare = self.spare.take(self._kind(isolation, view), folder) if spec.is_awaited else None

@@ -12,16 +12,20 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from dsec.backends.agent.channel import AgentLost
 from dsec.backends.agent.messages import FileStatus
 from dsec.backends.agent.protocol import Agent
+from dsec.backends.agent.visit import VisitFailed
 from dsec.backends.container.kernel_folders import INERT, PINS_FOLDER
 from dsec.backends.interface import PLATFORM_FOLDER, Moment
-from dsec.errors import InvalidRequest, LimitExceeded
+from dsec.errors import Conflict, InvalidRequest, LimitExceeded
 from dsec.plan import Mount, Plan
 
 _MAX_SYMLINKS = 40
 # Each is two mounts.
 _MAX_PINS = 2048
+# A plan that fails before it has said this has changed nothing.
+CHECKED = "\0"
 _SLOT = 0
 _KERNEL_FOLDERS = ("/dev", "/proc", "/sys")
 
@@ -122,6 +126,31 @@ async def _status(agent: Agent, path: str) -> FileStatus:
         if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ENAMETOOLONG):
             raise InvalidRequest(f"{path}: {error.strerror}") from None
         raise
+
+
+def change(plan: Plan, old: Covers, new: Covers, moment: Moment, readable: bool) -> None:
+    tops = changed(old, new)
+    check(plan, old, new, tops, moment)
+    plan.say(CHECKED)
+    lift(plan, old, tops)
+    lay(plan, new, tops, readable)
+
+
+def explained(error: VisitFailed, has_run: bool) -> Exception:
+    if error.said.startswith(CHECKED):
+        return AgentLost(f"can't {error.filename}: {error.strerror}")
+    said = error.said.encode("unicode_escape").decode()
+    cause = {
+        errno.EBUSY: f"{said}, and would get past them; end it first",
+        errno.EMLINK: f"{said} has a hard link elsewhere; remove that, or give it the same rule",
+        errno.ENAMETOOLONG: "folders there nest too deeply to be checked",
+        errno.ETIME: "the sandbox's processes did not come to rest; try again",
+    }.get(error.errno or 0)
+    if error.errno in (errno.ESTALE, errno.ENOENT, errno.ELOOP, errno.ENOTDIR):
+        cause = "a path changed meanwhile; try again"
+    if cause is None:
+        return OSError(error.errno, error.strerror, error.filename)
+    return (Conflict if has_run else InvalidRequest)(f"the file rules can't be set: {cause}")
 
 
 def changed(old: Covers, new: Covers) -> list[str]:

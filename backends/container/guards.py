@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 import msgspec
 from msgspec.structs import replace
 
-from dsec.backends.agent.channel import AgentLost
 from dsec.backends.agent.protocol import Agent
 from dsec.backends.agent.visit import VisitFailed, namespace_of, visit
 from dsec.backends.container import file_rules
@@ -18,7 +17,6 @@ from dsec.backends.container.stillness import Stillness
 from dsec.backends.interface import Moment
 from dsec.config import Config
 from dsec.denials import added
-from dsec.errors import Conflict, InvalidRequest
 from dsec.files import replace_file
 from dsec.home import NodeHome
 from dsec.plan import Plan
@@ -30,8 +28,6 @@ from dsec.spec import NO_DENIALS, Denials
 
 _FOLDER_SLOT = 1
 _MOST_BYTES = 2**62
-# A plan that fails before it has said this has changed nothing.
-_CHECKED = "\0"
 
 
 class State(msgspec.Struct, frozen=True, kw_only=True):
@@ -158,16 +154,13 @@ class Guards:
         new = await file_rules.find_covers(self._agent, protect, hide, old)
         if new == old:
             return
-        tops, profiles, plan = file_rules.changed(old, new), self._node.profiles, Plan()
+        profiles, plan = self._node.profiles, Plan()
         async with (
             namespace_of(self._agent, self._pid, "mnt") as namespace,
             self._stillness().throughout(plan) if has_run else nullcontext(),
         ):
             plan.enter_mounts()
-            file_rules.check(plan, old, new, tops, moment)
-            plan.say(_CHECKED)
-            file_rules.lift(plan, old, tops)
-            file_rules.lay(plan, new, tops, readable=profiles is not None)
+            file_rules.change(plan, old, new, moment, readable=profiles is not None)
             # For the next daemon, should this one die now.
             self._write(replace(self._state, is_torn=True))
             is_torn = True
@@ -178,8 +171,8 @@ class Guards:
                     await profiles.load(self._name, new.paths(hides=False), new.paths(hides=True))
                 is_torn = False
             except VisitFailed as error:
-                is_torn = error.said.startswith(_CHECKED)
-                raise _explained(error, has_run) from None
+                is_torn = error.said.startswith(file_rules.CHECKED)
+                raise file_rules.explained(error, has_run) from None
             finally:
                 self._save(is_torn=is_torn)
 
@@ -232,20 +225,3 @@ def _load(folder: str) -> State:
             return msgspec.msgpack.decode(file.read(), type=State)
     except (FileNotFoundError, msgspec.DecodeError):
         return _NO_STATE
-
-
-def _explained(error: VisitFailed, has_run: bool) -> Exception:
-    if error.said.startswith(_CHECKED):
-        return AgentLost(f"can't {error.filename}: {error.strerror}")
-    said = error.said.encode("unicode_escape").decode()
-    cause = {
-        errno.EBUSY: f"{said}, and would get past them; end it first",
-        errno.EMLINK: f"{said} has a hard link elsewhere; remove that, or give it the same rule",
-        errno.ENAMETOOLONG: "folders there nest too deeply to be checked",
-        errno.ETIME: "the sandbox's processes did not come to rest; try again",
-    }.get(error.errno or 0)
-    if error.errno in (errno.ESTALE, errno.ENOENT, errno.ELOOP, errno.ENOTDIR):
-        cause = "a path changed meanwhile; try again"
-    if cause is None:
-        return OSError(error.errno, error.strerror, error.filename)
-    return (Conflict if has_run else InvalidRequest)(f"the file rules can't be set: {cause}")

@@ -11,7 +11,7 @@ INERT = Mount.NO_SUID | Mount.NO_DEVICES | Mount.NO_EXEC
 PINS_FOLDER = "/sys/fs"
 
 _DEVICES = ("full", "null", "random", "tty", "urandom", "zero")
-_DEVICE_LINKS = {
+DEVICE_LINKS = {
     "fd": "/proc/self/fd",
     "stdin": "/proc/self/fd/0",
     "stdout": "/proc/self/fd/1",
@@ -36,7 +36,7 @@ def make_templates(plan: Plan, privileged: bool, slot: int) -> None:
         else:
             plan.make_file(f"dev/{name}", b"", 0o666)
             plan.mount(f"/dev/{name}", f"dev/{name}", Mount.BIND)
-    for name, target in _DEVICE_LINKS.items():
+    for name, target in DEVICE_LINKS.items():
         plan.make_symlink(f"dev/{name}", target)
     plan.umask(0o022)
     for name in filter(lambda name: Path("/sys", name).is_dir(), _SYS_FOLDERS):
@@ -70,7 +70,7 @@ def mount_own_dev(
     for source, path in (*usual, *devices):
         plan.make_file(root + path, b"", 0)
         plan.mount(source, root + path, Mount.BIND)
-    for name, target in _DEVICE_LINKS.items():
+    for name, target in DEVICE_LINKS.items():
         plan.make_symlink(f"{root}/dev/{name}", target)
     plan.clone_tree(slot, f"{root}/dev", Mount.RECURSIVE | Mount.READ_ONLY | Mount.NO_SUID)
     plan.attach(slot, f"{root}/dev")

@@ -1,31 +1,23 @@
 """Takes snapshots: copies the writable layer out while all is at rest, then makes a layer of it."""
 
 import asyncio
-import errno
 import os
 from contextlib import ExitStack
 from functools import partial
 from typing import IO, NamedTuple
 from weakref import WeakValueDictionary
 
-from msgspec.structs import replace
-
 from dsec.backends.container.stillness import Stillness
 from dsec.backends.interface import SnapshotSpec
-from dsec.errors import Conflict, DSecError, LimitExceeded, StorageFailed
+from dsec.backends.packing import Copy, explained, store_copy
 from dsec.fsmount.cache import in_thread
-from dsec.fsmount.composition import read_fitted
 from dsec.fsmount.dropping import Rule, rules_for
 from dsec.fsmount.overlay import writable_layers
 from dsec.fsmount.stacker import Stacker
-from dsec.fsmount.trees.depth import add_layer
-from dsec.fsmount.trees.model import MAX_PATH_DEPTH, show_path
-from dsec.fsmount.trees.stored import put_tree
-from dsec.fsmount.writable_layer import Changes
+from dsec.fsmount.trees.model import show_path
 from dsec.plan import Plan, RunPlan
 from dsec.spec import Stack
 from dsec.stacks import Packed
-from dsec.units import format_size
 
 _AT_ONCE = 4
 _INDEX, _CONTENTS = 0, 1
@@ -56,8 +48,9 @@ class Packer:
                     copy = [_scratch_file(files, subject.folder) for _ in (_INDEX, _CONTENTS)]
                     await self._copy(subject, spec, rules, uppers, copy)
                 except OSError as error:
-                    raise _explained(error, spec) from None
-                return await in_thread(partial(self._store, spec, fitted, rules, uppers, copy))
+                    raise explained(error, spec) from None
+                made = Copy(copy[_INDEX], copy[_CONTENTS], rules, self._stacker.owners, uppers)
+                return await in_thread(partial(store_copy, self._stacker.store, spec, fitted, made))
 
     async def _base(self, stack: Stack) -> tuple[tuple[str, ...], str]:
         """The layers as they are mounted, since the changes are to those, and where /etc is."""
@@ -96,28 +89,6 @@ class Packer:
                 )
             await self._run(plan)
 
-    def _store(
-        self,
-        spec: SnapshotSpec,
-        fitted: tuple[str, ...],
-        rules: list[Rule],
-        uppers: dict[str, str],
-        copy: list[IO[bytes]],
-    ) -> Packed:
-        store, stack = self._stacker.store, spec.stack
-        below = partial(read_fitted, store, fitted, stack.on_host)
-        changes = Changes(self._stacker.owners, rules, below)
-        changes.read(copy[_INDEX].read(), copy[_CONTENTS].fileno())
-        dropped = changes.drop()
-        for folder in filter(None, uppers):
-            changes.drop_untouched(folder)
-        if spec.packing.kind == "image":
-            stack = replace(stack, layers=add_layer(store, fitted, put_tree(store, changes.tree)))
-        else:
-            changes.fit_any_image()
-            stack = Stack(layers=(put_tree(store, changes.tree),), workdir=stack.workdir)
-        return Packed(stack=stack, dropped=dropped)
-
 
 def _scratch_file(files: ExitStack, folder: str) -> IO[bytes]:
     """It has a name only until the plan has opened it."""
@@ -125,27 +96,3 @@ def _scratch_file(files: ExitStack, folder: str) -> IO[bytes]:
     file = files.enter_context(open(path, "x+b"))  # noqa: SIM115
     files.callback(lambda: os.path.lexists(path) and os.unlink(path))  # type: ignore[func-returns-value]
     return file
-
-
-def _explained(error: OSError, spec: SnapshotSpec) -> DSecError:
-    advice = "remove some, or exclude them"
-    match error.errno:
-        case errno.EFBIG:
-            return LimitExceeded(
-                f"the changed files are over the limit of {format_size(spec.most_bytes)} "
-                f"(limits.snapshot_bytes), with the holes of sparse ones; {advice}"
-            )
-        case errno.EMLINK:
-            return LimitExceeded(
-                f"over {spec.most_files} files have changed (limits.snapshot_files); remove some"
-            )
-        case errno.E2BIG:
-            return LimitExceeded(
-                "the changed files' names, symlinks and attributes are too long in all for "
-                f"{spec.most_files} files (limits.snapshot_files); remove some"
-            )
-        case errno.ENAMETOOLONG:
-            return LimitExceeded(f"a changed path has over {MAX_PATH_DEPTH} names; remove it")
-        case errno.ETIME:
-            return Conflict("the sandbox's processes did not come to rest; try again")
-    return StorageFailed(f"can't {error.filename or 'copy the changes'}: {error.strerror}")

@@ -78,11 +78,11 @@ async def show_image(ctl: Controller, caller: Caller, request: ImageRef) -> Imag
     stacks = await ctl.database.read(lambda connection: connection.scalars(query, space.key).all())
 
     def describe() -> ImageDetail:
-        others = {layer for each in stacks for layer in msgpack.decode(each, type=Stack).layers}
+        others = {layer for each in stacks for layer in msgpack.decode(each, type=Stack).stored}
         return ImageDetail(
             **asdict(_info(ctl, row)),
             layers=[LayerInfo(digest=d, size_bytes=layer_bytes(ctl, d)) for d in stack.layers],
-            **room(ctl.store, stack.layers, others)._asdict(),
+            **room(ctl.store, stack.stored, others)._asdict(),
             on_host=stack.on_host,
             env=stack.env,
             workdir=stack.workdir,
@@ -106,7 +106,7 @@ def _info(ctl: Controller, row: AnyRow) -> ImageInfo:
         source=row.source,
         digest=digest_of(_encode(replace(stack, image=""))),
         layer_count=len(stack.layers),
-        size_bytes=sum(layer_bytes(ctl, layer) for layer in set(stack.layers)),
+        size_bytes=sum(layer_bytes(ctl, layer) for layer in set(stack.stored)),
         created_at=datetime.fromtimestamp(row.created_at, UTC),
     )
 

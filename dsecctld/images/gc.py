@@ -140,12 +140,12 @@ def _packing_since(ctl: Controller) -> Iterator[float]:
 def _add_stored_needs(needed: _Needed, now: float, connection: Connection) -> None:
     current = names.c.expires_at.is_(None) | (names.c.expires_at > now)
     for stack in connection.scalars(select(names.c.stack).where(current)):
-        needed.layers.update(_decode_stack(stack).layers)
+        needed.layers.update(_decode_stack(stack).stored)
     unfinished = select(jobs.c.id).where(jobs.c.ended_at.is_(None))
     job_id = job_stacks.c.job_id
     for which in (job_id.in_(unfinished), *map(job_id.in_, chunks(needed.job_ids))):
         for pin in connection.scalars(select(job_stacks.c.pin).where(which)):
-            needed.layers.update(decode_pin(pin).layers)
+            needed.layers.update(decode_pin(pin).stored)
     files = select(builds.c.file).where(
         builds.c.file.is_not(None), builds.c.ended_at > now - UNNAMED_KEPT_S
     )

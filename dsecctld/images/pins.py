@@ -49,6 +49,10 @@ class Pin(Record, frozen=True, kw_only=True):
     def layers(self) -> tuple[str, ...]:
         return tuple(layer for part in self.parts if part.stack for layer in part.stack.layers)
 
+    @property
+    def stored(self) -> tuple[str, ...]:
+        return tuple(layer for part in self.parts if part.stack for layer in part.stack.stored)
+
     def with_built(self, built: Mapping[str, Stack], limits: Limits) -> Self:
         """`built` is by `key_of`. Only now may the stack turn out to be too deep."""
         parts = tuple(
@@ -72,7 +76,10 @@ class Pin(Record, frozen=True, kw_only=True):
         assert image
         workspace = self.parts[1].stack if self.has_workspace else None
         workdir = workspace.workdir if workspace and workspace.workdir != "/" else image.workdir
-        return replace(image, image=self.parts[0].name, layers=self.layers, workdir=workdir)
+        # A saved machine would not see the parts that lie over its files.
+        machine = image.machine if len(self.parts) == 1 else ()
+        name, layers = self.parts[0].name, self.layers
+        return replace(image, image=name, layers=layers, workdir=workdir, machine=machine)
 
     def row(self, job_id: int, number: int) -> dict[str, object]:
         return {"job_id": job_id, "number": number, "ready": self.is_ready, "pin": _encode(self)}

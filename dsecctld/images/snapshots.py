@@ -108,7 +108,8 @@ async def snapshot(
     await check_room(ctl, space.project, "a snapshot")
     with ctl.catalog.holding(Hold(since=time.time(), job_id=request.job_id)):
         packed, rules = await _pack(ctl, target.attempt, packing)
-        sizes = await off_loop(lambda: [layer_bytes(ctl, d) for d in packed.stack.layers[-1:]])
+        new = packed.stack.layers[-1:] + packed.stack.machine[:1]
+        sizes = await off_loop(lambda: [layer_bytes(ctl, layer) for layer in new])
         row = snapshot_row(space, name, packing.kind, target.task, packed)
         row["by_itself"] = is_tasks_own
         row["expires_at"] = None if named else time.time() + UNNAMED_KEPT_S
@@ -191,6 +192,7 @@ def _spec_on(connection: Connection, target: _Target, image: str) -> Interactive
         cpu_millis=target.attempt.needs.cpu_millis,
         memory_bytes=target.attempt.needs.memory_bytes,
         time_limit_s=target.attempt.time_limit_s,
+        backend=spec.backend,
         project=spec.project,
         qos=spec.qos,
         latency_class=spec.latency_class,

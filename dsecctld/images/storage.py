@@ -82,7 +82,7 @@ class Storage:
         """If many stacks are `coming` to be named, they are measured together."""
         self._ctl = ctl
         self._known = ctl.catalog.layer_sizes
-        self._coming = {layer for stack in coming if stack for layer in stack.layers}
+        self._coming = {layer for stack in coming if stack for layer in stack.stored}
         self._arriving = [(h.project, h.size_bytes) for h in ctl.catalog.holds if h.size_bytes]
         self._held: dict[str, _Held] = {}
 
@@ -111,8 +111,8 @@ class Storage:
             self._load(connection, quotas)
             key = {column: row[column] for column in ("name", "project", "owner")}
             before = connection.scalar(select(names.c.stack).filter_by(**key))
-            change = Counter(_decode_stack(row["stack"]).layers)
-            change.subtract(_decode_stack(before).layers if before else ())
+            change = Counter(_decode_stack(row["stack"]).stored)
+            change.subtract(_decode_stack(before).stored if before else ())
             for top, limit in quotas.items():
                 growth = self._growth(self._held[top], change)
                 if growth > 0 and (error := self._past(top, limit, repr(row["name"]), growth)):
@@ -160,7 +160,7 @@ class Storage:
             current = names.c.expires_at.is_(None) | (names.c.expires_at > now)
             named = select(names.c.project, names.c.stack).where(_within(names, top), current)
             for project, stack in connection.execute(named):
-                layers = _decode_stack(stack).layers
+                layers = _decode_stack(stack).stored
                 for held in holders(project):
                     held.layers.update(layers)
             sent = (

@@ -74,12 +74,12 @@ async def pin_again(ctl: Controller, tasks: list[tuple[LiveJob, Collection[int]]
     def claim_layers() -> None:
         store = LayerStore(ctl.store)
         stacks = [part.stack for pin in pins.values() if not pin.error for part in pin.parts]
-        if store.claim({layer for stack in stacks if stack for layer in stack.layers}):
+        if store.claim({layer for stack in stacks if stack for layer in stack.stored}):
             return
         claimed: set[str] = set()
         for stack, pin in pins.items():
             for part in () if pin.error else pin.parts:
-                layers = set(part.stack.layers if part.stack else ()) - claimed
+                layers = set(part.stack.stored if part.stack else ()) - claimed
                 if not store.claim(layers):
                     raise NotFound(
                         f"task {examples[stack]} can't run again: dimage gc has deleted"

@@ -10,6 +10,7 @@ import shlex
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext, suppress
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -38,6 +39,8 @@ from dsec.errors import (
 MAX_RUNNING = 128
 MAX_BACKGROUND = 128
 MAX_UNFINISHED = 16384
+# How long a forwarded connection waits for its reader.
+_CONNECTION_PATIENCE_S = 600
 
 _encode = msgspec.msgpack.Encoder().encode
 
@@ -174,6 +177,22 @@ class Commands:
     async def request(self, call: calls.Http) -> Answer:
         exchange = http.Exchange(self._agent, call)
         work = _Work(None, lambda line: exchange.send(), call.timeout_s, conclude=exchange.response)
+        return await _answer_of(self._once(call.key, work))
+
+    async def connect(self, call: calls.Connect) -> Answer | None:
+        async def launch(line: Line) -> None:
+            bounds = self.setting.bounds(None, _CONNECTION_PATIENCE_S)
+            try:
+                await self._agent.connect(call.key, bounds, call.port, b"")
+            except OSError as error:
+                raise OSError(error.errno, error.strerror, f"port {call.port}") from None
+
+        work = _Work(None, launch, in_background=True)
+        return await _failure_to_launch(self._once(call.key, work))
+
+    async def send_input(self, call: calls.Input) -> Answer:
+        send = partial(self.setting.screen().send, call.events)
+        work = _Work(None, lambda line: asyncio.sleep(0), conclude=send)
         return await _answer_of(self._once(call.key, work))
 
     async def wait(self, key: str) -> Answer:

@@ -92,6 +92,12 @@ async def _perform(commands: Commands, call: calls.AnyCall) -> object:
             return await commands.open_shell(call)
         case calls.Http():
             return await commands.request(call)
+        case calls.Connect():
+            return await commands.connect(call)
+        case calls.Screenshot():
+            return await setting.screen().screenshot()
+        case calls.Input():
+            return await commands.send_input(call)
         case calls.Kill():
             await commands.kill(call.key)
         case calls.History():

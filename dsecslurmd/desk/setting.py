@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from dsec import calls
 from dsec.backends.agent.messages import Bounds, Cause, Exit, Spawn
-from dsec.backends.interface import PLATFORM_FOLDER, Sandbox
+from dsec.backends.interface import PLATFORM_FOLDER, Sandbox, Screen
 from dsec.dsecslurmd.desk import shell
 from dsec.dsecslurmd.faults import Faults
 from dsec.dsecslurmd.logins import Login, find_login
@@ -61,6 +61,11 @@ class Setting:
                 raise SandboxEnded("the sandbox has ended: its script has") from None
             raise DSecError(f"the command could not be started: {error.strerror}") from None
 
+    def screen(self) -> Screen:
+        if screen := self.sandbox.screen:
+            return screen
+        raise InvalidRequest("only a full VM has a screen, a keyboard and a mouse")
+
     def path(self, path: str) -> str:
         if "\0" in path:
             raise InvalidRequest(f"{path!r} is not a path: it holds a NUL")
@@ -108,6 +113,7 @@ class Setting:
 
     async def result(self, key: str, ended: Exit, baseline: Baseline, alone: bool) -> calls.Result:
         """`alone` says that no other command ran beside it, whose kill it could be blamed for."""
+        await self.sandbox.count()
         killed = self._own_oom_kills() > baseline.oom_kills
         if error := ended.setup_error:
             complaint = f"can't {error.filename}: {error.strerror}"

@@ -2,6 +2,7 @@
 
 import stat
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 
 from dsec.errors import StorageFailed
@@ -21,6 +22,12 @@ from dsec.units import MIB
 
 # Takes an offset and a size.
 ReadAt = Callable[[int, int], bytes]
+
+
+@dataclass(eq=False, slots=True)
+class StoredFile(File):
+    # Where its content starts in the image.
+    offset: int
 
 
 def read_image(read: ReadAt) -> Folder:
@@ -60,7 +67,7 @@ class _Image:
             case stat.S_IFCHR if block == 0:
                 return WHITEOUT
             case stat.S_IFREG:
-                entry = File(metadata, size, partial(self._content, start, size))
+                entry = StoredFile(metadata, size, partial(self._content, start, size), start)
             case stat.S_IFLNK:
                 entry = Symlink(metadata, self._read(start, size))
             case kind:

@@ -60,6 +60,17 @@ class _Inode:
 
 
 def lay_out(root: Folder) -> Image:
+    metadata, files = _lay_out(root)
+    return Image(metadata, _contents(files), list(_runs(files)))
+
+
+def find_places(root: Folder) -> tuple[bytes, list[tuple[int, Entry]]]:
+    """The image's metadata, and the files that have content, by where each starts in the image."""
+    metadata, files = _lay_out(root)
+    return metadata, [(each.block * BLOCK_BYTES, each.entry) for each in files if each.size_bytes]
+
+
+def _lay_out(root: Folder) -> tuple[bytes, list[_Inode]]:
     inodes = _gather(root)
     end = disk.SUPERBLOCK_OFFSET + disk.SUPERBLOCK.size
     for inode in inodes:
@@ -76,7 +87,7 @@ def lay_out(root: Folder) -> Image:
     disk.SUPERBLOCK.pack_into(metadata, disk.SUPERBLOCK_OFFSET, *superblock, len(inodes), blocks)
     for number, inode in enumerate(inodes, 1):
         _write(metadata, inode, number)
-    return Image(bytes(metadata), _contents(files), list(_runs(files)))
+    return bytes(metadata), files
 
 
 def _gather(root: Folder) -> list[_Inode]:

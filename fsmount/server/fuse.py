@@ -19,10 +19,10 @@ from dsec.fsmount.detached import mount_detached
 _REQUEST = Struct("<IIQQ8xI4x")
 # length, negative errno, id.
 _REPLY = Struct("<IiQ")
-# handle, offset, size.
-_READ = Struct("<QQI")
-# major, minor, flags, requests in the background, congestion, largest write, pages in a request.
-_INIT = Struct("<II4xIHHI4xH34x")
+# offset, size.
+_READ = Struct("<8xQI")
+# major, minor, read-ahead, flags, requests in the background, congestion, largest write, pages.
+_INIT = Struct("<IIIIHHI4xH34x")
 # inode, size, mode, links.
 _ATTRIBUTES = Struct("<QQ44xII20x")
 # file, and for how long its attributes hold.
@@ -32,11 +32,17 @@ _OPENED = Struct("<QI4x")
 # file, chunk.
 _USE = Struct("<QQ")
 
+# In the number of a file whose pages are kept, so that guests can share them. Without this bit, a
+# file's number is its handle.
+CACHED = 1
+
 _VERSION = 7, 31
 _ASYNC_READ, _ASYNC_DIRECT_IO, _MAX_PAGES = 1, 1 << 15, 1 << 22
 # Data skips this file's page cache, since EROFS has its own. So each read is in its reader's name.
 _DIRECT_IO, _KEEP_CACHE = 1, 2
 _ROOT, _FOR_EVER_S, _MANY, _MAX_REQUEST_BYTES, _MAX_READ_BYTES = 1, 2**31, 0xFFFF, 8192, 1 << 20
+# Only of the files that are cached.
+_READ_AHEAD_BYTES = 128 << 10
 # Uses are gathered for this long, so that warm reads seldom wake Python.
 _USES_PAUSE_S = 0.005
 
@@ -61,7 +67,7 @@ class Read(NamedTuple):
 
 
 class Files(Protocol):
-    """A file's number is also its handle. Each call raises `KeyError` for one that is not there."""
+    """Each call raises `KeyError` for a file that is not there."""
 
     def find(self, name: str) -> int: ...
     def size_bytes(self, file: int) -> int: ...
@@ -120,7 +126,7 @@ class Session:
             try:
                 if operation == _Operation.READ:
                     self._take_uses(files)
-                    files.read(Read(request_id, thread, *_READ.unpack_from(body)))
+                    files.read(Read(request_id, thread, file, *_READ.unpack_from(body)))
                 elif operation not in (_Operation.FORGET, _Operation.BATCH_FORGET):
                     self.answer(request_id, [_reply(files, operation, file, body)])
             except KeyError:
@@ -151,7 +157,7 @@ def _reply(files: Files, operation: int, file: int, body: bytes) -> bytes:
         case _Operation.INIT:
             flags = _ASYNC_READ | _ASYNC_DIRECT_IO | _MAX_PAGES
             pages = _MAX_READ_BYTES // os.sysconf("SC_PAGESIZE")
-            return _INIT.pack(*_VERSION, flags, _MANY, _MANY, 4096, pages)
+            return _INIT.pack(*_VERSION, _READ_AHEAD_BYTES, flags, _MANY, _MANY, 4096, pages)
         case _Operation.LOOKUP:
             file = files.find(os.fsdecode(body.rstrip(b"\0")))
             return _ENTRY.pack(file, _FOR_EVER_S) + _attributes(files, file)
@@ -159,7 +165,10 @@ def _reply(files: Files, operation: int, file: int, body: bytes) -> bytes:
             return _VALID_FOR.pack(_FOR_EVER_S) + _attributes(files, file)
         case _Operation.OPEN:
             files.opened(file, +1)
-            return _OPENED.pack(file, _DIRECT_IO | _KEEP_CACHE)
+            is_cached = file & CACHED
+            return _OPENED.pack(
+                file - is_cached, _KEEP_CACHE if is_cached else _DIRECT_IO | _KEEP_CACHE
+            )
         case _Operation.RELEASE:
             files.opened(file, -1)
             return b""

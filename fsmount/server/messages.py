@@ -12,6 +12,8 @@ from dsec.store.chunks import Chunk
 
 # The file in the probe's image. Its content is always answered short.
 PROBE_FILE = "short"
+# A guest maps its memory in pieces of this size.
+_DEVICE_UNIT_BYTES = 2 << 20
 
 
 class StoreAccess(Struct, frozen=True):
@@ -74,12 +76,25 @@ class Show(Struct, frozen=True, tag=True):
     for_loop_device: bool
 
 
+class Device(Struct, frozen=True):
+    path: str
+    size_bytes: int
+
+
 class Shown(Struct, frozen=True, kw_only=True):
     generation: str
     # Of its image. It is valid for a minute, and for as long as it is open.
     path: str
     metadata: tuple[Chunk, ...]
     chunks_folder: str
+    # The same image, for a virtual machine: it can be mapped, and ends in zeros.
+    device: Device | None = None
+
+
+class ShowHost(Struct, frozen=True, tag=True):
+    """`Device`, for the image `host` as the file at `index_path` lays it out."""
+
+    index_path: str
 
 
 class GetWait(Struct, frozen=True, tag=True):
@@ -90,7 +105,11 @@ class GetWait(Struct, frozen=True, tag=True):
     end: float
 
 
-Question = GetStatus | Show | GetWait
+Question = GetStatus | Show | ShowHost | GetWait
+
+
+def device_bytes(size_bytes: int) -> int:
+    return size_bytes + -size_bytes % _DEVICE_UNIT_BYTES
 
 
 def socket_path(folder: Path) -> Path:

@@ -5,14 +5,16 @@ import errno
 import logging
 import os
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from dsec.errors import DSecError
+from dsec.fsmount.host_layer import HostLayer
 from dsec.fsmount.server import readers
 from dsec.fsmount.server.fetcher import Fetcher, patiently
-from dsec.fsmount.server.fuse import Read, Session
+from dsec.fsmount.server.fuse import CACHED, Read, Session
 from dsec.fsmount.server.layer import Layer
 from dsec.fsmount.server.messages import Failure
 
@@ -54,6 +56,17 @@ class Reads:
         finally:
             getting.cancel()
 
+    async def answer_from_host(
+        self, read: Read, layer: HostLayer, on_change: Callable[[], None]
+    ) -> None:
+        try:
+            data = await self.fetcher.in_thread(partial(layer.read, read.offset, read.size_bytes))
+            self.session.answer(read.id, [data])
+        except DSecError as error:
+            on_change()
+            self._record(read, None, f"can't read the image host: {error}")
+            self.session.refuse(read.id, errno.EIO)
+
     def forget_the_dead(self) -> None:
         for agent in [pid for pid in self.failed_agents if not os.path.exists(f"/proc/{pid}")]:
             del self.failed_agents[agent]
@@ -61,12 +74,15 @@ class Reads:
     async def _get(self, read: Read, layer: Layer) -> list[memoryview]:
         pieces = dict(layer.pieces(read.offset, read.size_bytes))
         contents = await asyncio.gather(*(self.fetcher.get(layer.chunks[i]) for i in pieces))
-        return [memoryview(c)[part] for c, part in zip(contents, pieces.values(), strict=True)]
+        parts = [memoryview(c)[part] for c, part in zip(contents, pieces.values(), strict=True)]
+        if read.file & CACHED:
+            parts.append(memoryview(bytes(read.size_bytes - sum(map(len, parts)))))
+        return parts
 
-    def _record(self, read: Read, layer: Layer, reason: str) -> None:
+    def _record(self, read: Read, layer: Layer | None, reason: str) -> None:
         failure = Failure(time.monotonic(), reason)
         log.warning("%s", reason)
-        if layer.is_on_loop_device:
+        if layer and layer.is_on_loop_device and not read.file & CACHED:
             layer.failure = failure
         elif agent := readers.agent_of(read.thread):
             # Only the thread that asked can get the error: any other tries again in its own name.

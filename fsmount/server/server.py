@@ -18,7 +18,8 @@ from dsec.fsmount.once import Once
 from dsec.fsmount.server import messages
 from dsec.fsmount.server.chunk_cache import ChunkCache
 from dsec.fsmount.server.fetcher import Fetcher, patiently
-from dsec.fsmount.server.fuse import Read, Session
+from dsec.fsmount.server.fuse import CACHED, Read, Session
+from dsec.fsmount.server.hosts import Hosts
 from dsec.fsmount.server.layer import Layer, within
 from dsec.fsmount.server.reads import Reads
 from dsec.fsmount.server.waits import waited_s
@@ -31,6 +32,7 @@ from dsec.store.opening import open_store
 
 # A file's number is where its table starts. The probe's is among zeros, and so has no chunks.
 _PROBE = 8
+_DEVICE_SUFFIX = ".device"
 _ROUND_S = 1
 # Unmounted layers keep their tables for this long, and after that only so many do.
 _KEPT_S, _MAX_IDLE_LAYERS = 60, 256
@@ -64,6 +66,7 @@ class Server:
         self._layers: dict[str, Layer] = {}
         self._files: dict[int, Layer] = {}
         self._names = {self._generation: _PROBE}
+        self._hosts = Hosts()
         self._describing: Once[Layer] = Once()
         self._storing: set[Layer] = set()
         # The first chunk of each layer that was shown, which ages with the rest of it.
@@ -86,6 +89,9 @@ class Server:
             case messages.Show():
                 showing = partial(self._show, question.layer, question.for_loop_device)
                 return await patiently(showing, self._settings.store_timeout_s)
+            case messages.ShowHost():
+                name, size_bytes = await self._hosts.show(question.index_path)
+                return messages.Device(f"{self.session.path}/{name}", size_bytes)
             case messages.GetWait():
                 layers = filter(None, map(self._layers.get, question.layers))
                 return waited_s((layer.waits for layer in layers), question.start, question.end)
@@ -99,14 +105,19 @@ class Server:
             log.info("reading from the store %s", self._store.objects.location)
 
     def find(self, name: str) -> int:
-        return self._names[name]
+        if name.endswith(_DEVICE_SUFFIX):
+            return self._names[name.removesuffix(_DEVICE_SUFFIX)] | CACHED
+        return self._names.get(name) or self._hosts.find(name)
 
     def size_bytes(self, file: int) -> int:
+        if file & CACHED:
+            image = self._hosts.get(file) or self._files[file - CACHED]
+            return messages.device_bytes(image.size_bytes)
         return len(self._probe) if file == _PROBE else self._files[file].size_bytes
 
     def opened(self, file: int, change: int) -> None:
-        if file != _PROBE:
-            layer = self._files[file]
+        if not self._hosts.opened(file, change) and file != _PROBE:
+            layer = self._files[file & ~CACHED]
             layer.open_count += change
             layer.is_prefetched = layer.open_count > 0
             layer.wanted_at = time.monotonic()
@@ -123,10 +134,14 @@ class Server:
             end = min(read.offset + read.size_bytes, len(self._probe) - BLOCK_BYTES // 2)
             self.session.answer(read.id, [self._probe[read.offset : end]])
             return
-        layer = self._files[read.file]
+        if host := self._hosts.get(read.file):
+            distrust = partial(self._hosts.distrust, read.file)
+            self._tasks.create_task(self._reads.answer_from_host(read, host, distrust))
+            return
+        layer = self._files[read.file & ~CACHED]
         self._tasks.create_task(self._reads.answer(read, layer, self._settings.store_timeout_s))
         for index, _ in layer.pieces(read.offset, read.size_bytes):
-            self.used(read.file, index)
+            self.used(layer.file, index)
 
     async def keep_house(self) -> None:
         while True:
@@ -137,6 +152,7 @@ class Server:
                 if layer not in self._storing and (trace := layer.take_new_trace()):
                     self._tasks.create_task(self._store_trace(layer, trace))
             self._drop_idle_layers()
+            self._hosts.drop_idle(time.monotonic() - _KEPT_S)
             await asyncio.to_thread(self._cache.trim)
             self._drop_cold_layers()
 
@@ -168,9 +184,11 @@ class Server:
         self._warmth += digest not in self._warm
         self._warm.pop(digest, None)
         self._warm[digest] = layer.chunks[0]
+        path = f"{self.session.path}/{layer.name}"
         return messages.Shown(
             generation=self._generation,
-            path=f"{self.session.path}/{layer.name}",
+            path=path,
+            device=messages.Device(path + _DEVICE_SUFFIX, messages.device_bytes(layer.size_bytes)),
             metadata=layer.metadata,
             chunks_folder=self._cache.folder,
         )

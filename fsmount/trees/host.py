@@ -4,6 +4,7 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 
 from dsec.fsmount.skeleton import EMPTY_FOLDERS, SKELETON_LINKS, SYSTEM_FOLDERS
@@ -19,6 +20,12 @@ from dsec.fsmount.trees.model import (
     read_range,
     split_path,
 )
+
+
+@dataclass(eq=False, slots=True)
+class HostFile(File):
+    path: bytes
+    status: os.stat_result
 
 
 def host_tree() -> Folder:
@@ -53,7 +60,7 @@ def _public_entry(path: bytes) -> Entry | None:
     if stat.S_ISDIR(mode):
         return Folder(metadata, partial(_entries, path) if mode & 0o005 == 0o005 else None)
     if stat.S_ISREG(mode) and mode & stat.S_IROTH:
-        return File(metadata, status.st_size, partial(_content, path, status))
+        return HostFile(metadata, status.st_size, partial(_content, path, status), path, status)
     return None
 
 

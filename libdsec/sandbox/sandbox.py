@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from types import NoneType
 from typing import Self
 
-from dsec import api, calls
+from dsec import api, calls, keys
 from dsec.errors import Conflict, InvalidRequest, SandboxEnded
 from dsec.spec import Denials
 from dsec.stacks import Kind
@@ -14,9 +14,10 @@ from libdsec import checks
 from libdsec.control.tasks import Action
 from libdsec.errors import ended
 from libdsec.run_args import network_rules, ruled_paths
-from libdsec.sandbox import download, files, snapshot, upload, web
+from libdsec.sandbox import download, files, pointer, snapshot, upload, web
 from libdsec.sandbox.channel import Channel
 from libdsec.sandbox.command import CommandResult, checked_argv, launch, new_command, result_from
+from libdsec.sandbox.forward import Forward
 from libdsec.sandbox.process import Process, new_terminal
 from libdsec.sandbox.shell import Shell
 from libdsec.sandbox.snapshot import Snapshot
@@ -204,6 +205,41 @@ class Sandbox:
         )
         return web.response_from(await self._channel.call(call, calls.HttpResponse))
 
+    async def forward(self, port: int, local_port: int = 0) -> Forward:
+        """Carry TCP from a port on this machine's loopback, by default any, to one inside."""
+        forward = Forward(self._channel, checks.integer("port", port, 1, 65535))
+        await forward._listen(checks.integer("local_port", local_port, 0, 65535))
+        return forward
+
+    async def screenshot(self) -> bytes:
+        """A full VM's screen, as a PNG."""
+        return await self._channel.call(calls.Screenshot(), bytes)
+
+    async def type_text(self, text: str) -> None:
+        """Type on a full VM's keyboard, which has the American layout. A newline is Enter."""
+        await self._input(*map(calls.Keys, keys.chords_of_text(checks.text("text", text))))
+
+    async def press(self, *chords: str) -> None:
+        """Press keys, one after the other: each is like "enter", "f2" or "ctrl+alt+t"."""
+        await self._input(*(calls.Keys(keys.parse_chord(checks.text("a key", c))) for c in chords))
+
+    async def move_mouse(self, x: int, y: int) -> None:
+        """To a pixel of the screenshot, counted from its top left."""
+        await self._input(pointer.move(x, y))
+
+    async def click(self, x: int, y: int, *, button: str = "left", count: int = 1) -> None:
+        """With the "left", "middle" or "right" button."""
+        await self._input(pointer.move(x, y), *pointer.clicks(button, count))
+
+    async def drag(self, start: tuple[int, int], end: tuple[int, int]) -> None:
+        """With the left button held."""
+        down, up = pointer.clicks("left", 1)
+        await self._input(pointer.move(*start), down, pointer.move(*end), up)
+
+    async def scroll(self, steps: int) -> None:
+        """Turn the wheel: down, or with a negative number up."""
+        await self._input(*pointer.turns(steps))
+
     async def pack_diff(
         self,
         name: str,
@@ -220,8 +256,9 @@ class Sandbox:
         return await snapshot.pack(self._channel, name, kind, exclude, keep_all)
 
     async def fork(self, n: int, timeout: float | None = None) -> "list[Sandbox]":
-        """Start `n` sandboxes with its settings and all its files, but none of its processes.
+        """Start `n` sandboxes with its settings and all its files.
 
+        A microVM's forks go on with its memory and processes too; no others do.
         If one fails to start, or has not after `timeout` seconds, all are stopped.
         """
         count = checks.integer("n", n, 0, api.MAX_CREATION_SANDBOXES)
@@ -318,6 +355,11 @@ class Sandbox:
         if (info := await self._channel.refresh()).state.is_final:
             raise ended(info)
         return info.state, refusal
+
+    async def _input(self, *events: calls.InputEvent) -> None:
+        for start in range(0, len(events), calls.MAX_INPUT_EVENTS):
+            part = events[start : start + calls.MAX_INPUT_EVENTS]
+            await self._channel.do(calls.Input(key=checks.key_or_random(None), events=part))
 
     async def _guard(self, change: api.RuleChange | None) -> api.Guarding:
         return await self._channel.call(calls.Guard(change=change), api.Guarding)

@@ -18,10 +18,14 @@ _LAST_ID = 65535
 
 
 class FolderTar:
-    """Lists the folder at once, and reads its files only for `pieces`."""
+    """Lists the folder at once, and reads its files only for `pieces`.
+
+    A file in its place stands for a folder that holds only that.
+    """
 
     def __init__(self, folder: str) -> None:
-        self.folder = folder
+        is_file = os.path.isfile(folder)
+        self.folder, self._only = os.path.split(folder) if is_file else (folder, "")
         # Sockets, pipes and devices.
         self.left_out: list[str] = []
         self._uid = os.geteuid()
@@ -58,7 +62,8 @@ class FolderTar:
         # Packing writes to the cache, which may be inside the folder.
         cache = f"./{os.path.relpath(cache_folder().resolve(), os.path.realpath(self.folder))}"
         try:
-            ahead = [(".", os.stat(self.folder))]
+            first = f"./{self._only}" if self._only else "."
+            ahead = [(first, os.stat(self._local(first)))]
             while ahead:
                 name, status = ahead.pop()
                 if name == cache:

@@ -5,14 +5,14 @@ import re
 import warnings
 from collections.abc import Callable, Container, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple, TypeVar, Unpack
+from typing import NamedTuple, TypeVar, Unpack, get_args
 
 from msgspec.structs import replace
 
 from dsec.api import Submission
 from dsec.errors import InvalidRequest
 from dsec.indices import IndexSet
-from dsec.spec import Foreground, JobSpec, Row, Rules
+from dsec.spec import Backend, Foreground, JobSpec, Row, Rules
 from libdsec.submission import paths, scheduling, values
 from libdsec.submission.directives import read_directives
 from libdsec.submission.environment import exported
@@ -119,7 +119,7 @@ def _base_spec(script: Script, args: Sequence[str], settings: Settings) -> JobSp
         script=script.body,
         args=tuple(map(values.text, args)),
         submit_host=os.uname().nodename,
-        backend=settings.get("backend", values.one_of("container", "fncall")) or "container",
+        backend=settings.get("backend", values.one_of(*get_args(Backend))) or "container",
         preload=settings.get("preload", scheduling.modules) or (),
         network="host" if network == "host" else "none",
         rules=Rules(

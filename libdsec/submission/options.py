@@ -90,8 +90,8 @@ class SubmitOptions(TypedDict, total=False):
     ]
     host_job: Annotated[bool | None, Flag("Make a host job, even with a manifest.")]
     backend: Annotated[
-        Literal["container", "fncall"] | None,
-        Flag("A fresh container for each task, or a warm one that is cleared.", "container|fncall"),
+        Literal["container", "fncall", "microvm", "vm"] | None,
+        Flag("What each task runs in: container, fncall (a warm one), microvm or vm.", "KIND"),
     ]
     preload: Annotated[
         str | Iterable[str] | None, Flag("Python modules that fncall loads ahead.", "MODULE,...")

@@ -87,8 +87,8 @@ class StackOptions:
             raise InvalidRequest(f"{setting} names a column, so it needs a --manifest")
         image = self._image.text if isinstance(self._image, _Template) else self._image
         by_manifest = "manifest" in settings and not settings.get("host_job", values.switch)
-        is_call = spec.backend == "fncall" and not settings.get("host_job", values.switch)
-        if image is None and (self._workspace or self._toolkits or by_manifest or is_call):
+        by_backend = spec.backend != "container" and not settings.get("host_job", values.switch)
+        if image is None and (self._workspace or self._toolkits or by_manifest or by_backend):
             image = HOST_IMAGE
         allow_snapshot = bool(settings.get("allow_snapshot", values.switch))
         if image is None and (self._snapshot or allow_snapshot):

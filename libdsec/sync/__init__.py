@@ -10,6 +10,8 @@ from libdsec import (
     DSecContainerRunArgs,
     DSecError,
     DSecFnCallArgs,
+    DSecMicroVMRunArgs,
+    DSecVMRunArgs,
     HistoryEntry,
     HttpResponse,
     InvalidRequest,
@@ -31,7 +33,7 @@ from libdsec import (
     Unavailable,
     Unsupported,
 )
-from libdsec.sync.twins import DSecClient, Job, Process, Sandbox, Shell
+from libdsec.sync.twins import DSecClient, Forward, Job, Process, Sandbox, Shell
 
 __all__ = [
     "CommandResult",
@@ -40,7 +42,10 @@ __all__ = [
     "DSecContainerRunArgs",
     "DSecError",
     "DSecFnCallArgs",
+    "DSecMicroVMRunArgs",
+    "DSecVMRunArgs",
     "Denials",
+    "Forward",
     "HistoryEntry",
     "HttpResponse",
     "InvalidRequest",

@@ -13,8 +13,13 @@ from libdsec import checks
 from libdsec.client import DSecClient as AsyncDSecClient
 from libdsec.fncall.args import DSecFnCallArgs
 from libdsec.job import Job as AsyncJob
-from libdsec.run_args import DSecContainerRunArgs
+from libdsec.run_args import (
+    DSecContainerRunArgs,
+    DSecMicroVMRunArgs,
+    DSecVMRunArgs,
+)
 from libdsec.sandbox.command import CommandResult
+from libdsec.sandbox.forward import Forward as AsyncForward
 from libdsec.sandbox.process import Process as AsyncProcess
 from libdsec.sandbox.sandbox import Sandbox as AsyncSandbox
 from libdsec.sandbox.shell import Shell as AsyncShell
@@ -125,6 +130,29 @@ class Process:
         Time in which the sandbox is paused does not count.
         """
         return loop.run(self._inner.wait(timeout))
+
+    def __enter__(self) -> Self:
+        loop.run(self._inner.__aenter__())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        loop.run(self._inner.__aexit__(*_))
+
+
+class Forward:
+    """Comes from `Sandbox.forward`. As a context manager it is closed on exit."""
+
+    def __init__(self, inner: AsyncForward) -> None:
+        self._inner = inner
+
+    @property
+    def port(self) -> int:
+        """On this machine's loopback, where any of its users can connect."""
+        return self._inner.port
+
+    def close(self) -> None:
+        """Stop listening, and cut the connections."""
+        loop.run(self._inner.close())
 
     def __enter__(self) -> Self:
         loop.run(self._inner.__aenter__())
@@ -328,6 +356,38 @@ class Sandbox:
             )
         )
 
+    def forward(self, port: int, local_port: int = 0) -> Forward:
+        """Carry TCP from a port on this machine's loopback, by default any, to one inside."""
+        return Forward(loop.run(self._inner.forward(port, local_port)))
+
+    def screenshot(self) -> bytes:
+        """A full VM's screen, as a PNG."""
+        return loop.run(self._inner.screenshot())
+
+    def type_text(self, text: str) -> None:
+        """Type on a full VM's keyboard, which has the American layout. A newline is Enter."""
+        loop.run(self._inner.type_text(text))
+
+    def press(self, *chords: str) -> None:
+        """Press keys, one after the other: each is like "enter", "f2" or "ctrl+alt+t"."""
+        loop.run(self._inner.press(*chords))
+
+    def move_mouse(self, x: int, y: int) -> None:
+        """To a pixel of the screenshot, counted from its top left."""
+        loop.run(self._inner.move_mouse(x, y))
+
+    def click(self, x: int, y: int, *, button: str = "left", count: int = 1) -> None:
+        """With the "left", "middle" or "right" button."""
+        loop.run(self._inner.click(x, y, button=button, count=count))
+
+    def drag(self, start: tuple[int, int], end: tuple[int, int]) -> None:
+        """With the left button held."""
+        loop.run(self._inner.drag(start, end))
+
+    def scroll(self, steps: int) -> None:
+        """Turn the wheel: down, or with a negative number up."""
+        loop.run(self._inner.scroll(steps))
+
     def pack_diff(
         self,
         name: str,
@@ -344,8 +404,9 @@ class Sandbox:
         return loop.run(self._inner.pack_diff(name, kind=kind, exclude=exclude, keep_all=keep_all))
 
     def fork(self, n: int, timeout: float | None = None) -> "list[Sandbox]":
-        """Start `n` sandboxes with its settings and all its files, but none of its processes.
+        """Start `n` sandboxes with its settings and all its files.
 
+        A microVM's forks go on with its memory and processes too; no others do.
         If one fails to start, or has not after `timeout` seconds, all are stopped.
         """
         return [Sandbox(each) for each in loop.run(self._inner.fork(n, timeout))]
@@ -445,6 +506,22 @@ class DSecClient:
         After `timeout` seconds this raises `StartTimeout`. That, or a cancel, withdraws the task.
         """
         return Sandbox(loop.run(self._inner.run_container(args, timeout, key=key)))
+
+    def run_microvm(
+        self,
+        args: DSecMicroVMRunArgs | None = None,
+        timeout: float | None = None,
+        *,
+        key: str | None = None,
+    ) -> Sandbox:
+        """As `run_container`, for a microVM. `run_containers` takes these args too."""
+        return Sandbox(loop.run(self._inner.run_microvm(args, timeout, key=key)))
+
+    def run_vm(
+        self, args: DSecVMRunArgs, timeout: float | None = None, *, key: str | None = None
+    ) -> Sandbox:
+        """As `run_container`, for a full VM. `run_containers` takes these args too."""
+        return Sandbox(loop.run(self._inner.run_vm(args, timeout, key=key)))
 
     def run_containers(
         self,

@@ -29,7 +29,7 @@ FROM_SANDBOXES, TO_SANDBOXES = 1, 2
 HEADER = struct.Struct("=IHHII")
 
 # Both ends of every link have it, and none asks for its neighbour's.
-_MAC = "02:00:00:00:d5:ec"
+MAC = "02:00:00:00:d5:ec"
 _NEW = netlink.NLM_F_CREATE | netlink.NLM_F_EXCL
 _SET = netlink.NLM_F_CREATE | netlink.NLM_F_REPLACE
 _MAIN_ROUTE = {"table": 254, "proto": 4, "type": 1}
@@ -99,7 +99,7 @@ def new_pair(name: str, index: int, far_name: str, far_index: int, far_namespace
 
 def _end(name: str) -> dict[str, object]:
     # By default it would have a queue for each CPU.
-    return {"IFLA_IFNAME": name, "IFLA_ADDRESS": _MAC} | dict.fromkeys(
+    return {"IFLA_IFNAME": name, "IFLA_ADDRESS": MAC} | dict.fromkeys(
         ("IFLA_NUM_TX_QUEUES", "IFLA_NUM_RX_QUEUES"), 1
     )
 
@@ -132,7 +132,7 @@ def add_address(index: int, address: Address) -> bytes:
 def add_neighbour(index: int, address: Address) -> bytes:
     """With a route to it. Only permanent ones are outside the kernel's limit of about 1,024."""
     family, entry = FAMILIES[address.version], {"ifindex": index, "state": NUD_PERMANENT}
-    neighbour: dict[str, object] = {"NDA_DST": str(address), "NDA_LLADDR": _MAC}
+    neighbour: dict[str, object] = {"NDA_DST": str(address), "NDA_LLADDR": MAC}
     route = {"RTA_DST": str(address), "RTA_OIF": index}
     fields = {"family": family, "dst_len": address.max_prefixlen, "scope": _LINK_SCOPE}
     return encode(ndmsg, rtnl.RTM_NEWNEIGH, _SET, neighbour, family=family, **entry) + encode(

@@ -1,0 +1,74 @@
+"""A full VM as libvirt is told of it. No text of a user's is in it."""
+
+from dsec.backends.vm import support
+from dsec.backends.vm.cell import AGENT_SOCKET, FILES, FOLDER, drive_path
+from dsec.backends.vm.monitor import DISK
+from dsec.backends.vm.qemu import EMULATED_CPU
+from dsec.backends.vm.shape import Shape
+
+NAME = "sandbox"
+_CPUS = {
+    "kvm": "<cpu mode='host-passthrough'/>",
+    "tcg": f"<cpu mode='custom' check='none'><model>{EMULATED_CPU}</model></cpu>",
+}
+
+
+def describe(shape: Shape) -> str:
+    # QEMU's own network gives DHCP and DNS, and connects from the cell, under the cell's rules.
+    forwards = "".join(f",hostfwd=tcp:127.0.0.1:{port}-:{port}" for port in set(shape.vm.ports))
+    network = ("-netdev", f"user,id=net,ipv6=off{forwards}")
+    card = ("-device", "virtio-net-pci,netdev=net,romfile=,bus=pcie.0,addr=0x10")
+    drawing = f"<graphics type='egl-headless'><gl rendernode='{shape.render_node}'/></graphics>"
+    return f"""
+    <domain type='{"kvm" if shape.accel == "kvm" else "qemu"}'
+            xmlns:qemu='http://libvirt.org/schemas/domain/qemu/1.0'>
+      <name>{NAME}</name>
+      <memory unit='MiB'>{shape.memory_mib}</memory>
+      <vcpu>{shape.cpus}</vcpu>
+      {_CPUS[shape.accel]}
+      <os><type arch='x86_64' machine='q35'>hvm</type><boot dev='hd'/></os>
+      <features><acpi/><apic/></features>
+      <!-- An agent would forget its commands, and run them again. -->
+      <on_reboot>{"destroy" if shape.vm.has_agent else "restart"}</on_reboot>
+      <devices>
+        <emulator>{support.program(support.QEMU)}</emulator>
+        <disk type='file' device='disk'>
+          <driver name='qemu' type='qcow2' cache='writeback' discard='unmap'/>
+          <source file='{FILES}/{DISK}'/>
+          {_chain(shape)}
+          <target dev='vda' bus='virtio'/>
+        </disk>
+        <controller type='usb' model='none'/>
+        <channel type='unix'>
+          <source mode='bind' path='{FOLDER}/{AGENT_SOCKET}'/>
+          <target type='virtio' name='org.dsec.agent'/>
+        </channel>
+        <serial type='null'/>
+        <input type='tablet' bus='virtio'/>
+        <video>
+          <model type='virtio' primary='yes'>
+            <acceleration accel3d='{"yes" if shape.render_node else "no"}'/>
+          </model>
+        </video>
+        {drawing if shape.render_node else ""}
+        <rng model='virtio'><backend model='builtin'/></rng>
+        <memballoon model='virtio' freePageReporting='on'/>
+      </devices>
+      <qemu:commandline>
+        {"".join(f"<qemu:arg value='{word}'/>" for word in (*network, *card))}
+      </qemu:commandline>
+    </domain>"""
+
+
+def _chain(shape: Shape) -> str:
+    """It ends in an empty one, so that no file's own word on what lies below it is taken."""
+    below = "<backingStore/>"
+    for number, drive in reversed(list(enumerate(shape.drives))):
+        part = f"<slice type='storage' offset='{drive.offset}' size='{drive.size_bytes}'/>"
+        below = f"""
+          <backingStore type='file'>
+            <format type='{drive.format}'/>
+            <source file='{drive_path(number)}'><slices>{part}</slices></source>
+            {below}
+          </backingStore>"""
+    return below

@@ -1,0 +1,157 @@
+"""A microVM under QEMU, with KVM or by emulation."""
+
+import asyncio
+import logging
+import os
+import socket
+from contextlib import suppress
+from typing import Any
+
+from qemu.qmp import ExecuteError, QMPClient, QMPError
+
+from dsec.backends.agent.channel import AgentLost
+from dsec.backends.vm import network, support
+from dsec.backends.vm.cell import AGENT_SOCKET, CONTROL_SOCKET, FILES, FOLDER, Cell, drive_path
+from dsec.backends.vm.initramfs import command_line
+from dsec.backends.vm.monitor import DISK, INITRAMFS, KERNEL
+from dsec.backends.vm.shape import Shape
+from dsec.errors import DSecError
+from dsec.units import MIB
+
+# By its version, so that a later QEMU restores what this one saved. `microvm` has no virtio-pmem.
+_MACHINE = "pc-q35-7.2,sata=off,smbus=off,usb=off,vmport=off,smm=off"
+# Emulation is several times slower with the vector instructions of later processors.
+EMULATED_CPU = "Westmere"
+_ACCELS = {"kvm": ("kvm", "host"), "tcg": ("tcg,thread=multi,tb-size=64", EMULATED_CPU)}
+_SANDBOX = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
+_STATE = "state"
+_LOOK_S = 0.003
+
+# It logs every connection that ends as an error.
+logging.getLogger("qemu.qmp").setLevel(logging.CRITICAL)
+
+
+def arguments(shape: Shape) -> list[str]:
+    accel, cpu = _ACCELS[shape.accel]
+    mapped_mib = sum(drive.size_bytes for drive in shape.drives if drive.is_mapped) // MIB
+    options = [
+        ("machine", _MACHINE),
+        ("accel", accel),
+        ("cpu", cpu),
+        ("smp", shape.cpus),
+        ("m", f"{shape.memory_mib}M,maxmem={shape.memory_mib + mapped_mib}M"),
+        ("sandbox", _SANDBOX),
+        ("display", "none"),
+        ("serial", "file:/dev/stdout"),
+        ("qmp", f"unix:{FOLDER}/{CONTROL_SOCKET},server=on,wait=off"),
+        ("chardev", f"socket,id=agent,path={FOLDER}/{AGENT_SOCKET},server=on,wait=off"),
+        ("device", "virtio-serial-pci,max_ports=2"),
+        ("device", "virtserialport,chardev=agent,name=org.dsec.agent"),
+        ("device", "virtio-balloon-pci,free-page-reporting=on"),
+        ("netdev", f"tap,id=net,ifname={network.TAP},script=no,downscript=no"),
+        ("device", f"virtio-net-pci,netdev=net,mac={network.MAC},romfile="),
+        # Nothing in a sandbox outlives its host, so nothing is flushed.
+        *_disk("disk", f"{FILES}/{DISK}", "cache.no-flush=on,discard=unmap"),
+    ]
+    for number, drive in enumerate(shape.drives):
+        name, path = f"drive{number}", drive_path(number)
+        if drive.is_mapped:
+            memory = f"id={name},mem-path={path},size={drive.size_bytes},share=on,readonly=on"
+            options.append(("object", f"memory-backend-file,{memory},align=2M"))
+            options.append(("device", f"virtio-pmem-pci,memdev={name}"))
+        else:
+            options += _disk(name, path, "read-only=on")
+    flags = ["-nodefaults", "-no-user-config", "-no-reboot"]
+    return flags + [word for name, value in options for word in (f"-{name}", str(value))]
+
+
+def _disk(name: str, path: str, how: str) -> list[tuple[str, str]]:
+    return [
+        ("blockdev", f"driver=file,node-name={name},filename={path},locking=off,{how}"),
+        ("device", f"virtio-blk-pci,drive={name},num-queues=1"),
+    ]
+
+
+class Qemu:
+    saved_files = (_STATE,)
+
+    def __init__(self, cell: Cell, shape: Shape) -> None:
+        self._cell = cell
+        self._shape = shape
+        self._qmp: QMPClient | None = None
+        # The same connection, for descriptors.
+        self._socket: socket.socket | None = None
+
+    async def boot(self) -> None:
+        await self._run(
+            *("-kernel", f"{FILES}/{KERNEL}", "-initrd", f"{FILES}/{INITRAMFS}"),
+            *("-append", command_line(self._shape)),
+        )
+
+    async def restore(self) -> None:
+        await self._run("-S", "-incoming", "defer")
+        await self._cell.unless_it_ends(self._migrate("migrate-incoming", os.O_RDONLY))
+
+    async def halt(self) -> None:
+        await self._ask("stop")
+
+    async def save(self) -> None:
+        await self._ask("migrate-set-parameters", {"max-bandwidth": 2**50})
+        await self._migrate("migrate", os.O_WRONLY)
+
+    async def resume(self) -> None:
+        if not (await self._ask("query-status"))["running"]:
+            await self._ask("migrate_cancel")
+            await self._await_migration()
+            await self._ask("cont")
+
+    async def dial(self) -> socket.socket:
+        return await self._cell.connect(AGENT_SOCKET)
+
+    async def loss(self) -> AgentLost:
+        return await self._cell.loss()
+
+    async def close(self) -> None:
+        qmp, self._qmp = self._qmp, None
+        if self._socket:
+            self._socket.close()
+        if qmp:
+            with suppress(QMPError, EOFError, OSError):
+                await qmp.disconnect()
+
+    async def _run(self, *more: str) -> None:
+        await self.close()
+        await self._cell.run(support.program(support.QEMU), *arguments(self._shape), *more)
+
+    async def _migrate(self, command: str, access: int) -> None:
+        # The layers are shared memory, which both sides have anyway.
+        skip = {"capability": "x-ignore-shared", "state": True}
+        await self._ask("migrate-set-capabilities", {"capabilities": [skip]})
+        assert self._socket
+        file = os.open(self._cell.path(_STATE), access)
+        try:
+            socket.send_fds(self._socket, [b" "], [file])
+        finally:
+            os.close(file)
+        await self._ask("getfd", {"fdname": _STATE})
+        await self._ask(command, {"uri": f"fd:{_STATE}"})
+        if (end := await self._await_migration(has_begun=True))["status"] != "completed":
+            raise DSecError(f"QEMU can't move the machine: {end.get('error-desc', end['status'])}")
+
+    async def _await_migration(self, has_begun: bool = False) -> Any:
+        ends = ("completed", "failed", "cancelled", *(() if has_begun else (None,)))
+        while (found := await self._ask("query-migrate")).get("status") not in ends:  # noqa: ASYNC110
+            await asyncio.sleep(_LOOK_S)
+        return found
+
+    async def _ask(self, command: str, given: dict[str, object] | None = None) -> Any:
+        try:
+            if self._qmp is None:
+                connection = await self._cell.connect(CONTROL_SOCKET)
+                self._qmp, self._socket = QMPClient(), connection.dup()
+                await self._qmp.connect(connection)
+            return await self._qmp.execute(command, given)
+        except ExecuteError as error:
+            raise DSecError(f"QEMU refuses {command}: {error}") from None
+        except (QMPError, EOFError):
+            raise AgentLost("the virtual machine's monitor has died") from None

@@ -1,0 +1,186 @@
+"""The microVMs' kernel: Debian's cloud build, unpacked from its package. All of it blocks.
+
+From 6.12 on that build has all that a guest needs, DAMON included, so nothing is compiled.
+"""
+
+import fcntl
+import gzip
+import hashlib
+import io
+import lzma
+import os
+import platform
+import shutil
+import struct
+import subprocess
+import tarfile
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from dsec.config import VmConfig
+from dsec.errors import DSecError, Unsupported
+from dsec.machine import find_program
+from dsec.store import zstd
+
+# Debian 12's, and then that of later releases.
+_PACKAGES = ("linux-image-6.12-cloud-amd64", "linux-image-cloud-amd64")
+# Each after those that it needs. nd_pmem is last, so that its devices exist once it is loaded.
+MODULES = (
+    *("virtio_blk", "failover", "net_failover", "virtio_net", "virtio_balloon"),
+    *("libcrc32c", "erofs", "overlay"),
+    *("libnvdimm", "nd_virtio", "virtio_pmem", "nd_btt", "nd_pmem"),
+)
+# For a monitor that has neither PCI nor serial ports.
+MMIO_MODULES = (
+    *("virtio_mmio", "vsock"),
+    *("vmw_vsock_virtio_transport_common", "vmw_vsock_virtio_transport"),
+)
+_NEEDED = ("PVH", "VIRTIO_CONSOLE", "VIRTIO_PCI", "EXT4_FS", "FS_DAX", "DAMON_RECLAIM")
+_AR_MAGIC, _AR_HEADER = b"!<arch>\n", struct.Struct("16s32x10s2x")
+# In a bzImage: its sectors of setup code, and the offset and length of the kernel after those.
+_BOOT_HEADER = struct.Struct("<497xB86xII")
+_APT_TIMEOUT_S = 900
+_ADVICE = "set kernel_package under [vm] to the .deb of Debian's cloud kernel, 6.12 or later"
+
+
+class Kernel(NamedTuple):
+    folder: Path
+    # Its version, and the digest of its package.
+    name: str
+
+    @property
+    def image(self) -> Path:
+        return self.folder / "vmlinux"
+
+    @property
+    def package(self) -> Path:
+        return self.folder / "package.deb"
+
+    def module(self, name: str) -> bytes | None:
+        """None if it is built in."""
+        path = self.folder / f"{name}.ko"
+        return path.read_bytes() if path.exists() else None
+
+
+def find(config: VmConfig) -> Kernel | None:
+    """The one that was prepared last."""
+    link = Path(config.kernel_folder, "current")
+    return Kernel(link.resolve(), link.resolve().name) if link.exists() else None
+
+
+def prepare(config: VmConfig, again: bool = False) -> Kernel:
+    """Earlier ones stay, for the nodes that use them. Any number of processes may ask at once."""
+    if platform.machine() != "x86_64":
+        raise Unsupported("microVMs need an x86-64 host")
+    if not again and (kernel := find(config)):
+        return kernel
+    top = Path(config.kernel_folder)
+    try:
+        top.mkdir(parents=True, exist_ok=True)
+        with open(top / "lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            return (None if again else find(config)) or _add(top, config.kernel_package)
+    except OSError as error:
+        place = error.filename or top
+        raise Unsupported(f"can't prepare the guest kernel: {place}: {error.strerror}") from None
+
+
+def _add(top: Path, given: str) -> Kernel:
+    with tempfile.TemporaryDirectory(prefix=".new-", dir=top) as scratch:
+        new = Kernel(Path(scratch, "kernel"), "")
+        new.folder.mkdir(mode=0o755)
+        shutil.copyfile(given or _download(Path(scratch)), new.package)
+        try:
+            version = _unpack(new)
+        except (ValueError, EOFError, struct.error, tarfile.TarError, lzma.LZMAError) as error:
+            raise Unsupported(f"{given or 'the package'} won't do: {error}; {_ADVICE}") from None
+        for file in new.folder.iterdir():
+            file.chmod(0o644)
+        name = f"{version}-{hashlib.sha256(new.package.read_bytes()).hexdigest()[:12]}"
+        if not (top / name).exists():
+            new.folder.rename(top / name)
+        (link := Path(scratch, "current")).symlink_to(name)
+        link.rename(top / "current")
+    return Kernel(top / name, name)
+
+
+def _download(folder: Path) -> Path:
+    """apt checks it against Debian's signed lists."""
+    for package in _PACKAGES if find_program("apt-get") else ():
+        for line in _apt(folder, "apt-cache", "depends", package).stdout.splitlines():
+            if "Depends: linux-image-" in line:
+                done = _apt(folder, "apt-get", "download", line.split()[-1])
+                if done.returncode:
+                    cause = done.stderr.strip().rpartition("\n")[2]
+                    raise DSecError(f"can't download the guest kernel: {cause}")
+                return next(folder.glob("*.deb"))
+    raise Unsupported(f"apt knows no guest kernel here; run `apt-get update`, or {_ADVICE}")
+
+
+def _apt(folder: Path, *command: str) -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(
+            command,
+            cwd=folder,
+            env=os.environ | {"LC_ALL": "C"},
+            capture_output=True,
+            text=True,
+            timeout=_APT_TIMEOUT_S,
+            check=False,
+        )
+    except subprocess.TimeoutExpired:
+        raise DSecError("can't download the guest kernel: apt does not answer") from None
+
+
+def package_files(package: Path) -> tarfile.TarFile:
+    """What a .deb installs, to be read once from its start."""
+    archive = io.BytesIO(package.read_bytes())
+    if archive.read(len(_AR_MAGIC)) != _AR_MAGIC:
+        raise ValueError("it is no .deb")
+    while True:
+        name, size = _AR_HEADER.unpack(archive.read(_AR_HEADER.size))
+        data = archive.read(int(size) + int(size) % 2)
+        if name.startswith(b"data.tar"):
+            return tarfile.open(fileobj=io.BytesIO(data), mode="r|*")
+
+
+def _unpack(kernel: Kernel) -> str:
+    version, settings = "", b""
+    with package_files(kernel.package) as files:
+        for member in files:
+            name = os.path.basename(member.name)
+            module, suffix, packing = name.partition(".ko")
+            is_wanted = suffix and module in (*MODULES, *MMIO_MODULES)
+            if member.isfile() and (is_wanted or "/boot/" in member.name):
+                file = files.extractfile(member)
+                data = file.read() if file else b""
+                if is_wanted:
+                    (kernel.folder / f"{module}.ko").write_bytes(_plain(data) if packing else data)
+                elif name.startswith("config-"):
+                    settings = data
+                elif name.startswith("vmlinuz-"):
+                    version = name.removeprefix("vmlinuz-")
+                    kernel.image.write_bytes(_elf(data))
+    if not version:
+        raise ValueError("it holds no kernel")
+    if lacking := [name for name in _NEEDED if f"\nCONFIG_{name}=y".encode() not in settings]:
+        raise ValueError(f"its kernel {version} lacks {', '.join(lacking)}")
+    return version
+
+
+def _elf(image: bytes) -> bytes:
+    """Firecracker needs this form, and QEMU boots it sooner."""
+    sectors, offset, length = _BOOT_HEADER.unpack_from(image)
+    start = 512 * (sectors + 1) + offset
+    return _plain(image[start : start + length])
+
+
+def _plain(data: bytes) -> bytes:
+    if data.startswith(b"\x28\xb5\x2f\xfd"):
+        return zstd.ZstdDecompressor().decompress(data)
+    if data.startswith(b"\xfd7zXZ"):
+        return lzma.LZMADecompressor().decompress(data)
+    if data.startswith(b"\x1f\x8b"):
+        return gzip.decompress(data)
+    raise ValueError("it is compressed with none of zstd, xz and gzip")
