@@ -190,8 +190,7 @@ def check_machine(spec: JobSpec | InteractiveSpec) -> None:
         }
     if spec.backend == "vm":
         lacking |= {
-            "boot the image host; import a disk with `dimage disk`": spec.image
-            == HOST_IMAGE,
+            "boot the image host; import a disk with `dimage disk`": spec.image == HOST_IMAGE,
             "have a workspace or a toolkit; upload the files": spec.workspace or spec.toolkits,
             "have file rules": spec.rules.protect or spec.rules.hide,
         }

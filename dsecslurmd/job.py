@@ -44,7 +44,9 @@ class Job:
         # Making such a sandbox changes nothing on the host, so it can be undone.
         is_contained = not (spec.output or spec.error or spec.binds or self.has_gpus)
         self.can_prepare = self.reserves_memory and is_contained and spec.backend == "container"
-        usual_folder = CALL_FOLDER if self.for_calls else stack.workdir if stack else "/"
+        # A full VM's stack holds a disk, and says nothing of the folders on that.
+        stacks_folder = stack.workdir if stack and spec.backend != "vm" else "/"
+        usual_folder = CALL_FOLDER if self.for_calls else stacks_folder
         self.workdir = spec.workdir or usual_folder
         writable = (
             () if spec.sealed else dict.fromkeys(filter(None, (spec.submit_dir, spec.workdir)))

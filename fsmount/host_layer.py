@@ -23,6 +23,8 @@ from dsec.store.keys import digest_of
 
 PREFIX = "host-"
 MARKS_SUFFIX = ".marks"
+# Files in /etc change far more often than programs do, so those up to this size are copied.
+_MAX_KEPT_BYTES = 1 << 20
 
 
 class Place(NamedTuple):
@@ -30,7 +32,7 @@ class Place(NamedTuple):
 
     offset: int
     size_bytes: int
-    # Its path. Without a mark it is the platform's own, and this is its content.
+    # Its path. With no mark, its content.
     source: bytes
     mark: tuple[int, int, int] | None
 
@@ -97,8 +99,9 @@ def write(folder: str) -> str:
 
 def _place(offset: int, file: File) -> Place:
     if isinstance(file, HostFile):
-        return Place(offset, file.size_bytes, file.path, _mark(file.status))
-    return Place(offset, file.size_bytes, b"".join(file.read()), None)
+        if not file.path.startswith(b"/etc/") or file.size_bytes > _MAX_KEPT_BYTES:
+            return Place(offset, file.size_bytes, file.path, _mark(file.status))
+    return Place(offset, file.size_bytes, b"".join(file.read()).ljust(file.size_bytes, b"\0"), None)
 
 
 def _mark(status: os.stat_result) -> tuple[int, int, int]:

@@ -21,13 +21,18 @@ from tests.support.stores import S3
 from tests.support.terminal import Terminal
 from tests.support.waiting import TIME_SCALE, wait_until
 
+# /dev/kvm may exist where guests don't run on it.
+os.environ.setdefault("DSEC_VM_ACCEL", "tcg")
+
 _LOG_WATCHES = pytest.StashKey[list[LogWatch]]()
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if (mark := item.get_closest_marker("slow_but")) and item.callspec.id not in mark.args:
+        if (
+            (mark := item.get_closest_marker("slow_but")) and item.callspec.id not in mark.args
+        ) or (item.get_closest_marker("long_form") and not _is_in_short_form(item)):
             item.add_marker(pytest.mark.slow)
     # These mostly wait, which costs nothing while the other tests run.
     items.sort(key=lambda item: item.path.name != "test_against_slurm.py")
@@ -51,6 +56,10 @@ def pytest_runtest_makereport(item):
     for watch in item.stash.get(_LOG_WATCHES, []) if report.failed else ():
         report.sections += [(str(path), tail) for path, tail in watch.tails()]
     return report
+
+
+def _is_in_short_form(item):
+    return any(item.callspec.id in mark.args for mark in item.iter_markers("short_form"))
 
 
 def _watch_logs(request, home):

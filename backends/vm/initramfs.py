@@ -33,10 +33,10 @@ def build(kernel: Kernel, monitor: MonitorName) -> bytes:
             files[name] = module
             plan.load_module(f"/{name}")
             plan.remove_tree(f"/{name}")
-    return b"".join(_archive(files | {_PLAN: bytes(plan)}))
+    return b"".join(archive(files | {_PLAN: bytes(plan)}))
 
 
-def _archive(files: dict[str, bytes]) -> Iterator[bytes]:
+def archive(files: dict[str, bytes]) -> Iterator[bytes]:
     """cpio's `newc` form."""
     for number, (name, data) in enumerate((files | {"TRAILER!!!": b""}).items(), 1):
         fields = (number, stat.S_IFREG | 0o700, 0, 0, 1, 0, len(data), 0, 0, 0, 0, len(name) + 1, 0)

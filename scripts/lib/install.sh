@@ -128,6 +128,9 @@ install_project() {
     local extras=$1 stamp=$venv/.installed-dsec${1:+-$1} wanted
     wanted=$(cat "$root/pyproject.toml" "$root/setup.py" | cksum)
     [ "$(cat "$stamp" 2>/dev/null)" = "$wanted" ] && return
+    # libvirt-python comes only as source.
+    [[ $extras != *dev* ]] || pkg-config --exists libvirt python3 2>/dev/null ||
+        apt_install libvirt-dev pkg-config python3-dev || die "missing: libvirt-dev"
     echo "Installing DSec and its dependencies into $venv"
     pip_install --editable "$root${extras:+[$extras]}" || die "pip could not install DSec"
     echo "$wanted" | tee "$stamp" >"$venv/.installed-dsec"

@@ -3,6 +3,10 @@ import uuid
 import pytest
 
 from libdsec import DSecClient
+from tests.backends.machines import DISK_IMAGE, need_machines
+from tests.support.accounts import current_account
+from tests.support.clusters import public_folder
+from tests.support.disks import make_disk
 
 
 @pytest.fixture(params=["own cluster", "ordinary user's cluster"])
@@ -29,3 +33,16 @@ async def on_node(node):
 @pytest.fixture
 def name():
     return f"n{uuid.uuid4().hex[:12]}"
+
+
+@pytest.fixture(scope="session")
+def disk_file():
+    with public_folder(current_account()) as folder:
+        yield make_disk(folder)
+
+
+@pytest.fixture(scope="session")
+def disk_image(shared_cluster, disk_file):
+    need_machines(shared_cluster)
+    shared_cluster.run(f"dimage disk {disk_file} {DISK_IMAGE}")
+    return DISK_IMAGE

@@ -4,33 +4,75 @@ import asyncio
 import os
 import signal
 from contextlib import suppress
+from functools import partial
 
 import pytest
 
+from dsec.machine import find_program
 from libdsec import (
     Conflict,
     DSecClient,
-    DSecContainerRunArgs,
     DSecError,
     InvalidRequest,
     LimitExceeded,
     State,
 )
+from tests.backends.images import start
+from tests.backends.machines import need_machines, start_microvm, start_vm
 from tests.support.features import has, require
 from tests.support.waiting import scaled
 
 pytestmark = pytest.mark.kernel
 
-BACKENDS = {"container": lambda client, **args: client.run_container(DSecContainerRunArgs(**args))}
 # What is destructive runs only after this.
 INSIDE = '[ "$(cat /proc/1/comm)$(hostname)" = dsec-agentsandbox ] || exit 99; '
-MOMENT_S = scaled(0.5)
+MACHINE = [pytest.mark.machine, pytest.mark.long_form, pytest.mark.timeout(600)]
+HAS_FIRECRACKER = bool(find_program("firecracker")) and os.path.exists("/dev/kvm")
+NEEDS_KVM = pytest.mark.skipif(not HAS_FIRECRACKER, reason="this host has no KVM for Firecracker")
+# How each starts a sandbox, and the fixture of its cluster.
+BACKENDS = {
+    "container": (start, "cluster", []),
+    "rootless": (start, "rootless_cluster", []),
+    "microvm": (start_microvm, "cluster", MACHINE),
+    "firecracker": (start_microvm, "firecracker_cluster", [pytest.mark.machine, NEEDS_KVM]),
+    "vm": (start_vm, "vm_cluster", MACHINE),
+}
 
 
-@pytest.fixture(params=BACKENDS)
-async def new_sandbox(request, node):
+@pytest.fixture(params=[pytest.param(name, marks=each[2]) for name, each in BACKENDS.items()])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def vm_cluster(cluster, disk_image):
+    return cluster
+
+
+@pytest.fixture
+def firecracker_cluster(new_cluster, monkeypatch):
+    monkeypatch.setenv("DSEC_VM_ACCEL", "kvm")
+    return new_cluster(config='vm.monitor = "firecracker"')
+
+
+@pytest.fixture
+def node(request, backend):
+    cluster = request.getfixturevalue(BACKENDS[backend][1])
+    if request.node.get_closest_marker("machine"):
+        need_machines(cluster)
+    return cluster
+
+
+@pytest.fixture
+def moment_s(request):
+    """Enough for a shell to start, which by emulation takes far longer."""
+    return scaled(5 if request.node.get_closest_marker("machine") else 0.5)
+
+
+@pytest.fixture
+async def new_sandbox(backend, node):
     async with DSecClient(node.url) as client:
-        yield lambda **args: BACKENDS[request.param](client, **args)
+        yield partial(BACKENDS[backend][0], client)
 
 
 @pytest.fixture
@@ -46,6 +88,7 @@ async def running(sandbox, name):
     return int((await sandbox.run_shell(f"{count}; echo $n", env={"N": name})).stdout)
 
 
+@pytest.mark.short_form("microvm", "vm")
 async def test_a_command_gives_its_code_and_both_streams(sandbox):
     result = await sandbox.run_shell(
         "cat; echo $A $PWD >&2; exit 3", stdin="in", cwd="/usr", env={"A": "a"}
@@ -79,14 +122,15 @@ async def test_cat_sees_the_end_of_its_input(sandbox):
     assert (await sandbox.run_shell("cat")).exit_code == 0
 
 
-async def test_a_timeout_kills_all_that_the_command_started_and_nothing_else(sandbox):
+async def test_a_timeout_kills_all_that_the_command_started_and_nothing_else(sandbox, moment_s):
     await sandbox.run_shell("setsid tail -f /dev/null &")
     script = "echo so far; (setsid sleep 600 &); setsid nohup sh -c 'sleep 600 & exit' & sleep 600"
-    result = await sandbox.run_shell(script, timeout=MOMENT_S)
+    result = await sandbox.run_shell(script, timeout=moment_s)
     assert (result.timed_out, result.stdout) == (True, "so far\n")
     assert (await running(sandbox, "sleep"), await running(sandbox, "tail")) == (0, 1)
 
 
+@pytest.mark.short_form("microvm")
 async def test_bytes_are_exact_and_text_never_raises(sandbox):
     result = await sandbox.run_shell(r"printf '\xff\xfe\xc3'; sleep 0.05; printf '\xa9\0'")
     assert (result.stdout_bytes, result.stdout) == (b"\xff\xfe\xc3\xa9\0", "\ufffd\ufffdé\0")
@@ -118,10 +162,10 @@ async def test_a_command_that_takes_all_the_memory_dies_alone(node, sandbox, new
 
 
 @pytest.mark.alone
-async def test_a_fork_bomb_is_ended_by_its_timeout(new_sandbox):
+async def test_a_fork_bomb_is_ended_by_its_timeout(new_sandbox, moment_s):
     sandbox = await new_sandbox(memory_limit_mb=2048)
     bomb = f"{INSIDE} f() {{ f | f & }}; f; while :; do :; done"
-    result = await sandbox.run_shell(bomb, timeout=6 * MOMENT_S)
+    result = await sandbox.run_shell(bomb, timeout=6 * moment_s)
     assert result.timed_out
     assert await running(sandbox, "bash") == 1
 
@@ -181,6 +225,7 @@ async def test_a_user_that_cannot_be_had_is_an_error_and_never_root(node, sandbo
             await sandbox.run_shell("id -u", user=1234)
 
 
+@pytest.mark.short_form("microvm")
 async def test_a_key_runs_its_command_once_even_while_that_is_under_way(sandbox):
     script = "echo x >> /count; until [ -e /go ]; do sleep 0.01; done; wc -l < /count"
     calls = [asyncio.create_task(sandbox.run_shell(script, key="step")) for _ in range(3)]
@@ -244,9 +289,11 @@ async def test_a_mistake_ends_one_command_and_not_the_shell(shell, mistake):
         "sleep 600 | sleep 600 & wait",
     ],
 )
-async def test_a_timeout_in_a_shell_keeps_the_shell_and_its_earlier_jobs(sandbox, shell, endless):
+async def test_a_timeout_in_a_shell_keeps_the_shell_and_its_earlier_jobs(
+    sandbox, shell, endless, moment_s
+):
     await shell.run("A=kept; tail -f /dev/null &")
-    result = await shell.run(f"echo so far; {endless}; A=lost", timeout=MOMENT_S)
+    result = await shell.run(f"echo so far; {endless}; A=lost", timeout=moment_s)
     assert (result.timed_out, result.stdout, result.stderr) == (True, "so far\n", "")
     after = await shell.run("echo $A")
     assert (after.stdout, after.stderr) == ("kept\n", "")
@@ -265,6 +312,7 @@ async def test_a_tilde_in_a_file_call_is_the_users_home(sandbox):
     assert (await sandbox.run_shell("cat ~/note")).stdout == "text"
 
 
+@pytest.mark.short_form("microvm-bash")
 async def test_a_shell_runs_commands_in_order_until_it_exits(shell):
     results = await asyncio.gather(*(shell.run("n=$((n + 1)); echo $n") for _ in range(50)))
     assert [int(result.stdout) for result in results] == list(range(1, 51))
@@ -318,9 +366,27 @@ async def test_file_calls_neither_hang_nor_reach_the_agent_itself(sandbox, path)
         await sandbox.write_file(path, b"x")
 
 
-async def test_an_idle_sandbox_stops_but_not_while_a_command_is_awaited(new_sandbox):
-    sandbox = await new_sandbox(ttl_running_stop=2 * MOMENT_S)
-    assert (await sandbox.run_shell(f"sleep {3 * MOMENT_S}")).exit_code == 0
+async def test_a_forwarded_port_carries_any_bytes(sandbox):
+    echo = """if True:
+        import socket
+        server = socket.create_server(("127.0.0.1", 7))
+        print(flush=True)
+        peer = server.accept()[0]
+        while data := peer.recv(9999):
+            peer.sendall(data)"""
+    server, data = await sandbox.start(["python3", "-c", echo]), bytes(range(256)) * 999
+    await anext(server.stdout)
+    async with await sandbox.forward(7) as forward:
+        reader, writer = await asyncio.open_connection("127.0.0.1", forward.port)
+        writer.write(data)
+        assert await reader.readexactly(len(data)) == data
+        writer.close()
+        assert (await server.wait()).exit_code == 0
+
+
+async def test_an_idle_sandbox_stops_but_not_while_a_command_is_awaited(new_sandbox, moment_s):
+    sandbox = await new_sandbox(ttl_running_stop=2 * moment_s)
+    assert (await sandbox.run_shell(f"sleep {3 * moment_s}")).exit_code == 0
     while await sandbox.state() is State.RUNNING:
         await asyncio.sleep(0.05)
     assert await sandbox.state() is State.TIMEOUT
