@@ -98,9 +98,9 @@ def write(folder: str) -> str:
 
 
 def _place(offset: int, file: File) -> Place:
-    if isinstance(file, HostFile):
-        if not file.path.startswith(b"/etc/") or file.size_bytes > _MAX_KEPT_BYTES:
-            return Place(offset, file.size_bytes, file.path, _mark(file.status))
+    is_small = file.size_bytes <= _MAX_KEPT_BYTES
+    if isinstance(file, HostFile) and not (is_small and file.path.startswith(b"/etc/")):
+        return Place(offset, file.size_bytes, file.path, _mark(file.status))
     return Place(offset, file.size_bytes, b"".join(file.read()).ljust(file.size_bytes, b"\0"), None)
 
 

@@ -30,9 +30,7 @@ _LOG_WATCHES = pytest.StashKey[list[LogWatch]]()
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if (
-            (mark := item.get_closest_marker("slow_but")) and item.callspec.id not in mark.args
-        ) or (item.get_closest_marker("long_form") and not _is_in_short_form(item)):
+        if _is_slow_case(item):
             item.add_marker(pytest.mark.slow)
     # These mostly wait, which costs nothing while the other tests run.
     items.sort(key=lambda item: item.path.name != "test_against_slurm.py")
@@ -58,8 +56,10 @@ def pytest_runtest_makereport(item):
     return report
 
 
-def _is_in_short_form(item):
-    return any(item.callspec.id in mark.args for mark in item.iter_markers("short_form"))
+def _is_slow_case(item):
+    if item.get_closest_marker("long_form"):
+        return not any(item.callspec.id in mark.args for mark in item.iter_markers("short_form"))
+    return any(item.callspec.id not in mark.args for mark in item.iter_markers("slow_but"))
 
 
 def _watch_logs(request, home):

@@ -136,7 +136,8 @@ async def test_it_reaches_only_what_its_network_rules_allow(own):
 async def test_a_snapshot_keeps_memory_only_if_it_drops_nothing(cluster, client, name):
     sandbox = await start_microvm(client)
     await sh(
-        sandbox, f"{COUNTER}\necho secret >~/.netrc; rm /etc/passwd; mv /opt /moved; echo a >/a"
+        sandbox,
+        f"{COUNTER}\necho secret >~/.netrc; rm /etc/passwd; mv /etc/pam.d /moved; echo a >/a",
     )
     assert (await sandbox.pack_diff(f"{name}-files")).dropped == {"/root/.netrc": "credentials"}
     await sandbox.pack_diff(f"{name}-all", keep_all=True)
@@ -145,7 +146,7 @@ async def test_a_snapshot_keeps_memory_only_if_it_drops_nothing(cluster, client,
     assert await sh(await start_microvm(client, f"{name}-all"), COUNT) == "1\n"
     with pytest.raises(SandboxEnded, match="1 CPU and 256M; ask for the same"):
         await start_microvm(client, f"{name}-all", memory_limit_mb=512)
-    files = "cat /a; test ! -e /etc/passwd -a ! -e /opt -a -d /moved -a ! -e ~/.netrc"
+    files = "cat /a; test ! -e /etc/passwd -a ! -e /etc/pam.d -a -e /moved/su -a ! -e ~/.netrc"
     assert await sh_in(client, f"{name}-files", files) == "a\n"
     assert await sh(await start_microvm(client, f"{name}-files"), files) == "a\n"
 
