@@ -155,7 +155,7 @@ class VmConfig(Section, frozen=True):
     kernel_package: str = ""
     # Guests map layers up to this size, at a cost of 1/64 of it. Larger ones come as disks.
     dax_layer_bytes: Annotated[int, Meta(ge=0)] = 4 * GIB
-    # A guest gives back the cached files that it has not used for this long. Zero is never.
+    # A guest gives back its free memory, and cached files unused for this long. Zero keeps both.
     reclaim_after_s: Annotated[float, Meta(ge=0, le=86400)] = 30
     # The most that booted templates and unpacked snapshots may take on a node's disk.
     template_cache_bytes: Annotated[int, Meta(ge=0)] = 16 * GIB

@@ -118,6 +118,7 @@ class Machines:
             allowance=replace(spec.allowance, shared=False, latency_class="be"),
             drives=await self._drives.of(composition, since),
             is_restricted=spec.has_file_rules,
+            gives_back=bool(self._config.reclaim_after_s),
         )
         inside = Inside(fitted=composition.fitted, etc=show_path(composition.etc))
         setup = recipe.microvm_setup(shape, composition, self._config.reclaim_after_s)

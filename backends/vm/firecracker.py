@@ -71,7 +71,7 @@ def boot_requests(shape: Shape) -> Iterator[Request]:
         "/network-interfaces/net", iface_id="net", host_dev_name=network.TAP, guest_mac=network.MAC
     )
     yield put("/vsock", guest_cid=3, uds_path=f"{FOLDER}/{AGENT_SOCKET}")
-    yield put("/balloon", amount_mib=0, deflate_on_oom=False, free_page_reporting=True)
+    yield put("/balloon", amount_mib=0, deflate_on_oom=False, free_page_reporting=shape.gives_back)
     yield put("/actions", action_type="InstanceStart")
 
 

@@ -47,7 +47,7 @@ def arguments(shape: Shape) -> list[str]:
         ("chardev", f"socket,id=agent,path={FOLDER}/{AGENT_SOCKET},server=on,wait=off"),
         ("device", "virtio-serial-pci,max_ports=2"),
         ("device", "virtserialport,chardev=agent,name=org.dsec.agent"),
-        ("device", "virtio-balloon-pci,free-page-reporting=on"),
+        ("device", f"virtio-balloon-pci,free-page-reporting={'on' if shape.gives_back else 'off'}"),
         ("netdev", f"tap,id=net,ifname={network.TAP},script=no,downscript=no"),
         ("device", f"virtio-net-pci,netdev=net,mac={network.MAC},romfile="),
         # Nothing in a sandbox outlives its host, so nothing is flushed.

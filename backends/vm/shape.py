@@ -42,6 +42,8 @@ class Shape(Struct, frozen=True, kw_only=True):
     drives: tuple[Drive, ...]
     # Its root has no more rights over its kernel than a container's has, so file rules hold.
     is_restricted: bool = False
+    # It tells the host of its free pages.
+    gives_back: bool = True
     vm: FullVM = USUAL_VM
     # The host's GPU, which draws a full VM's screen.
     render_node: str = ""
