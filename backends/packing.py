@@ -39,7 +39,7 @@ def store_copy(
     """`fitted` are the layers as they were mounted, since the changes are to those. It blocks."""
     stack = spec.stack
     changes = Changes(copy.owners, copy.rules, partial(read_fitted, store, fitted, stack.on_host))
-    changes.read(copy.listing.read(), copy.contents.fileno())
+    changes.read(copy.listing.read(), copy.contents.fileno(), spec.most_files)
     dropped = changes.drop()
     for folder in filter(None, copy.folders):
         changes.drop_untouched(folder)

@@ -11,6 +11,8 @@ from dsec.frames import BadFrame, Fields
 from dsec.fsmount.dropping import PLATFORM, Rule
 from dsec.fsmount.owners import Owners
 from dsec.fsmount.trees.model import (
+    MAX_NAME_BYTES,
+    MAX_PATH_DEPTH,
     WHITEOUT,
     Entry,
     File,
@@ -42,7 +44,7 @@ class Changes:
         self._matched: dict[TreePath, str] = {}
         self._dropped: dict[TreePath, str] = {}
 
-    def read(self, index: bytes, contents: int) -> None:
+    def read(self, index: bytes, contents: int, most_entries: int = 2**62) -> None:
         """Files are read from the descriptor `contents` when the tree is stored.
 
         A guest may write anything, so an index that makes no sense raises `BadFrame`.
@@ -55,8 +57,11 @@ class Changes:
                 self.tree.metadata = entry.metadata
                 continue
             is_name = name not in (b"", b".", b"..") and not (b"/" in name or b"\0" in name)
-            if not (is_name and 0 < depth <= len(parents) and rule < len(self._rules)):
+            is_within = 0 < depth <= min(len(parents), MAX_PATH_DEPTH) and rule < len(self._rules)
+            if not (is_name and is_within and len(name) <= MAX_NAME_BYTES):
                 raise BadFrame("an entry has no place in the tree")
+            if (most_entries := most_entries - 1) < 0:
+                raise BadFrame("there are too many entries")
             del parents[depth:], names[depth - 1 :]
             parents[-1].children[name] = entry
             names.append(name)

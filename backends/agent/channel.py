@@ -32,7 +32,8 @@ def abandon(reply: asyncio.Future[Fields]) -> None:
 
 
 class Channel(asyncio.Protocol):
-    _breach = AgentLost
+    # The error for an agent that breaks the protocol.
+    breach = AgentLost
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -105,7 +106,7 @@ class Channel(asyncio.Protocol):
             while len(self._received) >= HEADER.size and self._take_frame():
                 pass
         except BadFrame as error:
-            self._lost = self._breach(f"the sandbox's agent broke the protocol: {error}")
+            self._lost = self.breach(f"the sandbox's agent broke the protocol: {error}")
             self._received.clear()
             self.close()
 

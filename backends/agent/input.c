@@ -1,6 +1,7 @@
 #include "input.h"
 
 #include <sys/epoll.h>
+#include <sys/socket.h>
 
 #include "kernel.h"
 
@@ -14,8 +15,11 @@ static void flush(struct watch *watch) {
             input->closing = true;
         buffer_consume(&input->unsent, count < 0 ? input->unsent.length : (size_t)count);
     }
-    if (input->closing)
+    if (input->closing) {
+        // A connection is also open for its output, so closing this alone would tell nobody.
+        shutdown(watch->fd, SHUT_WR);
         watch_close(watch);
+    }
 }
 
 bool input_adopt(struct input *input, int fd) {

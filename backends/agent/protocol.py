@@ -11,7 +11,7 @@ from typing import Literal, TypeVar
 
 from dsec.api import Stream
 from dsec.backends.agent import messages
-from dsec.backends.agent.channel import AgentLost, Channel, abandon
+from dsec.backends.agent.channel import Channel, abandon
 from dsec.backends.agent.messages import Audience, Bounds, Chunk, Exit, FileStatus, Resting, Spawn
 from dsec.calls import CHUNK_BYTES, Output
 from dsec.frames import Fields, pack
@@ -62,7 +62,7 @@ class Agent:
 
     async def hello(self) -> int:
         """The agent's pid on the host."""
-        return await _parsed(self.channel.ask(Verb.HELLO), messages.read_hello)
+        return await self._parsed(self.channel.ask(Verb.HELLO), messages.read_hello)
 
     def exit(self) -> None:
         self.channel.tell(Verb.EXIT)
@@ -70,7 +70,7 @@ class Agent:
     async def spawn(self, key: str, spawn: Spawn) -> float:
         """Start the command unless `key` has been started, and say when it was."""
         reply = self.channel.ask(Verb.SPAWN, pack(key) + bytes(spawn))
-        return await _parsed(reply, messages.read_time)
+        return await self._parsed(reply, messages.read_time)
 
     async def run_in_shell(
         self, key: str, shell: str, bounds: Bounds, mark: int, text: str, question: str
@@ -90,7 +90,7 @@ class Agent:
         """
         reply = self.channel.ask(Verb.PAUSE, pack(by_signal), int(wait_s * 1000))
         self.channel.hold()
-        return bool(await _parsed(reply, Fields.number))
+        return bool(await self._parsed(reply, Fields.number))
 
     async def resume(self) -> None:
         await self.channel.release(first=Verb.RESUME)
@@ -101,11 +101,13 @@ class Agent:
         Meanwhile no command starts, and what `pause` stopped stays so.
         """
         reply = self.channel.ask(Verb.REST, pack(-1 if note is None else note))
-        return await _parsed(reply, messages.read_resting)
+        return await self._parsed(reply, messages.read_resting)
 
     def await_dsnap(self) -> Awaitable[tuple[int, bytes]]:
         """The number of a `dsnap` inside, and the name that it asks for. It is sent at once."""
-        return _parsed(self.channel.ask(Verb.AWAIT_DSNAP), lambda got: (got.count(), got.data()))
+        return self._parsed(
+            self.channel.ask(Verb.AWAIT_DSNAP), lambda got: (got.count(), got.data())
+        )
 
     def answer_dsnap(self, number: int, exit_code: int, text: str) -> None:
         answer = bytes([exit_code]) + text.encode(errors="replace")[:_MAX_DSNAP_BYTES]
@@ -120,7 +122,7 @@ class Agent:
 
     async def wait(self, key: str, output_bytes: int = 0) -> Exit:
         reply = self.channel.ask(Verb.WAIT, pack(key, output_bytes, ""))
-        return await _parsed(reply, messages.read_exit)
+        return await self._parsed(reply, messages.read_exit)
 
     async def run(
         self,
@@ -134,11 +136,11 @@ class Agent:
         started = self.channel.ask(Verb.SPAWN, pack(key) + bytes(spawn))
         ended = self.channel.ask(Verb.WAIT, pack(key, output_bytes, file))
         try:
-            on_start(await _parsed(started, messages.read_time))
+            on_start(await self._parsed(started, messages.read_time))
         except BaseException:
             abandon(ended)
             raise
-        return await _parsed(ended, messages.read_exit)
+        return await self._parsed(ended, messages.read_exit)
 
     async def clear(self, clearing: bytes) -> None:
         """End and release the last FnCall. `clearing` is the folders to empty, and then a plan."""
@@ -147,7 +149,7 @@ class Agent:
     async def call(self, key: str, clearing: bytes, spawn: Spawn, output_bytes: int) -> Exit:
         """`clear`, `spawn` and `wait`, in one request."""
         fields = pack(clearing, pack(key) + bytes(spawn), pack(key, output_bytes, ""))
-        return await _parsed(self.channel.ask(Verb.CALL, fields), messages.read_exit)
+        return await self._parsed(self.channel.ask(Verb.CALL, fields), messages.read_exit)
 
     def release(self, key: str) -> None:
         self.channel.tell(Verb.RELEASE, pack(key))
@@ -168,7 +170,7 @@ class Agent:
         while True:
             try:
                 reply = self.channel.ask(Verb.WRITE_INPUT, pack(key, offset, data, close), 1000)
-                return await _parsed(reply, Fields.count)
+                return await self._parsed(reply, Fields.count)
             except OSError as error:
                 if error.errno != errno.ETIME:
                     raise
@@ -184,7 +186,7 @@ class Agent:
         fields = pack(key, stream == "stderr", offset, _CONSUMING if consume else _WATCHING)
         reply = self.channel.ask(Verb.READ_OUTPUT, fields, max(int(wait_s * 1000), 1))
         try:
-            return await _parsed(reply, messages.read_chunk)
+            return await self._parsed(reply, messages.read_chunk)
         except OSError as error:
             if error.errno != errno.ETIME:
                 raise
@@ -203,7 +205,7 @@ class Agent:
             size_bytes += len(chunk.data)
             is_too_long = size_bytes > kept_bytes + _LARGEST_PIPE_BYTES
             if is_too_long or chunk.offset < total_bytes or not (chunk.data or chunk.end):
-                raise AgentLost("the sandbox's agent sent output that makes no sense")
+                raise self.channel.breach("the sandbox's agent sent output that makes no sense")
             total_bytes = chunk.offset + len(chunk.data)
             if total_bytes == size_bytes:
                 head_bytes = total_bytes
@@ -242,22 +244,23 @@ class Agent:
     ) -> tuple[FileStatus, bytes]:
         """Up to `CHUNK_BYTES` of a regular file."""
         reply = self.channel.ask(Verb.READ_FILE, pack(path, offset, follow))
-        return await _parsed(reply, messages.read_file_chunk)
+        return await self._parsed(reply, messages.read_file_chunk)
 
     async def stat(self, path: str, follow: bool) -> FileStatus:
-        return await _parsed(self.channel.ask(Verb.STAT, pack(path, follow)), messages.read_status)
+        return await self._parsed(
+            self.channel.ask(Verb.STAT, pack(path, follow)), messages.read_status
+        )
 
     async def list_folder(
         self, path: str, position: int
     ) -> tuple[list[tuple[str, FileStatus]], int]:
         """A page of entries, empty at the end, and the position of the next page."""
         reply = self.channel.ask(Verb.LIST_FOLDER, pack(path, position))
-        return await _parsed(reply, messages.read_listing)
+        return await self._parsed(reply, messages.read_listing)
 
-
-async def _parsed(reply: asyncio.Future[Fields], read: Callable[[Fields], T]) -> T:
-    fields = await reply
-    try:
-        return read(fields)
-    except ValueError as error:
-        raise AgentLost(f"the sandbox's agent broke the protocol: {error}") from None
+    async def _parsed(self, reply: asyncio.Future[Fields], read: Callable[[Fields], T]) -> T:
+        fields = await reply
+        try:
+            return read(fields)
+        except ValueError as error:
+            raise self.channel.breach(f"the sandbox's agent broke the protocol: {error}") from None

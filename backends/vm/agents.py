@@ -10,7 +10,7 @@ from dsec.backends.agent.channel import Channel, GuestDied
 from dsec.backends.agent.messages import Audience, Resting
 from dsec.backends.agent.protocol import Agent, Verb
 from dsec.backends.agent.visit import VisitFailed
-from dsec.backends.vm.channel import GuestChannel
+from dsec.backends.vm.channel import PATIENCE_S, GuestChannel
 from dsec.backends.vm.state import Notes
 from dsec.errors import Unsupported
 from dsec.frames import BadFrame, Fields, pack
@@ -25,6 +25,7 @@ class GuestAgent(Agent):
 
     def __init__(self, channel: GuestChannel, notes: Notes) -> None:
         super().__init__(channel)
+        self._in_time = channel.in_time
         self._notes = notes
 
     async def hello(self) -> int:
@@ -47,11 +48,15 @@ class GuestAgent(Agent):
 
     async def hold_clock(self, note: int) -> None:
         """Stop the commands' clock in the guest, or with zero start it."""
-        await super().rest(note)
+        await self._in_time(super().rest(note))
 
-    async def run_plan(self, plan: Plan, in_fork: bool = False) -> bytes:
+    async def run_plan(
+        self, plan: Plan, in_fork: bool = False, patience_s: float = PATIENCE_S
+    ) -> bytes:
         """As the guest's root. Returns what it says."""
-        fields = await self.channel.ask(Verb.PLAN, pack(bytes(plan), in_fork))
+        fields = await self._in_time(
+            self.channel.ask(Verb.PLAN, pack(bytes(plan), in_fork)), patience_s
+        )
         try:
             number, said, purpose = fields.count() & 0xFFF, fields.data(), fields.data()
         except BadFrame as error:
@@ -66,8 +71,8 @@ class GuestAgent(Agent):
 class PortsChannel(GuestChannel):
     """To a guest with no agent. Its forwarded ports are on its cell's loopback."""
 
-    def __init__(self, on_need: Callable[[], object], cell: Channel) -> None:
-        super().__init__(on_need)
+    def __init__(self, on_cut: Callable[[], object], cell: Channel) -> None:
+        super().__init__(lambda: None, on_cut)
         self._cell = cell
 
     def ask(self, verb: int, fields: bytes = b"", wait_ms: int = 0) -> asyncio.Future[Fields]:
@@ -84,7 +89,9 @@ class NoAgent(GuestAgent):
     async def hold_clock(self, note: int) -> None:
         pass
 
-    async def run_plan(self, plan: Plan, in_fork: bool = False) -> bytes:
+    async def run_plan(
+        self, plan: Plan, in_fork: bool = False, patience_s: float = PATIENCE_S
+    ) -> bytes:
         raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
 
     def signal(self, key: str, number: int, audience: Audience, serial: int = 0) -> None:

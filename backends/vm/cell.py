@@ -114,8 +114,10 @@ class Cell:
                 ended = await self._agent.wait(_KEY)
         except TimeoutError:
             return GuestDied("the guest hung up on its node")
-        if ended.code:
-            return AgentLost(f"the virtual machine's monitor {await self._last_words(ended)}")
+        words = await self._last_words(ended)
+        # QEMU exits with 0 on a signal too.
+        if ended.code or "terminating on signal" in words:
+            return AgentLost(f"the virtual machine's monitor {words}")
         return GuestDied("the guest's kernel crashed, restarted or powered off")
 
     async def unless_it_ends(self, step: Awaitable[T]) -> T:

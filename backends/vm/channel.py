@@ -7,8 +7,8 @@ as after a restart of the daemon. `guest.c` is the other side.
 import asyncio
 import os
 import socket
-from collections.abc import Callable, Iterable
-from typing import cast
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TypeVar, cast
 
 from dsec.backends.agent.channel import AgentLost, Channel, GuestDied
 from dsec.backends.agent.protocol import Verb
@@ -16,22 +16,24 @@ from dsec.frames import HEADER
 
 _ESCAPE, _LITERAL, _RESET = b"\xdb", b"\xdb\x00", b"\xdb\x01"
 _GREETING_BYTES = 16
-# A guest that is still for this long, with its commands at rest, has hung.
-_PATIENCE_S = 60
+# A guest that is silent for this long has hung.
+PATIENCE_S = 120
+
+T = TypeVar("T")
 
 
 class GuestChannel(Channel):
-    _breach = GuestDied
+    breach = GuestDied
 
-    def __init__(self, on_need: Callable[[], object]) -> None:
-        """`on_need` is called when a connection is needed, and when one has been cut."""
+    def __init__(self, on_need: Callable[[], object], on_cut: Callable[[], object]) -> None:
+        """They are called when a connection is needed, and when the other side has closed one."""
         super().__init__()
         self._on_need = on_need
+        self._on_cut = on_cut
         self._unanswered: dict[int, bytes] = {}
         self._wire: _Wire | None = None
         self._is_sending = False
         self.has_unsent = False
-        self.was_cut = False
         self.connection_made(_Outlet(self))
 
     @property
@@ -56,12 +58,19 @@ class GuestChannel(Channel):
         """The agent has first taken all that was sent, and what it still owes can be repeated."""
         if self._is_sending:
             taken, self._is_sending = self.ask(Verb.HELLO), False
-            try:
-                await asyncio.wait_for(taken, _PATIENCE_S)
-            except TimeoutError:
-                self.fail(AgentLost("the guest stopped answering"))
-                raise self.loss() from None
+            await self.in_time(taken)
         self._drop_wire()
+
+    async def in_time(self, answer: Awaitable[T], patience_s: float = PATIENCE_S) -> T:
+        """For what no honest guest keeps the node waiting for."""
+        try:
+            async with asyncio.timeout(patience_s) as limit:
+                return await answer
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            self.fail(AgentLost("the guest stopped answering"))
+            raise self.loss() from None
 
     def fail(self, why: AgentLost) -> None:
         self._lost = self._lost or why
@@ -147,5 +156,4 @@ class _Wire(asyncio.Protocol):
         if self._greeted and not self._greeted.done():
             self._greeted.set_exception(ConnectionResetError())
         elif self._channel._wire is self:
-            self._channel.was_cut = True
-            self._channel._on_need()
+            self._channel._on_cut()

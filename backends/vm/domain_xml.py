@@ -33,7 +33,7 @@ def describe(shape: Shape) -> str:
       <devices>
         <emulator>{support.program(support.QEMU)}</emulator>
         <disk type='file' device='disk'>
-          <driver name='qemu' type='qcow2' cache='writeback' discard='unmap'/>
+          <driver name='qemu' type='qcow2' discard='unmap' error_policy='report'/>
           <source file='{FILES}/{DISK}'/>
           {_chain(shape)}
           <target dev='vda' bus='virtio'/>

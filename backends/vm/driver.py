@@ -15,6 +15,7 @@ import msgspec
 from msgspec.structs import replace
 
 from dsec import guest_kernel
+from dsec.backends.agent.channel import AgentLost, GuestDied
 from dsec.backends.agent.visit import namespace_of
 from dsec.backends.container.container import Container
 from dsec.backends.container.driver import ContainerBackend
@@ -31,7 +32,7 @@ from dsec.backends.vm.state import Inside, Notes, State
 from dsec.backends.vm.support import Support
 from dsec.backends.vm.templates import Manifest, Templates, read_manifest, unpack_machine
 from dsec.config import Config
-from dsec.errors import DSecError, InvalidRequest, Unsupported
+from dsec.errors import DSecError, InvalidRequest, StorageFailed, Unsupported
 from dsec.fsmount import host_layer
 from dsec.fsmount.cache import in_thread
 from dsec.fsmount.composition import naming
@@ -82,7 +83,10 @@ class Machines:
         """All that may take long, so that a task can be cancelled meanwhile."""
         stack = surroundings.stack
         assert stack
-        if surroundings.kind == "microvm" and not stack.machine:
+        if surroundings.kind == "microvm" and stack.machine:
+            async with self._unpacked(stack.machine[0], await self._manifest(stack.machine[0])):
+                pass
+        elif surroundings.kind == "microvm":
             await self._boot_files()
             composition = await self._stacker.composition(stack, own_network=True)
             await self._drives.of(composition, surroundings.known_since if stack.on_host else None)
@@ -104,8 +108,11 @@ class Machines:
         cell = Cell(container, folder, self._first_id, len(notes.state.shape.drives))
         is_full = notes.state.shape.monitor == "libvirt"
         guest = self._full(cell, notes) if is_full else self._micro(cell, notes)
-        async with self._stopped_on_failure(guest):
+        try:
             await guest.recover()
+        except (OSError, DSecError):
+            await guest.stop()
+            raise
         return guest
 
     async def _start_micro(self, spec: SandboxSpec, stack: Stack) -> MicroVM:
@@ -124,42 +131,45 @@ class Machines:
         setup = recipe.microvm_setup(shape, composition, self._config.reclaim_after_s)
         key = hashlib.sha256(msgspec.json.encode((boot_digest, shape, bytes(setup)))).hexdigest()
         guest = self._micro(*await self._new_cell(spec, shape, inside))
-        async with self._stopped_on_failure(guest):
-            if self._templates.most_bytes:
-                async with self._templates.turn(key) as template, self._in_time(shape):
+        async with self._starting(guest, spec, key):
+            if not self._templates.most_bytes:
+                await guest.boot(kernel.image, archive, setup)
+            else:
+                async with self._templates.turn(key) as template:
                     if template:
                         await asyncio.to_thread(guest.take_template, template)
                     else:
                         await guest.boot(kernel.image, archive, setup)
                         with self._templates.making(key) as folder:
                             await guest.leave_template(folder)
-            else:
-                template = None
-                async with self._in_time(shape):
-                    await guest.boot(kernel.image, archive, setup)
-            async with self._in_time(shape):
                 if template:
-                    with self._templates.discarded_on_failure(key):
-                        await guest.restore()
-                await guest.begin(spec, is_fork=False)
+                    await guest.restore()
+            await guest.begin(spec, is_fork=False)
         return guest
 
     async def _start_fork(self, spec: SandboxSpec, stack: Stack) -> MicroVM:
-        store, layer = self._stacker.store, stack.machine[0]
-        with naming(layer):
-            manifest = await in_thread(partial(read_manifest, store, layer))
+        manifest = await self._manifest(layer := stack.machine[0])
         self._check_fits(spec, manifest, stack.image)
         guest = self._micro(*await self._new_cell(spec, manifest.shape, manifest.inside))
-        async with self._stopped_on_failure(guest):
-            async with self._templates.turn(key := layer.partition(":")[2]) as template:
-                if template is None:
-                    with self._templates.making(key) as folder, naming(layer):
-                        await in_thread(partial(unpack_machine, store, layer, manifest, folder))
-                await asyncio.to_thread(guest.take_template, self._templates.path(key))
-            async with self._in_time(manifest.shape):
-                await guest.restore()
-                await guest.begin(spec, is_fork=True)
+        async with self._starting(guest, spec, layer):
+            async with self._unpacked(layer, manifest) as template:
+                await asyncio.to_thread(guest.take_template, template)
+            await guest.restore()
+            await guest.begin(spec, is_fork=True)
         return guest
+
+    async def _manifest(self, layer: str) -> Manifest:
+        with naming(layer):
+            return await in_thread(partial(read_manifest, self._stacker.store, layer))
+
+    @asynccontextmanager
+    async def _unpacked(self, layer: str, manifest: Manifest) -> AsyncIterator[Path]:
+        async with self._templates.turn(layer) as template:
+            if template is None:
+                with self._templates.making(layer) as folder, naming(layer):
+                    store = self._stacker.store
+                    await in_thread(partial(unpack_machine, store, layer, manifest, folder))
+            yield self._templates.path(layer)
 
     def _check_fits(self, spec: SandboxSpec, manifest: Manifest, image: str) -> None:
         saved, asked = manifest.shape, spec.allowance
@@ -183,7 +193,7 @@ class Machines:
             render_node=self.support.render_node,
         )
         guest = self._full(*await self._new_cell(spec, shape, Inside()))
-        async with self._stopped_on_failure(guest), self._in_time(shape):
+        async with self._starting(guest, spec, template=None):
             await guest.boot(spec, disk_bytes)
         return guest
 
@@ -263,20 +273,25 @@ class Machines:
         return self._booting
 
     @asynccontextmanager
-    async def _in_time(self, shape: Shape) -> AsyncIterator[None]:
+    async def _starting(
+        self, guest: Guest, spec: SandboxSpec, template: str | None
+    ) -> AsyncIterator[None]:
+        """Within the time limit. Nothing of its task has run yet, so no failure is that task's."""
+        began, limit_s = time.time(), self._config.boot_timeout_s
         try:
-            async with asyncio.timeout(limit_s := self._config.boot_timeout_s):
+            async with asyncio.timeout(limit_s):
                 yield
-        except TimeoutError:
+        except (OSError, DSecError) as error:
+            await guest.stop()
+            # A host that lost power may have kept only a part of one. The next try makes it anew.
+            if template and self._templates.discard(template) and isinstance(error, Unsupported):
+                raise StorageFailed(str(error)) from None
+            if isinstance(error, GuestDied):
+                raise AgentLost(str(error)) from None
+            if not isinstance(error, TimeoutError):
+                raise
             late = f"no agent answered within {format_duration(limit_s)} (vm.boot_timeout_s)"
-            if shape.monitor != "libvirt":
+            waited_s = await self._stacker.on_demand.waited_s(spec.name, began, time.time())
+            if template or waited_s > limit_s / 2:
                 raise DSecError(late) from None
             raise InvalidRequest(f"{late}; if the disk has none, say has_agent=False") from None
-
-    @asynccontextmanager
-    async def _stopped_on_failure(self, guest: Guest) -> AsyncIterator[None]:
-        try:
-            yield
-        except Exception:
-            await guest.stop()
-            raise

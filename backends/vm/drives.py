@@ -71,9 +71,9 @@ class Drives:
     async def _check_host(self) -> None:
         began = time.monotonic()
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        indexes = self._indexes()
-        if indexes and await asyncio.to_thread(host_layer.is_current, str(indexes[0])):
-            self._host = indexes[0].name
+        newest = next(iter(self._indexes()), self._folder / "none")
+        if await asyncio.to_thread(host_layer.is_current, str(newest)):
+            self._host = newest.name
         else:
             self._host = await self._scan_host()
             for old in self._indexes()[_KEPT_HOSTS:]:

@@ -40,6 +40,8 @@ class Guards:
         self._is_routed = notes.state.shape.monitor != "libvirt"
         # A fork has processes from its start.
         self.has_run = False
+        # What a snapshot may have on the disk meanwhile, which is not the task's.
+        self.scratch_bytes = 0
 
     @property
     def address(self) -> str:
@@ -86,7 +88,7 @@ class Guards:
         return False
 
     async def written_bytes(self) -> int:
-        return max(self.disk_bytes() - self._notes.state.first_disk_bytes, 0)
+        return max(self.disk_bytes() - self._notes.state.first_disk_bytes - self.scratch_bytes, 0)
 
     def disk_bytes(self) -> int:
         return 512 * os.stat(self._cell.path(DISK)).st_blocks

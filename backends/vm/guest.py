@@ -49,16 +49,17 @@ class Guest(ABC):
         self._shape = notes.state.shape
         outer = cell.container.agent.channel
         if self._shape.vm.has_agent:
-            self._channel = GuestChannel(self._attend)
+            self._channel = GuestChannel(self._attend, self._on_cut)
             self.agent = GuestAgent(self._channel, notes)
         else:
-            self._channel = PortsChannel(self._attend, outer)
+            self._channel = PortsChannel(self._on_cut, outer)
             self.agent = NoAgent(self._channel, notes)
         outer.on_closed = self._channel.fail
         self.guards = Guards(cell, notes, self.agent, self._still)
         # Held while it falls asleep, wakes, or must do neither.
         self._turn = asyncio.Lock()
         self._attending: asyncio.Task[None] | None = None
+        self._explaining: asyncio.Task[None] | None = None
         self._is_frozen = notes.state.is_asleep
         self._peak_bytes: int | None = None
 
@@ -90,7 +91,8 @@ class Guest(ABC):
         return Usage(cpu_seconds=cpu_seconds, max_memory_bytes=peak_bytes)
 
     def oom_kills(self) -> OomKills:
-        return OomKills(self._notes.state.oom_kills, self._cell.container.oom_kills().node)
+        own = self._notes.state.oom_kills - self._notes.state.first_oom_kills
+        return OomKills(own, self._cell.container.oom_kills().node)
 
     async def recover(self) -> None:
         if not self._notes.state.is_asleep:
@@ -101,17 +103,16 @@ class Guest(ABC):
     async def freeze(self) -> None:
         async with self._turn:
             if not self._is_frozen:
-                await self._hold_commands(True)
+                # If the guest refuses, its CPUs stop all the same when it falls asleep.
+                with suppress(OSError):
+                    await self._hold_commands(True)
                 self._is_frozen = True
 
     async def thaw(self) -> None:
         async with self._turn:
             self._is_frozen = False
             await self._wake()
-            await self._hold_commands(False)
-            if not self._notes.state.rest_note:
-                # An earlier daemon may have died between telling the agent and noting that.
-                await self.agent.hold_clock(0)
+            await self._let_run()
 
     def offer_memory(self) -> None:
         self._cell.container.offer_memory()
@@ -126,15 +127,19 @@ class Guest(ABC):
 
     async def stop(self) -> None:
         self._channel.close()
-        if self._attending:
-            self._attending.cancel()
-            await asyncio.wait([self._attending])
+        for task in filter(None, (self._attending, self._explaining)):
+            task.cancel()
+            await asyncio.wait([task])
         await self._cell.container.stop()
         await self._monitor.close()
 
     def _note_start(self) -> None:
         cpu_seconds = self._cell.container.usage().cpu_seconds or 0
-        self._notes.save(first_cpu_seconds=cpu_seconds, first_disk_bytes=self.guards.disk_bytes())
+        self._notes.save(
+            first_cpu_seconds=cpu_seconds,
+            first_disk_bytes=self.guards.disk_bytes(),
+            first_oom_kills=self._notes.state.oom_kills,
+        )
 
     @asynccontextmanager
     async def _awake(self) -> AsyncIterator[None]:
@@ -148,14 +153,22 @@ class Guest(ABC):
 
     @asynccontextmanager
     async def _still(self) -> AsyncIterator[None]:
-        """Its agent answers, and its commands don't move."""
+        """Its agent answers, and neither its commands nor their clock move."""
         async with self._awake():
             try:
+                with suppress(OSError):  # Its script has ended.
+                    await self.agent.hold_clock(1)
                 await self._hold_commands(True)
                 yield
             finally:
                 if not self._is_frozen:
-                    await self._hold_commands(False)
+                    await self._let_run()
+
+    async def _let_run(self) -> None:
+        await self._hold_commands(False)
+        # During a pause, that is for whoever ends it to do.
+        if not self._notes.state.rest_note:
+            await self.agent.hold_clock(0)
 
     @asynccontextmanager
     async def _halted(self) -> AsyncIterator[None]:
@@ -194,7 +207,9 @@ class Guest(ABC):
                 await self._monitor.resume()
                 await self._cell.unless_it_ends(self._attach())
         except (OSError, DSecError) as error:
-            self._channel.fail(AgentLost(f"the virtual machine can't go on: {error or 'it hangs'}"))
+            self._channel.fail(
+                AgentLost(f"the virtual machine can't go on: {str(error) or 'it hangs'}")
+            )
             raise self._channel.loss() from None
         if was_asleep:
             self._cell.discard(*self._monitor.saved_files)
@@ -217,6 +232,17 @@ class Guest(ABC):
             await self._monitor.close()
             await self._cell.end()
 
+    def _on_cut(self) -> None:
+        """It takes no turn, since whoever has one may be waiting for the guest."""
+
+        async def explain() -> None:
+            try:
+                self._channel.fail(await self._monitor.loss())
+            except (OSError, DSecError) as error:
+                self._channel.fail(AgentLost(str(error)))
+
+        self._explaining = self._explaining or asyncio.create_task(explain())
+
     def _attend(self) -> asyncio.Task[None]:
         if self._attending is None or self._attending.done():
             self._attending = asyncio.create_task(self._see_to_needs())
@@ -227,20 +253,17 @@ class Guest(ABC):
         channel = self._channel
         try:
             while not channel.closed.is_set():
-                if channel.was_cut:
-                    return channel.fail(await self._monitor.loss())
                 if channel.has_unsent:
                     async with self._turn:
                         await self._wake()
                     await asyncio.sleep(_QUIET_S if self._is_frozen else 0)
                 async with self._turn:
-                    if self._is_frozen and channel.is_attached and not channel.was_cut:
+                    if self._is_frozen and channel.is_attached:
                         await self._fall_asleep()
-                if not (channel.has_unsent or channel.was_cut):
-                    return None
+                if not channel.has_unsent:
+                    return
         except (OSError, DSecError) as error:
             channel.fail(AgentLost(str(error)))
         except Exception as error:
             log.exception("unexpected error in %s", self._cell.folder)
             channel.fail(AgentLost(f"internal error: {error!r}"))
-        return None

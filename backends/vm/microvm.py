@@ -6,7 +6,8 @@ import os
 import struct
 import subprocess
 import tempfile
-from contextlib import ExitStack, suppress
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -38,6 +39,7 @@ _NEW_DISK = """-q -F -t ext4 -m 0 -O ^has_journal,^resize_inode,sparse_super2
     -E lazy_itable_init=1,nodiscard,num_backup_sb=0"""
 # An honest index is smaller: the agent bounds it by the number of files.
 _INDEX_BYTES_PER_FILE = 1024
+_COPY_PATIENCE_S = 3600
 
 
 class MicroVM(Guest):
@@ -115,12 +117,17 @@ class MicroVM(Guest):
                 index, contents = (
                     scratch.enter_context(tempfile.TemporaryFile(dir=cell.folder)) for _ in range(2)
                 )
+                index_bytes = spec.most_files * _INDEX_BYTES_PER_FILE
                 try:
-                    async with self._still():
-                        inside = self._notes.state.inside
-                        if is_whole and spec.is_interactive:
-                            await self._save_to(machine, spec)
-                        await self._copy_out([rule.glob for rule in rules], spec, index, contents)
+                    async with self._room_for_a_copy(spec.most_bytes + index_bytes):
+                        async with self._still():
+                            inside = self._notes.state.inside
+                            if is_whole and spec.is_interactive:
+                                await self._save_to(machine, spec)
+                            await self._copy_out([rule.glob for rule in rules], spec)
+                        async with self._awake():
+                            await self._fetch(recipe.INDEX, index, index_bytes)
+                            await self._fetch(recipe.CONTENTS, contents, spec.most_bytes)
                 except OSError as error:
                     raise explained(error, spec) from None
                 copy = Copy(index, contents, rules, recipe.OWNERS)
@@ -135,20 +142,20 @@ class MicroVM(Guest):
             await self._save()
             await asyncio.to_thread(self._copy_to, folder)
 
-    async def _copy_out(
-        self, globs: list[str], spec: SnapshotSpec, index: IO[bytes], contents: IO[bytes]
-    ) -> None:
+    @asynccontextmanager
+    async def _room_for_a_copy(self, most_bytes: int) -> AsyncIterator[None]:
+        self.guards.scratch_bytes = most_bytes
         try:
-            for plan, in_fork in recipe.copying(globs, spec.most_bytes, spec.most_files):
-                await self.agent.run_plan(plan, in_fork)
-            await self._fetch(recipe.INDEX, index, spec.most_files * _INDEX_BYTES_PER_FILE)
-            await self._fetch(recipe.CONTENTS, contents, spec.most_bytes)
+            yield
         finally:
-            closing = Plan()
-            closing.close(recipe.INDEX)
-            closing.close(recipe.CONTENTS)
             with suppress(DSecError):
-                await self.agent.run_plan(closing)
+                await self.agent.run_plan(recipe.dropping_the_copy())
+            self.guards.scratch_bytes = 0
+
+    async def _copy_out(self, globs: list[str], spec: SnapshotSpec) -> None:
+        await self.agent.run_plan(recipe.opening_a_copy())
+        copying = recipe.copying(globs, spec.most_bytes, spec.most_files)
+        await self.agent.run_plan(copying, in_fork=True, patience_s=_COPY_PATIENCE_S)
 
     async def _fetch(self, slot: int, file: IO[bytes], most_bytes: int) -> None:
         while True:

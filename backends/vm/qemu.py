@@ -66,9 +66,10 @@ def arguments(shape: Shape) -> list[str]:
 
 
 def _disk(name: str, path: str, how: str) -> list[tuple[str, str]]:
+    """By default a full disk on the host would halt the guest, with no word to anyone."""
     return [
         ("blockdev", f"driver=file,node-name={name},filename={path},locking=off,{how}"),
-        ("device", f"virtio-blk-pci,drive={name},num-queues=1"),
+        ("device", f"virtio-blk-pci,drive={name},num-queues=1,werror=report"),
     ]
 
 

@@ -4,7 +4,7 @@ import os
 import stat
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 
 from dsec.backends.agent.messages import Confinement
@@ -159,11 +159,8 @@ def renewal() -> MachinePlan:
 
 
 def freezing() -> MachinePlan:
-    plan, last = MachinePlan(), Plan()
-    last.chdir("/")
-    plan.write("cgroup.freeze", "1", CGROUP)
-    plan.finally_run(last)
-    plan.enter_folder(CGROUP)
+    plan = _in_folder(CGROUP)
+    plan.write("cgroup.freeze", "1")
     plan.await_text("cgroup.events", "frozen 1", _FREEZE_PATIENCE_MS)
     return plan
 
@@ -174,27 +171,37 @@ def thawing() -> Plan:
     return plan
 
 
-def copying(
-    globs: Sequence[str], most_bytes: int, most_entries: int
-) -> Iterator[tuple[Plan, bool]]:
-    """Plans that fill `INDEX` and `CONTENTS`, each with whether it must run in a fork."""
-    plan = MachinePlan()
-    plan.enter_folder(DISK)
+def opening_a_copy() -> MachinePlan:
+    """`INDEX` and `CONTENTS` become files on the disk that have no name."""
+    plan = _in_folder(DISK)
     for slot in (INDEX, CONTENTS):
-        plan.remove_tree("copy")
         plan.make_file("copy", b"", 0o600)
         plan.open(slot, "copy", os.O_RDWR)
-    plan.remove_tree("copy")
-    last = Plan()
-    last.chdir("/")
-    (opening := Plan()).finally_run(last)
-    opening.extend(bytes(plan))
-    yield opening, False
-    plan = MachinePlan()
-    plan.enter_folder(DISK)
+        plan.remove_tree("copy")
+    return plan
+
+
+def copying(globs: Sequence[str], most_bytes: int, most_entries: int) -> MachinePlan:
+    """It must run in a fork."""
+    plan = _in_folder(DISK)
     limits = {"most_bytes": most_bytes, "most_entries": most_entries}
     plan.copy_out(INDEX, "upper", "/proc/self/ns/mnt", "", globs=globs, **limits)
-    yield plan, True
+    return plan
+
+
+def dropping_the_copy() -> Plan:
+    plan = Plan()
+    plan.close(INDEX)
+    plan.close(CONTENTS)
+    return plan
+
+
+def _in_folder(slot: int) -> MachinePlan:
+    plan, last = MachinePlan(), Plan()
+    last.chdir("/")
+    plan.finally_run(last)
+    plan.enter_folder(slot)
+    return plan
 
 
 def counting(shape: Shape) -> MachinePlan:

@@ -31,7 +31,8 @@ class State(msgspec.Struct, frozen=True, kw_only=True):
     # Its file rules were being changed, and may be neither the old ones nor the new.
     is_torn: bool = False
     oom_kills: int = 0
-    # What its start took, which is not the task's.
+    # What its start took, or its parent had, which is not the task's.
+    first_oom_kills: int = 0
     first_cpu_seconds: float = 0
     first_disk_bytes: int = 0
 

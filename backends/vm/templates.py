@@ -107,15 +107,11 @@ class Templates:
         finally:
             shutil.rmtree(new, ignore_errors=True)
 
-    @contextmanager
-    def discarded_on_failure(self, key: str) -> Iterator[None]:
-        """A host that lost power may have kept only a part of it. The next try boots."""
-        try:
-            yield
-        except Unsupported as error:
-            if key not in self._turns:
-                shutil.rmtree(self._folder / key, ignore_errors=True)
-            raise StorageFailed(str(error)) from None
+    def discard(self, key: str) -> bool:
+        """Says whether there was one. It stays if another start is taking it."""
+        if (is_there := (path := self._folder / key).exists()) and key not in self._turns:
+            shutil.rmtree(path.rename(path.with_name(_NEW + key)))
+        return is_there
 
     def path(self, key: str) -> Path:
         return self._folder / key

@@ -10,7 +10,6 @@ import shlex
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext, suppress
-from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -191,7 +190,13 @@ class Commands:
         return await _failure_to_launch(self._once(call.key, work))
 
     async def send_input(self, call: calls.Input) -> Answer:
-        send = partial(self.setting.screen().send, call.events)
+        screen, was_begun = self.setting.screen(), self.knows(call.key)
+
+        async def send() -> None:
+            if was_begun:
+                raise DSecError("the node restarted, and may have sent only a part of the input")
+            await screen.send(call.events)
+
         work = _Work(None, lambda line: asyncio.sleep(0), conclude=send)
         return await _answer_of(self._once(call.key, work))
 

@@ -1,7 +1,7 @@
 """A local port that leads to one in a sandbox."""
 
 import asyncio
-from contextlib import suppress
+import logging
 from typing import Self
 
 from dsec import calls
@@ -9,6 +9,8 @@ from dsec.errors import DSecError
 from libdsec import checks
 from libdsec.sandbox.channel import Channel
 from libdsec.sandbox.process import Process
+
+log = logging.getLogger(__name__)
 
 
 class Forward:
@@ -46,27 +48,24 @@ class Forward:
         connection.add_done_callback(self._connections.discard)
 
     async def _carry(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        """The connection ends when either side closes it."""
         far = Process(self._channel, checks.key_or_random(None))
 
         async def send() -> None:
             while data := await reader.read(calls.CHUNK_BYTES):
                 await far.write(data)
+            await far.close_stdin()
 
-        async def receive() -> None:
-            async for data in far.stdout:
-                writer.write(data)
-                await writer.drain()
-
-        ways: list[asyncio.Task[None]] = []
         try:
-            with suppress(DSecError, OSError):
-                await self._channel.do(calls.Connect(key=far.key, port=self._far_port))
-                ways += (asyncio.create_task(send()), asyncio.create_task(receive()))
-                await asyncio.wait(ways, return_when=asyncio.FIRST_COMPLETED)
+            await self._channel.do(calls.Connect(key=far.key, port=self._far_port))
+            async with asyncio.TaskGroup() as tasks:
+                sending = tasks.create_task(send())
+                async for data in far.stdout:
+                    writer.write(data)
+                    await writer.drain()
+                sending.cancel()
+        except* (DSecError, OSError) as errors:
+            # The one who connected sees only that it was closed.
+            log.warning("a connection to port %d ended: %s", self._far_port, errors.exceptions[0])
         finally:
-            for way in ways:
-                way.cancel()
-            await asyncio.gather(*ways, return_exceptions=True)
             writer.close()
             await self._channel.kill_orphan(far.key)

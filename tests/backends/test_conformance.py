@@ -379,7 +379,8 @@ async def test_a_forwarded_port_carries_any_bytes(sandbox):
     async with await sandbox.forward(7) as forward:
         reader, writer = await asyncio.open_connection("127.0.0.1", forward.port)
         writer.write(data)
-        assert await reader.readexactly(len(data)) == data
+        writer.write_eof()
+        assert await reader.read() == data
         writer.close()
         assert (await server.wait()).exit_code == 0
 
