@@ -15,6 +15,7 @@ def test_the_public_names_are_these():
     sandboxes = {"DSecContainerRunArgs", "DSecFnCallArgs", "Process", "Sandbox", "Shell"}
     answers = {"CommandResult", "HistoryEntry", "HttpResponse", "ScheduleInfo", "Snapshot"}
     answers |= {"Denials"}
+    sandboxes |= {"DSecMicroVMRunArgs", "DSecVMRunArgs", "Forward"}
     assert set(libdsec.__all__) == ERRORS - {"Overloaded"} | errors | jobs | sandboxes | answers
 
 
