@@ -24,6 +24,7 @@ from dsec.spec import (
     InteractiveSpec,
     JobSpec,
     Name,
+    Recipients,
     Record,
     Rules,
     Stack,
@@ -322,6 +323,7 @@ class Resume(Message, frozen=True, kw_only=True):
 class Signal(Message, frozen=True, kw_only=True):
     attempt: AttemptId
     number: int
+    recipients: Recipients = "all"
 
 
 class Forget(Message, frozen=True, kw_only=True):

@@ -65,6 +65,10 @@ class InputFile(Record, frozen=True, kw_only=True):
     path: SandboxPath
 
 
+# Which of a batch task's processes get a signal. "others" are all but the script's own.
+Recipients = Literal["all", "script", "others"]
+
+
 class WarningSignal(Record, frozen=True, kw_only=True):
     """A signal sent `before_s` ahead of the time limit."""
 

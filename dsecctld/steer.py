@@ -146,7 +146,9 @@ def _act(
             # A signal is not kept for a node that is away, so its tasks don't count.
             reached = [attempt for attempt in _begun(job, indices) if attempt.node.connected]
             for attempt in reached:
-                order = link.Signal(attempt=attempt.id, number=request.signal)
+                order = link.Signal(
+                    attempt=attempt.id, number=request.signal, recipients=request.recipients
+                )
                 ctl.journal.send(attempt.node.name, order)
             return len(reached)
     return len(indices)

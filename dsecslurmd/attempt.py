@@ -42,7 +42,7 @@ from dsec.errors import DSecError, InvalidRequest, SandboxEnded
 from dsec.ids import AttemptId
 from dsec.link import Ended, Outcome, PauseCause, Report, Start, Started
 from dsec.qos.limits import Allowance
-from dsec.spec import USUAL_VM
+from dsec.spec import USUAL_VM, Recipients
 from dsec.stacks import Packed, Packing
 from dsec.states import State
 
@@ -139,12 +139,20 @@ class Attempt(ABC):
     def _set_timers(self) -> None:
         """Once it has started, and whenever it pauses or wakes."""
 
-    def signal(self, number: int) -> None:
+    def signal(self, number: int, recipients: Recipients) -> None:
         """A frozen process takes it when it wakes."""
         if self.sandbox and self.started_at:
-            self.sandbox.agent.signal(SCRIPT_KEY, number, Audience.SANDBOX)
+            self.sandbox.agent.signal(SCRIPT_KEY, number, self._audience(recipients))
             if self._rest and self.is_live:
                 self._rest.rouse()
+
+    def _audience(self, recipients: Recipients) -> Audience:
+        """Only a submitted script stands apart. A foreground task's command is the work itself."""
+        if recipients == "all" or self.job.spec.interactive:
+            return Audience.SANDBOX
+        if recipients == "script":
+            return Audience.PROCESS
+        return Audience.SANDBOX if self.job.spec.foreground else Audience.OTHERS
 
     @property
     def is_live(self) -> bool:

@@ -161,7 +161,9 @@ class BatchAttempt(Attempt):
                 grace_ms=_TIMEOUT_GRACE_MS,
                 warn_after_ms=warn_after_ms,
                 warning_signal=warning.number if warning else 0,
-                warn_all=not (warning and warning.script_only),
+                warning_audience=self._audience(
+                    "script" if warning and warning.script_only else "others"
+                ),
                 sink_slots=sandbox.sink_slots,
                 sink_bytes=limits.output_bytes if spec.sealed else limits.output_file_bytes,
             ),

@@ -228,7 +228,7 @@ class Node:
                 case link.Pause() | link.Resume():
                     self._change_rest(order)
                 case link.Signal() if order.attempt in self.attempts:
-                    self.attempts[order.attempt].signal(order.number)
+                    self.attempts[order.attempt].signal(order.number, order.recipients)
                 case link.Build():
                     self._builds.obey(order)
                 case link.Snapshot():

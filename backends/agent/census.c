@@ -100,13 +100,22 @@ static int for_each_thread(const struct family *family, visitor *visit, void *co
     return count;
 }
 
-static void send_signal(pid_t pid, int thread_folder, void *number) {
+struct sending {
+    int number;
+    pid_t latest;
+};
+
+// Once for each process, or a handler would run as often as it has threads.
+static void send_signal(pid_t pid, int thread_folder, void *context) {
     (void)thread_folder;
-    kill(pid, *(int *)number);
+    struct sending *sending = context;
+    if (pid != sending->latest)
+        kill(pid, sending->number);
+    sending->latest = pid;
 }
 
 int signal_family(const struct family *family, int number) {
-    return for_each_thread(family, send_signal, &number);
+    return for_each_thread(family, send_signal, &(struct sending){number, 0});
 }
 
 static bool is_in_state(int folder, const char *path, char state) {

@@ -41,6 +41,8 @@ class Audience(IntEnum):
     PROCESS = 0
     SANDBOX = auto()
     GROUP = auto()
+    # The sandbox, but for the process itself.
+    OTHERS = auto()
 
 
 class Confinement(Struct, frozen=True):
@@ -74,13 +76,13 @@ class ScriptSettings(Struct, frozen=True, kw_only=True):
     grace_ms: int
     warn_after_ms: int
     warning_signal: int
-    warn_all: bool
+    warning_audience: Audience
     # Files that get a copy of stdout and stderr, up to a limit each.
     sink_slots: tuple[int, int]
     sink_bytes: int
 
     def __bytes__(self) -> bytes:
-        warning = (self.warn_after_ms, self.warning_signal, self.warn_all)
+        warning = (self.warn_after_ms, self.warning_signal, self.warning_audience)
         return pack(self.quiet_ms, self.grace_ms, *warning, self.sink_bytes, *self.sink_slots)
 
 

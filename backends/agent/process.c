@@ -143,8 +143,6 @@ void reap_children(void) {
 
 static void finish(struct process *process);
 
-enum audience { PROCESS, SANDBOX, GROUP };
-
 static void signal_sandbox(int number) {
     struct family family = all_but_the_interpreter();
     if (family.spared)
@@ -159,8 +157,12 @@ static bool owns_sandbox(const struct process *process) {
 
 static void send_signal(struct process *process, int number, enum audience audience) {
     // The pid of a warm call is known only to the interpreter.
-    if (audience == SANDBOX || (process->kind == CALL && process->partner))
+    bool is_warm = process->kind == CALL && process->partner;
+    // A cold call may have an interpreter beside it too, which must be spared.
+    if (audience == SANDBOX || is_warm || (audience == OTHERS && process->kind == CALL))
         signal_sandbox(number);
+    else if (audience == OTHERS)
+        signal_family(&(struct family){.is_all = true, .spared = process->pid}, number);
     else if (process->pid > 0 && !process->exited)
         // A child that has not yet made its session has no group.
         if (audience != GROUP || kill(-process->pid, number) < 0)
@@ -273,7 +275,7 @@ static void advance(struct process *process, int64_t now_ms) {
     if (process->kind == CONNECTION && process->outputs[0].watch.fd < 0)
         mark_exited(process, 0);
     if (!process->exited && is_due(&process->warn_at_ms, now_ms))
-        send_signal(process, process->warning_signal, process->warn_all ? SANDBOX : PROCESS);
+        send_signal(process, process->warning_signal, process->warning_audience);
     if (!process->exited && process->timeout_at_ms && is_due(&process->sample_at_ms, now_ms)) {
         process->samples++;
         process->ready_samples += is_starting(process) || wants_cpu(family_of(process));

@@ -15,6 +15,8 @@ enum kind {
     CALL,       // a FnCall: when it ends, everything does but the interpreter
     INTERPRETER, // forks calls, which it gets and reports on as a shell does
 };
+// Who gets a signal. OTHERS is the sandbox, but for the process itself.
+enum audience { PROCESS, SANDBOX, GROUP, OTHERS };
 enum cause { BY_ITSELF, BY_TIMEOUT, BY_STOP };
 
 struct process {
@@ -44,7 +46,7 @@ struct process {
     int64_t answer_at_ms;
     int64_t grace_ms, last_signal_serial;
     int warning_signal;
-    bool warn_all;
+    enum audience warning_audience;
 
     enum cause cause;
     bool exited, finished;

@@ -191,7 +191,7 @@ static void read_script_settings(struct reader *request, struct process *process
     int64_t warn_after_ms = read_number(request) & (INT64_MAX / 2);
     process->warn_at_ms = warn_after_ms ? process->started_ms + warn_after_ms : 0;
     process->warning_signal = read_number(request);
-    process->warn_all = read_number(request);
+    process->warning_audience = read_number(request);
     int64_t sink_limit = read_number(request) & (INT64_MAX / 2);
     for (int i = 0; i < 2; i++)
         process->sinks[i] = (struct sink){slot_fd(read_number(request)), sink_limit, 0, 0};

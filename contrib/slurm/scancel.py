@@ -11,7 +11,7 @@ from dsec.commands.dcancel import signal_number
 from dsec.commands.entry import complain
 from dsec.commands.selection import list_option
 from dsec.contrib.slurm import records
-from dsec.contrib.slurm.program import accepted, slurm_command
+from dsec.contrib.slurm.program import slurm_command
 from dsec.errors import InvalidRequest, NotFound
 from dsec.states import State
 from libdsec.transport.blocking import Connection
@@ -37,17 +37,19 @@ from libdsec.transport.blocking import Connection
     "-s", "--signal", "signal_name", metavar="SIGNAL", help="Send this signal, and don't cancel."
 )
 @click.option("-Q", "--quiet", is_flag=True, help="Say nothing of unknown ids.")
-@accepted("-f", "--full")
-@accepted("-b", "--batch")
+@click.option("-f", "--full", is_flag=True, help="Signal the script too.")
+@click.option("-b", "--batch", is_flag=True, help="Signal only the script.")
 def main(
     ids: tuple[str, ...],
     states: tuple[State, ...] | None,
     signal_name: str | None,
     quiet: bool,
+    full: bool,
+    batch: bool,
     me: bool,
     **filters: Any,
 ) -> None:
-    """Cancel the DSec tasks that match all that is given. A signal goes to all their processes.
+    """Cancel the DSec tasks that match all that is given. A signal spares their scripts.
 
     \b
     Examples:
@@ -68,6 +70,7 @@ def main(
             steering = api.Steering(
                 action="signal" if number else "cancel",
                 signal=number,
+                recipients="all" if full else "script" if batch else "others",
                 ids=chosen,
                 states=states or (),
                 **filters,

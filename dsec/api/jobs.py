@@ -14,6 +14,7 @@ from dsec.spec import (
     LatencyClass,
     Name,
     Nice,
+    Recipients,
     Record,
     Row,
     TimeLimit,
@@ -242,6 +243,7 @@ class Steering(TaskFilter, frozen=True, kw_only=True):
         "cancel", "stop", "signal", "hold", "release", "requeue", "retry", "pause", "resume"
     ]
     signal: Annotated[int, Meta(ge=1, le=64)] | None = None
+    recipients: Recipients = "all"
 
 
 class Steered(Report, frozen=True, kw_only=True):

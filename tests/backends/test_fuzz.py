@@ -13,7 +13,15 @@ from hypothesis import strategies as st
 
 import dsec.backends.agent
 from dsec.backends.agent.channel import AgentLost, Channel
-from dsec.backends.agent.messages import Bounds, Chunk, Confinement, Kind, ScriptSettings, Spawn
+from dsec.backends.agent.messages import (
+    Audience,
+    Bounds,
+    Chunk,
+    Confinement,
+    Kind,
+    ScriptSettings,
+    Spawn,
+)
 from dsec.backends.agent.protocol import Agent, Verb
 from dsec.frames import HEADER, pack
 from dsec.plan import Plan
@@ -87,7 +95,7 @@ def honest_request(chance):
         grace_ms=1,
         warn_after_ms=1,
         warning_signal=10,
-        warn_all=False,
+        warning_audience=Audience.OTHERS,
         sink_slots=(1, 1),
         sink_bytes=9,
     )

@@ -2,9 +2,29 @@ import os
 
 import pytest
 
+from tests.support.waiting import TIME_SCALE, wait_until
+
 PROBE = """#!/bin/sh
 for folder in "$HOME" ../shared ../other; do touch "$folder/$1" 2>/dev/null; done
 readlink /proc/self/ns/net >"$1.net"
+"""
+# Real-time signals queue, and the lowest comes first. So it counts each 40 that came before a 41.
+COUNTING_STEP = """
+import signal, threading
+signal.pthread_sigmask(signal.SIG_BLOCK, {40, 41})
+for _ in range(3):
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
+open("ready", "w").close()
+count = 0
+while signal.sigwait({40, 41}) == 40:
+    count += 1
+print("step", count)
+"""
+TRAPPING_SCRIPT = """#!/bin/bash
+trap 'echo script' 40
+trap : 41
+srun python3 step.py &
+while ! wait; do :; done
 """
 
 
@@ -58,6 +78,26 @@ def test_a_step_writes_its_own_files_whichever_srun_it_finds(slurm):
     slurm.write("work/job.sh", line)
     slurm.run("SRUN=$(command -v srun) sbatch -W -J named job.sh", cwd="work")
     assert (slurm.folder / "work/named-0.out").read_text() == "out\nerr\n"
+
+
+@pytest.mark.parametrize(
+    ("flag", "said"), [("", ["step 1"]), ("-b", ["script", "step 0"]), ("-f", ["script", "step 1"])]
+)
+def test_a_signal_reaches_whom_it_would_in_slurm_and_each_once(slurm, flag, said):
+    slurm.write("work/step.py", COUNTING_STEP)
+    job = int(slurm.output("sbatch --parsable -o out", stdin=TRAPPING_SCRIPT, cwd="work"))
+    wait_until((slurm.folder / "work/ready").exists)
+    slurm.run(f"scancel {flag} -s 40 {job} && scancel -f -s 41 {job}")
+    assert slurm.wait(job)[0]["state"] == "COMPLETED"
+    assert sorted((slurm.folder / "work/out").read_text().splitlines()) == said
+
+
+def test_a_warning_spares_the_script_and_reaches_its_step_or_a_foreground_command(slurm):
+    flags = f"-t {600 + 2 * TIME_SCALE}s --signal USR1@600"
+    slurm.write("work/step", "#!/bin/sh\ntrap 'echo saved; exit 0' USR1; sleep 600 & wait", 0o755)
+    slurm.run(f"sbatch -W -o out {flags} --wrap 'srun ./step; echo went on'", cwd="work")
+    assert (slurm.folder / "work/out").read_text().endswith("saved\nwent on\n")
+    assert slurm.output(f"srun {flags} ./step", cwd="work") == "saved\n"
 
 
 @pytest.mark.parametrize(
