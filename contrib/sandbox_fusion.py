@@ -24,6 +24,8 @@ from libdsec import (
 
 # A FnCall's 12M, in base64.
 _MAX_REQUEST_BYTES = 16 * MIB
+# verl sends a request again only after this status. Any other failure counts as a wrong answer.
+_TRY_AGAIN = 504
 _COMPILED = ("c", "cpp")
 _HOW_TO_LOG_IN = "put it in the URL, as in http://dsec:TOKEN@HOST:PORT"
 
@@ -49,8 +51,7 @@ def build_app(clients: Clients, pool: DSecFnCallArgs) -> web.Application:
         except DSecError as error:
             if error.http_status in (400, 401, 403, 404, 413, 422):
                 return json_response({"detail": str(error)}, error.http_status)
-            # Callers try these again, and give no reward for them.
-            return json_response(_reply("SandboxError", message=str(error)))
+            return json_response(_reply("SandboxError", message=str(error)), _TRY_AGAIN)
         return json_response(_judged(request, result))
 
     async def ping(http: web.Request) -> web.Response:

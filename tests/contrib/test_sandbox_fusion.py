@@ -1,7 +1,11 @@
+import asyncio
+
 import aiohttp
 import pytest
 
+from dsec import api
 from tests.support.clients import run_checks, start_gateway
+from tests.support.waiting import wait_until
 
 MODULE = "dsec.contrib.sandbox_fusion"
 
@@ -31,6 +35,24 @@ async def test_a_caller_needs_a_token_and_what_is_unsupported_is_named(cluster):
     ]:
         got, reply = await asked
         assert (got, words in reply["detail"]) == (status, True), reply
+
+
+async def test_the_platforms_failure_has_the_status_that_verl_tries_again(new_cluster):
+    cluster = new_cluster()
+    _, url = start_gateway(cluster, MODULE)
+    headers = {"Authorization": f"Bearer {cluster.output('dproject token create verl').strip()}"}
+    cluster.run("dctl drain node1 --reason test")
+
+    def cancel_its_worker():
+        wait_until(lambda: cluster.call(api.QUEUE, api.TaskFilter()))
+        cluster.call(api.STEER, api.Steering(action="cancel", users=("verl",)))
+
+    body = {"code": "pass", "language": "python"}
+    async with aiohttp.ClientSession(headers=headers) as session:
+        response, _ = await asyncio.gather(
+            session.post(f"{url}/run_code", json=body), asyncio.to_thread(cancel_its_worker)
+        )
+        assert (response.status, (await response.json())["status"]) == (504, "SandboxError")
 
 
 @pytest.mark.slow
