@@ -11,7 +11,7 @@ from aiohttp import web
 from dsec.contrib.e2b.leases import Lease, Leases
 from dsec.contrib.e2b.output import Running
 from dsec.contrib.gateway import Clients
-from libdsec import DSecClient, DSecError, Sandbox, SandboxEnded, Unavailable
+from libdsec import Conflict, DSecClient, DSecError, Sandbox, SandboxEnded
 
 NAME = "e2b"
 LABEL = "e2b"
@@ -155,10 +155,11 @@ class Gateway:
             except SandboxEnded:
                 self.forget(guest)
                 return
-            except Unavailable:
-                self._set_timer(guest, max(guest.lease.ends_at, time.time() + _RETRY_S))
-                return
-            except DSecError as error:  # Its token may have been revoked, and another's may do.
+            except DSecError as error:
+                if error.http_status >= 500 or isinstance(error, Conflict):  # It may pass.
+                    self._set_timer(guest, max(guest.lease.ends_at, time.time() + _RETRY_S))
+                    return
+                # Its token may have been revoked, and another's may do.
                 log.warning("sandbox %s is past its timeout, but: %s", sandbox.id, error)
         # Its lease stays, for its owner's next token.
         self._guests.pop(guest.lease.sandbox_id, None)

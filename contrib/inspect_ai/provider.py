@@ -112,7 +112,8 @@ class DSecSandboxEnvironment(SandboxEnvironment):
                 )
             else:
                 process = await self.sandbox.start(cmd, timeout, cwd=cwd, env=env, user=user)
-                result = await as_user.feed(process, stdin)
+                async with process:  # Killed if the sample is cancelled.
+                    result = await as_user.feed(process, stdin)
         if result.timed_out:
             message = f"the command timed out after {timeout} seconds"
             raise SandboxTimeoutError(message, result.stdout + result.stderr, reason="command")

@@ -51,6 +51,21 @@ async def test_a_sandbox_is_its_owners_alone_and_its_timeout_outlasts_the_gatewa
 
 
 @pytest.mark.slow
+async def test_a_timeout_that_falls_while_the_node_is_away_holds_once_it_is_back(new_cluster):
+    cluster = new_cluster()
+    _, url = start_gateway(cluster, MODULE, "--state", "leases.db", "--network", "none")
+    async with aiohttp.ClientSession(url, headers={"X-API-Key": token_of(cluster, "rl")}) as http:
+        made = await http.post("/sandboxes", json={"templateID": "base", "autoPause": True})
+        sandbox_id = (await made.json())["sandboxID"]
+        cluster.kill("node1")
+        assert (await http.post(f"/sandboxes/{sandbox_id}/timeout", json={"timeout": 0})).ok
+        # It waits its turn, so the timeout's own pause has failed before it does.
+        assert (await http.post(f"/sandboxes/{sandbox_id}/pause")).status == 500
+    cluster.up()
+    cluster.wait_for_state(sandbox_id, "PAUSED")
+
+
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_its_own_client_works_with_only_its_variables_changed(cluster):
     _, url = start_gateway(cluster, MODULE, "--state", "leases.db")
