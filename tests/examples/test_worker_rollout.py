@@ -1,4 +1,5 @@
 import json
+import runpy
 import ssl
 import sys
 import urllib.request
@@ -8,8 +9,9 @@ from pathlib import Path
 import pytest
 
 from dsec import api
+from libdsec import DSecClient
 from tests.support.clients import python_with
-from tests.support.servers import free_port
+from tests.support.servers import free_port, loopback, serving, web
 from tests.support.waiting import wait_until
 
 EXAMPLE = Path(__file__).parents[2] / "examples/worker_rollout"
@@ -23,6 +25,7 @@ listen = "127.0.0.1:0"
 mirror = "{model}"
 env = {{ OPENAI_BASE_URL = "{{url}}/v1" }}
 """
+FETCH = "import sys, urllib.request as r; print(r.urlopen(sys.argv[1]).status)"
 
 
 def answer(url, question):
@@ -30,6 +33,38 @@ def answer(url, question):
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with direct.open(f"{url}/v1/chat/completions", json.dumps(body).encode()) as response:
         return json.load(response)["choices"][0]["message"]["content"]
+
+
+async def test_the_agent_reaches_the_model_and_no_other_server(new_cluster):
+    callers = []
+
+    def other(connection):
+        callers.append(connection)
+        web(connection)
+
+    with serving(loopback(), web) as model_port, serving(loopback(), other) as other_port:
+        config = CONFIG.format(port=free_port(), model=f"http://127.0.0.1:{model_port}")
+        config += f'[services.other]\nmirror = "http://127.0.0.1:{other_port}"\n'
+        agent = runpy.run_path(str(EXAMPLE / "worker.py"))["AGENT"]
+        async with (
+            DSecClient(new_cluster(config=config).url) as client,
+            await client.run_container(agent) as trunk,
+        ):
+            (fork,) = await trunk.fork(1)
+
+            async def reaches(sandbox, host, port):
+                result = await sandbox.exec(["python3", "-c", FETCH, f"http://{host}:{port}/"])
+                return result.stdout == "200\n"
+
+            for sandbox in (trunk, fork):
+                assert await reaches(sandbox, "model.dsec.internal", model_port)
+                for host in ("model.dsec.internal", "other.dsec.internal"):
+                    assert not await reaches(sandbox, host, other_port)
+            assert not callers
+            # So it was the rule that stood in the way.
+            await fork.set_network_rules({"other": True})
+            assert await reaches(fork, "other.dsec.internal", other_port)
+            await fork.stop()
 
 
 @pytest.mark.slow
