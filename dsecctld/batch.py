@@ -55,24 +55,25 @@ class Batch:
             self.orders.append((outbox, order, row_bytes))
 
     def add(self, decision: decided.Decision) -> None:
+        # Every task passes the first five, and a pattern with arguments is slow to match.
         match decision:
-            case decided.Place(attempt):
-                self._place(attempt)
-            case decided.RecordStart(attempt):
-                self._note_progress(attempt)
-                self.started.append(attempt)
-                self.touched.add(attempt.id.job_id)
+            case decided.Place():
+                self._place(decision.attempt)
+            case decided.RecordStart():
+                self._note_progress(decision.attempt)
+                self.started.append(decision.attempt)
+                self.touched.add(decision.attempt.id.job_id)
             case decided.Conclude():
                 self._conclude(decision)
-            case decided.Forget(node, attempt_id):
-                self.send(node, link.Forget(attempt=attempt_id))
+            case decided.Forget():
+                self.send(decision.node, link.Forget(attempt=decision.attempt))
+            case decided.Stop():
+                self._note_progress(attempt := decision.attempt)
+                stop = link.Stop(attempt=attempt.id, grace_s=self._grace_s(attempt))
+                self.send(attempt.node.name, stop)
             case decided.Withdraw(attempt_id):
                 self.changes.attempts[attempt_id] = None
                 self.touched.add(attempt_id.job_id)
-            case decided.Stop(attempt):
-                self._note_progress(attempt)
-                stop = link.Stop(attempt=attempt.id, grace_s=self._grace_s(attempt))
-                self.send(attempt.node.name, stop)
             case decided.Pause(attempt):
                 self.send(attempt.node.name, link.Pause(attempt=attempt.id, cause="preempted"))
             case decided.Resume(attempt):

@@ -193,6 +193,8 @@ async def _listen(
             decisions = [d for report in reports for d in _on_report(ctl, name, outbox, report)]
             if decisions:
                 ctl.journal.record(decisions, hurry=not node.has_backlog)
+        if node.catching_up:  # After a takeover all have thousands to report, and clients wait.
+            await asyncio.sleep(0)
     outbox.closed.set()
 
 
@@ -201,9 +203,11 @@ def _on_report(ctl: Controller, name: str, outbox: Outbox, report: link.Report) 
         case link.Ended():
             return attempts.on_ended(ctl.cluster, name, report.attempt, _sound(report.outcome))
         case link.Started():
+            attempt = ctl.cluster.current(name, report.attempt)
+            if attempt and attempt.job.interactive and attempt.started_at is not None:
+                return []  # A node that joins again repeats itself.
             at = report.at if 0 <= report.at < _MAX_TIME else time.time()
             decisions = attempts.on_started(ctl.cluster, name, report.attempt, at)
-            attempt = ctl.cluster.current(name, report.attempt)
             if attempt and attempt.job.shows_starts_early:
                 ctl.journal.record(decisions, hurry=bool(ctl.cluster.lanes.current()))
                 decisions = []

@@ -4,6 +4,7 @@ import asyncio
 import hmac
 from collections import deque
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from dsec import link
 from dsec.ids import AttemptId
@@ -66,6 +67,7 @@ class Peer:
     rivals: deque[tuple[str, int]] = field(default_factory=lambda: deque(maxlen=64))
 
 
+@lru_cache(maxsize=4096)
 def ticket_key(secret: bytes, node: str) -> bytes:
     """Each node has its own, so none can make a ticket for another."""
     return hmac.digest(secret, f"ticket {node}".encode(), "sha256")

@@ -1,8 +1,11 @@
 """Rebuilds the controller's memory from the database. What nodes have is settled when they dial."""
 
 import secrets
+import sys
 from collections import defaultdict
 from functools import cache
+from itertools import groupby
+from operator import itemgetter
 
 from msgspec import msgpack
 from msgspec.structs import asdict
@@ -11,7 +14,7 @@ from sqlalchemy import Connection, select
 from dsec.config import Config
 from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.db import tables
-from dsec.dsecctld.db.database import Database
+from dsec.dsecctld.db.database import AnyRow, Database
 from dsec.dsecctld.db.serials import highest_id_ever
 from dsec.dsecctld.db.tables import attempts, jobs, tasks
 from dsec.dsecctld.jobs import LiveJob
@@ -32,6 +35,10 @@ from dsec.states import State
 from dsec.store.opening import open_store
 
 _UNFINISHED = jobs.c.ended_at.is_(None)
+_OPEN_ATTEMPTS = select(
+    *attempts.c["job_id", "task_index", "number", "node", "incarnation"],
+    *attempts.c["time_limit_s", "started_at", "stopping"],
+).where(attempts.c.ended_at.is_(None))
 
 
 def recover(connection: Connection, database: Database, home: Home, config: Config) -> Controller:
@@ -82,27 +89,29 @@ def _restore_tasks(
     ):
         live[job_id].tasks.tries[index] = shared(tried, failures, losses)
     taken = indices_where(connection, of_live_jobs & (tasks.c.state != State.PENDING))
-    open_rows = defaultdict(list)
-    for row in connection.execute(attempts.select().where(attempts.c.ended_at.is_(None))):
-        open_rows[row.job_id].append(row)
+    open_rows: dict[int, list[AnyRow]] = defaultdict(list)
+    for job_id, rows in groupby(connection.execute(_OPEN_ATTEMPTS).all(), itemgetter(0)):
+        open_rows[job_id] += rows
 
     holds = select(jobs.c.id, jobs.c.held, jobs.c.admin_held).where(_UNFINISHED).order_by(jobs.c.id)
     for job_id, held_text, admin_held_text in connection.execute(holds):
         job, held = live[job_id].tasks, IndexSet.parse(held_text)
         placed = [
             Attempt(
-                id=AttemptId(job_id, row.task_index, row.number),
+                id=AttemptId(job_id, index, number),
                 job=job,
-                node=cluster.nodes[row.node],
-                incarnation=row.incarnation,
-                needs=job.needs_of(row.task_index),
-                time_limit_s=row.time_limit_s or 0,
-                held=row.task_index in held,
-                started_at=row.started_at,
-                maybe_seen=job.shows_starts_early and row.started_at is None,
-                stopping=Purpose(row.stopping) if row.stopping else None,
+                node=cluster.nodes[node],
+                incarnation=sys.intern(incarnation),
+                needs=job.needs_of(index),
+                time_limit_s=time_limit_s or 0,
+                held=held_text != "" and index in held,
+                started_at=started_at,
+                maybe_seen=started_at is None and job.shows_starts_early,
+                stopping=Purpose(stopping) if stopping else None,
             )
-            for row in open_rows.get(job_id, ())
+            for _, index, number, node, incarnation, time_limit_s, started_at, stopping in (
+                open_rows.pop(job_id, ())
+            )
         ]
         job.ready = live[job_id].header.indices - taken.pop(job_id, IndexSet())
         if placed:

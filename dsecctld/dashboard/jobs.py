@@ -11,6 +11,7 @@ from sqlalchemy import Connection, func
 from dsec import __version__, api
 from dsec.dsecctld import progress
 from dsec.dsecctld.controller import Controller
+from dsec.dsecctld.db.database import STREAMED
 from dsec.dsecctld.db.tables import jobs
 from dsec.dsecctld.identity import Caller
 from dsec.dsecctld.jobs import Header, LiveJob
@@ -142,7 +143,7 @@ async def list_ended(ctl: Controller, caller: Caller, search: Search) -> Ended:
 
     def read(connection: Connection) -> list[tuple[Header, float]]:
         found = []
-        with connection.execute(query) as rows:
+        with connection.execute(query, execution_options=STREAMED) as rows:
             for row in rows:
                 if view.sees(header := Header.from_row(row)):
                     found.append((header, row.ended_at))

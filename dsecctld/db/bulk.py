@@ -1,22 +1,22 @@
 """Statements that write thousands of rows at a time.
 
 SQLite runs a statement again for each row at little cost. PostgreSQL would spend several times
-the work of a row on its way there, so it gets all the rows as one JSON document.
+the work of a row on its way there, so it gets them all at once, as an array for each column.
 """
 
-import re
 from operator import itemgetter
+from typing import Any
 
 import msgspec
 from sqlalchemy import Column, Connection, LargeBinary, Table, TextClause, text
 from sqlalchemy.dialects import postgresql
 
 from dsec.dsecctld.db.database import Values, chunks
+from dsec.units import MIB
 
-# With the backslashes before it, to tell a NUL from the text that spells one.
-_NUL = re.compile(r"(?<!\\)((?:\\\\)*)\\u0000")
-# A document is cut in two beyond this, since a row may hold megabytes.
-_MAX_DOCUMENT_BYTES = 2**25
+# Rows are cut in two halves beyond this, since one may hold megabytes.
+_MAX_STATEMENT_BYTES = 32 * MIB
+_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"'})
 _POSTGRESQL = postgresql.dialect()  # type: ignore[no-untyped-call]
 
 
@@ -30,8 +30,9 @@ def upsert(table: Table, columns: str, updated: str) -> TextClause:
 class Bulk:
     """Of two rows with one key, the later stands."""
 
-    def __init__(self, table: Table, for_each: TextClause, for_all: str) -> None:
+    def __init__(self, table: Table, names: list[str], for_each: TextClause, for_all: str) -> None:
         self._key = itemgetter(*table.primary_key.columns.keys())
+        self._columns = [itemgetter(name) for name in names]
         self._for_each = for_each
         self._for_all = for_all
 
@@ -41,26 +42,32 @@ class Bulk:
                 connection.execute(self._for_each, chunk)
             else:
                 latest = dict(zip(map(self._key, chunk), chunk, strict=True))
-                self._write_document(connection, list(latest.values()))
+                self._write_arrays(connection, list(latest.values()))
 
-    def _write_document(self, connection: Connection, rows: list[Values]) -> None:
-        encoded = msgspec.json.encode(rows)
-        if len(encoded) > _MAX_DOCUMENT_BYTES and (half := len(rows) // 2):
-            del encoded
-            self._write_document(connection, rows[:half])
-            self._write_document(connection, rows[half:])
-            return
-        document = encoded.decode()
-        if r"\u0000" in document:
-            document = _NUL.sub("\\1\ufffd", document)
-        connection.exec_driver_sql(self._for_all, (document,))
+    def _write_arrays(self, connection: Connection, rows: list[Values]) -> None:
+        arrays = tuple(_array(list(map(column, rows))) for column in self._columns)
+        if sum(map(len, arrays)) > _MAX_STATEMENT_BYTES and (half := len(rows) // 2):
+            del arrays
+            self._write_arrays(connection, rows[:half])
+            self._write_arrays(connection, rows[half:])
+        else:
+            connection.exec_driver_sql(self._for_all, arrays)
+
+
+def _array(values: list[Any]) -> str:
+    """A list in JSON is spelt as PostgreSQL spells an array, unless it has text to escape."""
+    inside = msgspec.json.encode(values)[1:-1].decode()
+    if "\\" in inside:
+        inside = ",".join("null" if v is None else f'"{v.translate(_ESCAPES)}"' for v in values)
+    return f"{{{inside}}}"
 
 
 def bulk_upsert(table: Table, columns: str, updated: str) -> Bulk:
     names = columns.split()
     values = ", ".join(_value(table.c[name]) for name in names)
     for_all = f"{_into(table, names)} SELECT {values} FROM {_given(table, names)}"
-    return Bulk(table, upsert(table, columns, updated), f"{for_all} {_on_conflict(table, updated)}")
+    for_all += f" {_on_conflict(table, updated)}"
+    return Bulk(table, names, upsert(table, columns, updated), for_all)
 
 
 def bulk_update(table: Table, updated: str) -> Bulk:
@@ -75,7 +82,7 @@ def bulk_update(table: Table, updated: str) -> Bulk:
         f" FROM {_given(table, [*key, *names])}"
         f" WHERE {' AND '.join(f'{table.name}.{name} = given.{name}' for name in key)}"
     )
-    return Bulk(table, text(for_each), for_all)
+    return Bulk(table, [*key, *names], text(for_each), for_all)
 
 
 def _into(table: Table, names: list[str]) -> str:
@@ -91,8 +98,8 @@ def _given(table: Table, names: list[str]) -> str:
     def kind(column: Column[object]) -> str:
         return "text" if isinstance(column.type, LargeBinary) else column.type.compile(_POSTGRESQL)
 
-    columns = ", ".join(f"{name} {kind(table.c[name])}" for name in names)
-    return f"json_to_recordset(%s::json) AS given ({columns})"
+    arrays = ", ".join(f"%s::{kind(table.c[name])}[]" for name in names)
+    return f"unnest({arrays}) AS given ({', '.join(names)})"
 
 
 def _value(column: Column[object]) -> str:

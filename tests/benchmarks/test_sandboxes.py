@@ -54,3 +54,10 @@ def test_a_small_climb_misses_the_target_count(new_terminal):
     found = figures(new_terminal(), "density --sandboxes 12 --idle-s 0.1")
     live = found["Live, and read back their state"]
     assert (live["median"], live["verdict"]) == (12, "missed")
+
+
+@pytest.mark.slow
+def test_a_small_shard_is_labelled_as_simulated_and_claims_no_target(new_terminal):
+    found = figures(new_terminal(), "shard --nodes 10 --sandboxes 400 --batch 50 --no-tenth")
+    rate = found["400 on 10 simulated nodes: creations, and as many ends"]
+    assert (rate["median"] > 0, rate["verdict"]) == (True, None)

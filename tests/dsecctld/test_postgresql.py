@@ -64,9 +64,9 @@ async def test_odd_text_and_large_numbers_are_kept_or_refused_and_block_no_commi
     node = await rig.node()
     await rig.submit()
     large = {"max_memory_bytes": 2**50, "result": b'"\\u0000"'}
-    await node.run(State.FAILED, reason="a\0b \\u0000 \\\0 é", **large)
+    await node.run(State.FAILED, reason='a\0b \\u0000 \\\0 é\n",{null}', **large)
     (task,) = await rig.tasks()
-    assert task.reason == "a\ufffdb \\u0000 \\\ufffd é"
+    assert task.reason == 'a\ufffdb \\u0000 \\\ufffd é\n",{null}'
     assert (task.max_memory_bytes, task.result) == (2**50, "\0")
     assert await rig.tasks(names=("a\0",)) == []
     with pytest.raises(NotFound):
