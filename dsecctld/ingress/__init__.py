@@ -2,4 +2,5 @@
 
 It keeps no state and decides nothing, so any number can run. `main.py` is the program, and
 `relay.py` passes requests on: by the signed route in their path to a node, else to the controller.
+`controllers.py` follows a takeover.
 """

@@ -10,6 +10,7 @@ from multidict import CIMultiDict
 from yarl import URL
 
 from dsec import __version__, calls, routing
+from dsec.dsecctld.ingress.controllers import Controllers
 from dsec.errors import InvalidRequest, Unavailable
 from dsec.host_credentials import HostCredentials
 from dsec.serving import new_app
@@ -50,38 +51,49 @@ async def relaying(
         skip_auto_headers=("Accept-Encoding", "Content-Type"),
         raise_for_status=_check_upgrade,
     ) as session:
-        relay, app = _Relay(credentials, session, max_requests), new_app(MIB)
+        tls = enrolled_context(credentials.pair, credentials.ca)
+        controllers = Controllers(credentials.urls, session, tls)
+        relay, app = _Relay(credentials.route_key, controllers, session, max_requests), new_app(MIB)
         app.router.add_get(HEALTH_PATH, _health)
         app.router.add_get(f"{routing.PREFIX}/{{route}}{calls.PATH}", relay.carry_calls)
         app.router.add_route("*", f"{routing.PREFIX}/{{route}}/{{rest:.*}}", relay.ask_node)
         app.router.add_route("*", "/{rest:.*}", relay.ask_controller)
-        yield app
+        async with asyncio.TaskGroup() as group:
+            lookout = group.create_task(controllers.look_out())
+            yield app
+            lookout.cancel()
 
 
 class _Relay:
     def __init__(
-        self, credentials: HostCredentials, session: aiohttp.ClientSession, max_requests: int
+        self,
+        route_key: str,
+        controllers: Controllers,
+        session: aiohttp.ClientSession,
+        max_requests: int,
     ) -> None:
-        self._route_key = credentials.route_key
+        self._route_key = route_key
+        self._controllers = controllers
         self._session = session
-        self._as_ingress = enrolled_context(credentials.pair, credentials.ca)
-        # The one that last answered comes first.
-        self._controllers = [url.rstrip("/") for url in credentials.urls]
         self._room = max_requests
 
     async def ask_controller(self, http: web.Request) -> web.StreamResponse:
+        controllers = self._controllers
         with self._counted():
-            for url in list(self._controllers):
+            for url in list(controllers.urls):
                 try:
-                    answer = await self._session.request(
-                        http.method,
-                        URL(url + http.rel_url.raw_path_qs, encoded=True),
-                        headers=_headers_of(http),
-                        data=http.content if http.body_exists else None,
-                        allow_redirects=False,
-                        ssl=self._as_ingress,
-                        server_hostname=CONTROLLER_NAME,
-                    )
+                    async with controllers.using(url):
+                        answer = await self._session.request(
+                            http.method,
+                            URL(url + http.rel_url.raw_path_qs, encoded=True),
+                            headers=_headers_of(http),
+                            data=http.content if http.body_exists else None,
+                            allow_redirects=False,
+                            ssl=controllers.tls,
+                            server_hostname=CONTROLLER_NAME,
+                        )
+                        controllers.prefer(url)
+                        return await _pass_back(answer, http)
                 except _NO_CONNECTION:
                     continue  # Nothing of the body has been read.
                 except _FAILURES:
@@ -89,11 +101,7 @@ class _Relay:
                         "the controller stopped answering the ingress; the request may have been"
                         " carried out"
                     ) from None
-                self._controllers.sort(key=url.__ne__)
-                return await _pass_back(answer, http)
-            raise Unavailable(
-                f"the ingress reaches no controller at {', '.join(self._controllers)}"
-            )
+            raise Unavailable(f"the ingress reaches no controller at {', '.join(controllers.urls)}")
 
     async def ask_node(self, http: web.Request) -> web.StreamResponse:
         url, fingerprint = self._way_to_node(http)
@@ -190,13 +198,16 @@ def _end_to_end(headers: Mapping[str, str]) -> CIMultiDict[str]:
 
 async def _pass_back(answer: aiohttp.ClientResponse, http: web.Request) -> web.StreamResponse:
     response = web.StreamResponse(status=answer.status, headers=_end_to_end(answer.headers))
+    is_whole = False
     async with answer:
         try:
-            await response.prepare(http)
-            async for piece in answer.content.iter_any():
-                await response.write(piece)
-        except _FAILURES:
-            if http.transport:  # Or the caller would take a part for the whole.
+            with suppress(*_FAILURES):
+                await response.prepare(http)
+                async for piece in answer.content.iter_any():
+                    await response.write(piece)
+                is_whole = True
+        finally:
+            if http.transport and not is_whole:  # Or the caller would take a part for the whole.
                 http.transport.abort()
     return response
 

@@ -1,6 +1,7 @@
 """Ingresses: what passes through them, what does not, and what their loss costs."""
 
 import asyncio
+import json
 import os
 import re
 import ssl
@@ -18,6 +19,7 @@ from dsec.dsecctld.routes import build_app
 from dsec.errors import Unauthenticated, Unavailable
 from libdsec import DSecClient, DSecContainerRunArgs
 from libdsec.transport.blocking import Connection
+from tests.support.cables import cables
 from tests.support.sites import new_site
 
 
@@ -73,6 +75,18 @@ async def test_calls_go_through_an_ingress_and_act_once_when_another_takes_its_p
     site.head.run("dsec revoke edge")
     with pytest.raises(Unauthenticated, match="revoked"):
         Connection(url, site.token).call(api.NODES, api.Nothing())
+
+
+def test_an_ingress_leaves_a_silent_controller_for_one_that_serves(site):
+    file = site.enrol("lookout", "--ingress 127.0.0.1")
+    with cables() as laid:
+        first = f"https://127.0.0.1:{laid.lay(int(site.url.rpartition(':')[2]), 'first')}"
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"urls": [first, site.url]}))
+        with Connection(start_ingress(site, "lookout")[1], site.token) as connection:
+            before = connection.call(api.PARTITIONS, api.Nothing())
+            laid.cut("first")
+            # Left on the open connection, it would fail when the client's patience ends.
+            assert connection.call(api.PARTITIONS, api.Nothing()) == before
 
 
 async def test_an_ingress_lends_its_own_credentials_to_no_route(site):
