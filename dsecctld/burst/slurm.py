@@ -18,6 +18,8 @@ from dsec.units import KIB, MIB, parse_time_limit
 _DAEMONS_BYTES = 512 * MIB
 # They would add filters to DSec's own, or change what is printed.
 _FOREIGN = ("SQUEUE_", "SCANCEL_", "SBATCH_")
+# `sbatch` hands its environment to the node, which must get neither the database nor a user.
+_SECRET = ("PGPASSWORD", "DSEC_TOKEN")
 
 
 class SlurmJob(NamedTuple):
@@ -76,7 +78,11 @@ async def last_words(launch: Launch) -> str:
 
 
 async def _run(argv: list[str], timeout_s: float, stdin: bytes = b"") -> str:
-    variables = {name: text for name, text in os.environ.items() if not name.startswith(_FOREIGN)}
+    variables = {
+        name: text
+        for name, text in os.environ.items()
+        if not (name.startswith(_FOREIGN) or name in _SECRET)
+    }
     # Not those of `dsec slurm-path`, with which the cluster would ask itself for nodes.
     path = os.pathsep.join(folder for folder in os.get_exec_path() if "/dsec/slurm" not in folder)
     if not (program := await asyncio.to_thread(shutil.which, argv[0], path=path)):
