@@ -147,7 +147,8 @@ def _within(home: Home, name: str) -> Path | None:
 
 
 def _copy_files(home: Home, config: Config, target: Path, *more: Path) -> None:
-    named = (config.database.password_file, config.store.credentials_file)
+    named = [config.database.password_file, config.store.credentials_file]
+    named += [config.dashboard.certificate_file, config.dashboard.key_file]
     paths = [home.config, home.token, owner_file(home), *more]
     paths += [home.path / path for name in named if (path := _within(home, name))]
     for path in filter(Path.exists, paths):

@@ -28,6 +28,9 @@ def move_database(home: Home, url: str, password_file: Path | None) -> int:
     if not url:
         raise InvalidRequest("the URL is empty; write it like postgresql://USER@HOST:PORT/NAME")
     settings = database_settings(url, password_file)
+    if password_file and (path := password_file.resolve()).is_relative_to(home.path):
+        # So that a backup and a standby take it along.
+        settings["password_file"] = str(path.relative_to(home.path))
     order = Transfer(
         action="check",
         home=str(home.path),

@@ -23,7 +23,8 @@ def test_a_cluster_moves_to_postgresql_while_its_task_runs(new_cluster):
     (before,), pid = cluster.tasks(1), cluster.pid("dsecctld")
 
     server.sql(used := server.new_database(), "CREATE TABLE grades (id int)")
-    move = f"dsec move-database --password-file {server.password_file}"
+    cluster.run(f'cp {server.password_file} "$DSEC_HOME/db-password"')
+    move = 'dsec move-database --password-file "$DSEC_HOME/db-password"'
     assert "has tables, such as grades" in cluster.refused(f"{move} {server.url(used)}")
     assert '"nowhere" does not exist' in cluster.refused(f"{move} {server.url('nowhere')}")
     assert (cluster.pid("dsecctld"), cluster.home.config.read_text()) == (pid, SQLITE)
@@ -35,6 +36,7 @@ def test_a_cluster_moves_to_postgresql_while_its_task_runs(new_cluster):
     assert (cluster.tasks(1), cluster.log(ended)) == ([before], LARGE_OUTPUT)
     assert server.sql(name, "SELECT count(*) FROM tasks WHERE state = 'COMPLETED'") == [(2,)]
     assert cluster.home.config.read_text().startswith(SQLITE)
+    assert 'password_file = "db-password"' in cluster.home.config.read_text()
     assert not cluster.home.database.exists()
 
 
