@@ -16,7 +16,7 @@ from dsec.home import Home, NodeHome
 from dsec.host_credentials import HostCredentials, load_credentials
 
 # No node is told of these, which may hold passwords.
-_CONTROLLERS_OWN = ("controller", "database", "burst")
+_CONTROLLERS_OWN = ("controller", "database", "burst", "dashboard")
 
 
 def settings_for_nodes(config: Config) -> dict[str, Any]:

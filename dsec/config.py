@@ -235,7 +235,7 @@ class Limits(Section, frozen=True):
     row_bytes: Positive = 16 * MIB
     # A whole submission, with all its rows.
     request_bytes: Positive = 256 * MIB
-    result_bytes: Positive = MIB
+    result_bytes: Annotated[int, Meta(gt=0, le=64 * MIB)] = MIB
     # Kept of each stream of a script or a command: its first half and its last half.
     output_bytes: Annotated[int, Meta(ge=KIB, le=64 * MIB)] = 8 * MIB
     # A host job's `-o` or `-e` file. A sealed job's stops at `output_bytes`.
@@ -317,7 +317,7 @@ class DatabaseConfig(Section, frozen=True):
         if not re.fullmatch(r"(postgres(ql)?://[!-~]*)?", self.url):
             raise ValueError('[database] url must be like "postgresql://USER@HOST:PORT/NAME"')
         # Other users can read this file.
-        if re.search(r"^\w+://[^/@]*:[^@]*@|[?&]password=", self.url):
+        if re.search(r"^\w+://[^/@]*:[^@]*@|[?&](ssl)?password=", self.url):
             raise ValueError("[database] url may hold no password; name a password_file")
 
 

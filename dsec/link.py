@@ -9,9 +9,9 @@ It also repeats each `Build` and `Snapshot` that has no answer yet, so an answer
 """
 
 import zlib
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from dsec.api import ErrorReply, SnapshotInfo
 from dsec.config import Limits
@@ -31,6 +31,7 @@ from dsec.spec import (
 )
 from dsec.stacks import Credentials, Digest, Packed, Packing, Work
 from dsec.states import State
+from dsec.units import MIB
 
 PATH = "/v1/link"
 VERSION = 1
@@ -40,6 +41,15 @@ INLINE_OUTPUT_BYTES = 16 * 1024
 HOLD_S = 0.5
 # How many of its layers a node tells of.
 MAX_WARM_LAYERS = 4096
+# A larger frame ends the link. It has room for the largest result that `[limits]` can allow.
+MAX_NODE_FRAME_BYTES = 128 * MIB
+# The year 3000. What lies beyond is no time that a listing could show.
+MAX_TIME = 32_503_680_000
+
+# The scheduler and every listing compute with these, so one node's nonsense would stop them all.
+_Amount = Annotated[int, Meta(ge=1, le=2**62)]
+_Overcommit = Annotated[float, Meta(ge=1, le=10**6)]
+_Seconds = Annotated[float, Meta(ge=-MAX_TIME, le=MAX_TIME)]
 
 
 def mark_of(layer: str) -> int:
@@ -52,8 +62,8 @@ class Message(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True):
 
 
 class Offer(Record, frozen=True, kw_only=True):
-    cpu_millis: int
-    memory_bytes: int
+    cpu_millis: _Amount
+    memory_bytes: _Amount
     backends: tuple[str, ...]
     features: tuple[str, ...] = ()
     lacks: tuple[str, ...] = ()
@@ -64,8 +74,8 @@ class Offer(Record, frozen=True, kw_only=True):
     # The one user whose host files this node can touch, or None if it runs as root.
     only_uid: int | None = None
     # How many times its size the limits of tasks that reserve nothing may add up to.
-    cpu_overcommit: float = 1
-    memory_overcommit: float = 1
+    cpu_overcommit: _Overcommit = 1
+    memory_overcommit: _Overcommit = 1
 
 
 class Hello(Message, frozen=True, kw_only=True):
@@ -77,7 +87,7 @@ class Hello(Message, frozen=True, kw_only=True):
     cluster_id: str
     # Changes when the node may have forgotten an attempt that started, as after a reboot. While
     # it stays the same, an attempt that is not in `attempts` never started.
-    incarnation: str
+    incarnation: Annotated[str, Meta(max_length=64)]
     offer: Offer
     # For callers that came by the Unix socket, and for those that came by TCP. With TLS, that
     # ends in # and the fingerprint of the node's certificate.
@@ -119,7 +129,7 @@ class Outcome(Record, frozen=True, kw_only=True):
 
 
 class Heartbeat(Message, frozen=True, kw_only=True):
-    load: float
+    load: Annotated[float, Meta(ge=0, le=10**9)]
     # Why the node takes no task for now, such as a full disk.
     problem: str = ""
     # Why it takes no task that reserves nothing, such as short memory. A change is sent at once.
@@ -157,9 +167,9 @@ class Rest(Message, frozen=True, kw_only=True):
     # None while it runs.
     cause: PauseCause | None = None
     # How long it has been paused in all, before the pause that it is in.
-    paused_s: float = 0
+    paused_s: _Seconds = 0
     # When that pause began, in seconds since the epoch.
-    since: float = 0
+    since: _Seconds = 0
     # Why a `Pause` was not carried out.
     error: str = ""
 

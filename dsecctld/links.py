@@ -19,17 +19,17 @@ from dsec.dsecctld.images import building, snapshots
 from dsec.dsecctld.peers import Outbox, Peer, ticket_key
 from dsec.dsecctld.tickets import tell_nodes
 from dsec.errors import StorageFailed
+from dsec.host_credentials import address_of
 from dsec.scheduler import attempts, nodes, pauses
 from dsec.scheduler.decisions import Decision, Forget
 from dsec.states import State
+from dsec.tls import is_loopback
 
 _NODE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,252}")
 _NODE_URL = re.compile(r"https://([\w.-]{1,253}|\[[\da-fA-F:.]{2,45}\]):\d{1,5}", re.ASCII)
 # A daemon that has just died may not yet have been seen to hang up.
 _HANG_UP_S = 1
 _MAX_HEARTBEAT_S = 2
-# The year 3000. What lies beyond is no time that a listing could show.
-_MAX_TIME = 32_503_680_000
 
 _decode_reports = msgspec.msgpack.Decoder(list[link.Report]).decode
 log = logging.getLogger(__name__)
@@ -48,13 +48,15 @@ class _Rejection(Exception):
 async def serve_link(
     ctl: Controller, identity: Identity | None, http: web.Request
 ) -> web.StreamResponse:
-    # Only admins and enrolled nodes get here, and one frame may hold the results of a whole node.
-    socket = web.WebSocketResponse(compress=False, max_msg_size=0, timeout=_HANG_UP_S)
+    socket = web.WebSocketResponse(
+        compress=False, max_msg_size=link.MAX_NODE_FRAME_BYTES, timeout=_HANG_UP_S
+    )
     await socket.prepare(http)
     with suppress(ConnectionError, TimeoutError):
         try:
             hello = await _read_hello(ctl, socket)
-            hello = _as_enrolled(identity, hello) if identity else hello
+            if identity:
+                hello = as_enrolled(identity, hello, is_far=_is_from_another_host(http))
             await _wait_for_name(ctl, hello)
             await _converse(ctl, socket, identity, hello)
         except _Rejection as rejection:
@@ -81,12 +83,25 @@ async def _read_hello(ctl: Controller, socket: web.WebSocketResponse) -> link.He
     return hello
 
 
-def _as_enrolled(identity: Identity, hello: link.Hello) -> link.Hello:
+def _is_from_another_host(http: web.Request) -> bool:
+    here, there = ((http.get_extra_info(end) or [""])[0] for end in ("sockname", "peername"))
+    return here != there and not is_loopback(there)
+
+
+def as_enrolled(identity: Identity, hello: link.Hello, *, is_far: bool) -> link.Hello:
     """It can't send clients to a socket of the controller's host, or to another node."""
     if hello.name != identity.name:
         raise _Rejection(f"the credentials of node {identity.name} are not those of {hello.name}")
-    if not _NODE_URL.fullmatch(url := hello.tcp_url.partition("#")[0]):
+    url, host = hello.tcp_url.partition("#")[0], ""
+    with suppress(ValueError):
+        host = address_of(url)[0] if _NODE_URL.fullmatch(url) else ""
+    if not host:
         raise _Rejection(f"node {identity.name} serves at {url!r}, and not at https://HOST:PORT")
+    if is_far and is_loopback(host):
+        raise _Rejection(
+            f"node {identity.name} serves at {url}, where no other host reaches its sandboxes; set"
+            ' `listen = "0.0.0.0:6818"` under [node], or give it --listen'
+        )
     return replace(hello, unix_url="", tcp_url=f"{url}#{identity.fingerprint}")
 
 
@@ -160,7 +175,7 @@ def _join(ctl: Controller, hello: link.Hello, outbox: Outbox) -> None:
     outbox.put(
         link.Welcome(
             cluster_id=ctl.cluster_id,
-            ticket_key=ticket_key(ctl.secret, name),
+            ticket_key=ticket_key(ctl.secret, name, peer.fingerprint),
             heartbeat_s=min(timeout_s / 6, _MAX_HEARTBEAT_S),
             # It must run out before the node's tasks are given to another.
             lease_s=timeout_s * 2 / 3,
@@ -183,6 +198,8 @@ async def _listen(
 ) -> None:
     peer, node = ctl.peers[name], ctl.cluster.nodes[name]
     async for message in socket:
+        if message.type is WSMsgType.ERROR:
+            raise ConnectionError(str(message.data))
         if message.type is not WSMsgType.BINARY:
             break
         reports = _decode_reports(message.data)
@@ -206,7 +223,7 @@ def _on_report(ctl: Controller, name: str, outbox: Outbox, report: link.Report) 
             attempt = ctl.cluster.current(name, report.attempt)
             if attempt and attempt.job.interactive and attempt.started_at is not None:
                 return []  # A node that joins again repeats itself.
-            at = report.at if 0 <= report.at < _MAX_TIME else time.time()
+            at = report.at if 0 <= report.at < link.MAX_TIME else time.time()
             decisions = attempts.on_started(ctl.cluster, name, report.attempt, at)
             if attempt and attempt.job.shows_starts_early:
                 ctl.journal.record(decisions, hurry=bool(ctl.cluster.lanes.current()))
@@ -253,8 +270,8 @@ def _sound(outcome: link.Outcome) -> link.Outcome:
     """An outcome that the database could not hold would fail every commit from then on."""
     if (
         outcome.state.is_final
-        and 0 <= outcome.ended_at < _MAX_TIME
-        and 0 <= (outcome.started_at or 0) < _MAX_TIME
+        and 0 <= outcome.ended_at < link.MAX_TIME
+        and 0 <= (outcome.started_at or 0) < link.MAX_TIME
         and abs(outcome.exit_code or 0) < 2**31
         and 0 <= outcome.collected_files < 2**31
         and 0 <= (outcome.max_memory_bytes or 0) < 2**63

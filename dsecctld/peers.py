@@ -66,8 +66,13 @@ class Peer:
     # Other daemons that claimed this name, by incarnation and pid.
     rivals: deque[tuple[str, int]] = field(default_factory=lambda: deque(maxlen=64))
 
+    @property
+    def fingerprint(self) -> str:
+        """Of its enrolment. Empty for a node on the controller's host."""
+        return "" if self.unix_url else self.tcp_url.partition("#")[2]
+
 
 @lru_cache(maxsize=4096)
-def ticket_key(secret: bytes, node: str) -> bytes:
-    """Each node has its own, so none can make a ticket for another."""
-    return hmac.digest(secret, f"ticket {node}".encode(), "sha256")
+def ticket_key(secret: bytes, node: str, fingerprint: str) -> bytes:
+    """Each enrolment has its own, so no node can make a ticket for another, or its successor."""
+    return hmac.digest(secret, f"ticket {node} {fingerprint}".encode(), "sha256")

@@ -36,7 +36,8 @@ def ticket_for(ctl: Controller, caller: Caller, attempt: Attempt) -> Ticket | No
     if not (url and View.of(ctl.projects, principal).enters(ctl.jobs[attempt.id.job_id].header)):
         return None
     expires_at = int(min(time.time() + TICKET_S, principal.expires_at or float("inf")))
-    key = ticket_key(ctl.secret, attempt.node.name)
+    node = attempt.node.name
+    key = ticket_key(ctl.secret, node, ctl.peers[node].fingerprint)
     token = sign_ticket(key, attempt.id, expires_at, token_id(caller.token_sha256))
     return Ticket(url=url, token=token, expires_at=datetime.fromtimestamp(expires_at, UTC))
 

@@ -13,6 +13,7 @@ from dsec.dsecslurmd.dialling import Dial
 from dsec.dsecslurmd.identity import Identity, save_identity
 from dsec.dsecslurmd.node import Node
 from dsec.errors import Conflict, Unauthenticated, Unavailable
+from dsec.units import MIB
 
 # In `Hello.tcp_url`, until the link shows which address that is.
 ANY_ADDRESS = "{host}"
@@ -21,8 +22,8 @@ _WELCOME_PATIENCE_S = 30
 # While tasks wait here, reports gather to share a frame, and so a commit: for less time than
 # even no-ops would take to use up the backlog.
 _GATHER_PER_TASK_S, _MAX_GATHER_S = 0.003, 0.05
-# With results of 1 MiB each, a frame stays under 64 MiB.
-_MAX_REPORTS_PER_FRAME = 48
+# A frame ends with the report that takes it to one of these.
+_FRAME_REPORTS, _FRAME_BYTES = 48, 8 * MIB
 
 _decode_orders = msgspec.msgpack.Decoder(link.Orders).decode
 
@@ -134,16 +135,26 @@ class Uplink:
         while await self._has_reports.wait():
             if backlog := self._node.backlog:
                 await asyncio.sleep(min(backlog * _GATHER_PER_TASK_S, _MAX_GATHER_S))
-            frame = self._reports[:_MAX_REPORTS_PER_FRAME]
-            del self._reports[:_MAX_REPORTS_PER_FRAME]
+            frame = take_frame(self._reports)
             if not self._reports:
                 self._has_reports.clear()
-            await socket.send_bytes(msgspec.msgpack.encode(frame))
+            await socket.send_bytes(frame)
 
     async def _beat(self, interval_s: float) -> None:
         while True:
             await asyncio.sleep(interval_s)
             self._node.beat()
+
+
+def take_frame(reports: list[link.Report]) -> bytes:
+    """Removes from `reports` those that it holds."""
+    encoded, size_bytes = [], 0
+    for report in reports[:_FRAME_REPORTS]:
+        encoded.append(msgspec.Raw(msgspec.msgpack.encode(report)))
+        if (size_bytes := size_bytes + len(encoded[-1])) >= _FRAME_BYTES:
+            break
+    del reports[: len(encoded)]
+    return msgspec.msgpack.encode(encoded)
 
 
 def _with_address(hello: link.Hello, socket: aiohttp.ClientWebSocketResponse) -> link.Hello:

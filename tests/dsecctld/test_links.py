@@ -3,6 +3,8 @@ import math
 import pytest
 
 from dsec import api, link
+from dsec.dsecctld.identity import Identity
+from dsec.dsecctld.links import as_enrolled
 from dsec.ids import AttemptId
 from dsec.states import State
 from tests.dsecctld.rig import eventually
@@ -127,3 +129,44 @@ async def test_a_backlog_shows_as_pending_and_is_recalled_for_a_drain(rig):
     await node.sync()
     assert (await rig.queue())[0] == (1, "4-9", "PENDING", "ReqNodeNotAvail")
     assert (await rig.call(api.NODES))[0].state == "draining"
+
+
+@pytest.mark.parametrize("nonsense", [{"cpu_millis": 0}, {"memory_overcommit": math.nan}])
+async def test_a_node_whose_offer_the_scheduler_could_not_use_is_rejected(rig, nonsense):
+    offer = link.Offer(**{"cpu_millis": 1000, "memory_bytes": 2**33, "backends": (), **nonsense})
+    node = await rig.dial(offer=offer)
+    assert next(iter(nonsense)) in (await node.expect(link.Rejected)).reason
+    assert await rig.call(api.NODES) == []
+
+
+@pytest.mark.parametrize(
+    "report", [link.Heartbeat(load=math.nan), link.Heartbeat(load=0, problem="x" * 5000)]
+)
+async def test_an_unsound_or_oversized_frame_ends_the_link_and_no_task(rig, monkeypatch, report):
+    monkeypatch.setattr(link, "MAX_NODE_FRAME_BYTES", 4096)
+    node = await rig.node()
+    await rig.submit()
+    attempt = await node.start()
+    await node.send(report)
+
+    async def is_down():
+        return (await rig.call(api.NODES))[0].state == "down"
+
+    await eventually(is_down)
+    await (await rig.node(like=node, has=[attempt])).end(attempt)
+    assert [(task.state, task.attempts) for task in await rig.tasks()] == [("COMPLETED", 1)]
+
+
+def test_a_node_of_another_host_must_serve_where_clients_can_go():
+    def admitted(url, is_far):
+        offer = link.Offer(cpu_millis=1, memory_bytes=1, backends=())
+        usual = {"version": 1, "release": "", "pid": 1, "cluster_id": "", "incarnation": ""}
+        hello = link.Hello(name="a", offer=offer, unix_url="", tcp_url=url, **usual)
+        return as_enrolled(Identity("a", "node", "print", 0), hello, is_far=is_far).tcp_url
+
+    assert admitted("https://127.0.0.1:1", is_far=False) == "https://127.0.0.1:1#print"
+    assert admitted("https://a.invalid:1#other", is_far=True) == "https://a.invalid:1#print"
+    with pytest.raises(Exception, match="no other host reaches"):
+        admitted("https://127.0.0.1:1", is_far=True)
+    with pytest.raises(Exception, match="not at https"):
+        admitted("https://a.invalid:99999", is_far=True)

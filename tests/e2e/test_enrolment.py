@@ -117,6 +117,17 @@ async def test_a_node_cannot_act_as_a_user_or_as_another_node(site):
         assert await node.status_of(session, "GET", api.BRIEFING.path) == 401
 
 
+async def test_a_revoked_node_cannot_make_tickets_for_the_next_of_its_name(site):
+    async def key_of(node):
+        async with aiohttp.ClientSession() as session:
+            welcome = await node.first_order(session, name="reused", tcp_url="https://127.0.0.1:1")
+        return welcome.ticket_key
+
+    old_key = await key_of(old := Impostor(site, "reused"))
+    assert await key_of(old) == old_key
+    assert await key_of(Impostor(site, "reused")) != old_key
+
+
 def test_a_client_is_told_why_it_does_not_trust_the_controller(site, monkeypatch, tmp_path):
     monkeypatch.setenv("DSEC_CA", "")
     with pytest.raises(Unavailable, match=r"not trusted.*set DSEC_CA"):
