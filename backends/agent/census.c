@@ -71,7 +71,7 @@ typedef void visitor(pid_t pid, int thread_folder, void *context);
 
 // By thread, since a process whose first thread has exited shows no namespace of its own.
 static int for_each_thread(const struct family *family, visitor *visit, void *context) {
-    pid_t spared = family && family->is_all ? family->spared : 0;
+    pid_t self = getpid(), spared = family && family->is_all ? family->spared : 0;
     family = family && family->is_all ? NULL : family;
     ino_t wanted = family && family->namespace >= 0 ? namespace_at(family->namespace, "") : 0;
     DIR *processes = family && !wanted ? NULL : opendir("/proc");
@@ -79,7 +79,8 @@ static int for_each_thread(const struct family *family, visitor *visit, void *co
     for (struct dirent *process; processes && (process = readdir(processes));) {
         char path[32];
         pid_t pid = atoi(process->d_name);
-        if (pid <= 1 || pid == spared || (family && family->shell && !is_recent(family, pid)))
+        if (pid <= 1 || pid == self || pid == spared ||
+            (family && family->shell && !is_recent(family, pid)))
             continue;
         snprintf(path, sizeof path, "/proc/%d/task", pid);
         DIR *threads = opendir(path);
