@@ -6,6 +6,7 @@ import click
 
 from dsec import guest_kernel
 from dsec.commands.display import inert
+from dsec.commands.worker import worker_command
 from dsec.config import load_config
 from dsec.errors import Unsupported
 from dsec.home import own_home
@@ -13,12 +14,15 @@ from dsec.home import own_home
 
 @click.group("vm")
 def vm_command() -> None:
-    """Prepare for microVMs and full VMs.
+    """Prepare for microVMs and full VMs, and run worker VMs.
 
     \b
     Example:
       dsec vm kernel
     """
+
+
+vm_command.add_command(worker_command)
 
 
 @vm_command.command("kernel")

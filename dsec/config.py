@@ -67,6 +67,8 @@ class NodeConfig(Section, frozen=True):
     build_timeout_s: Seconds = 4 * 3600
     # Whether a sandbox with file rules also gets an AppArmor profile, where the host has that.
     apparmor: bool = True
+    # Whether it has users' folders. If not, it gets no host job, bind or output file.
+    host_files: bool = True
 
 
 class Monitoring(Section, frozen=True):

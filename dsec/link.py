@@ -73,6 +73,8 @@ class Offer(Record, frozen=True, kw_only=True):
     latency_classes: str = ""
     # The one user whose host files this node can touch, or None if it runs as root.
     only_uid: int | None = None
+    # False if it has none of them, as in a worker VM.
+    has_host_files: bool = True
     # How many times its size the limits of tasks that reserve nothing may add up to.
     cpu_overcommit: _Overcommit = 1
     memory_overcommit: _Overcommit = 1

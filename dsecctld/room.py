@@ -116,8 +116,8 @@ def _demands(nodes: Mapping[str, Node], needs: Needs, terms: Terms) -> list[tupl
         ("exclude", "run this: it excludes every node that it could use"),
         (
             "host_uid",
-            f"touch the host's files as uid {needs.host_uid}, since they run as another user;"
-            " submit a sealed job without binds or output files",
+            f"touch the host's files as uid {needs.host_uid}, since they run as another user"
+            " or don't have those files; submit a sealed job without binds or output files",
         ),
         (
             "constraint",

@@ -190,6 +190,7 @@ def _offer(
         lacks=tuple(backend.lacks),
         latency_classes=backend.latency_classes,
         only_uid=os.geteuid() or None,
+        has_host_files=config.host_files,
         cpu_overcommit=config.cpu_overcommit,
         memory_overcommit=config.memory_overcommit,
     )

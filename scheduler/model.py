@@ -58,6 +58,7 @@ class Needs(NamedTuple):
             self.backend in offer.backends
             and (not self.nodelist or name in self.nodelist)
             and name not in self.exclude
+            and (self.host_uid is None or offer.has_host_files)
             and (self.host_uid is None or offer.only_uid in (None, self.host_uid))
             and (self.partition_nodes is None or name in self.partition_nodes)
             and (not self.latency_sensitive or bool(offer.latency_classes))

@@ -179,7 +179,8 @@ class ContainerBackend:
             self.close()
             await self.probe()
         else:
-            await self.stacker.probe(self._idmapped)
+            # Layers may take idmapped mounts where the host's own filesystem does not.
+            await self.stacker.probe(self._site.ids.privileged)
 
     async def fetch(self, name: str, surroundings: Surroundings) -> None:
         assert surroundings.stack

@@ -4,6 +4,7 @@ from dsec import api, pidfile
 from dsec.cluster import programs
 from dsec.cluster.access import Call, exclusive, require_owner, waiting_reason
 from dsec.cluster.status import node_folders, running_nodes, sandbox_count
+from dsec.cluster.worker.record import WorkerHome, worker_homes
 from dsec.errors import Conflict, DSecError
 from dsec.home import Home
 
@@ -14,7 +15,12 @@ def down(home: Home, call: Call, *, force: bool = False) -> bool:
         return False
     require_owner(home)
     with exclusive(home):
-        return stop_everything(home, call, force=force)
+        workers = [worker for worker in worker_homes(home) if worker.pid]
+        for worker in () if force else workers:
+            _refuse_if_unknown(home, call, worker)
+        stopped = stop_everything(home, call, force=force)
+        programs.stop_holders(worker.pid_file for worker in workers)
+        return stopped or bool(workers)
 
 
 def stop_everything(home: Home, call: Call, *, force: bool) -> bool:
@@ -70,6 +76,16 @@ def _waits(call: Call) -> bool:
         return bool(waiting_reason(call))
     except DSecError:
         return False  # `_quiesce` says what is wrong.
+
+
+def _refuse_if_unknown(home: Home, call: Call, place: WorkerHome) -> None:
+    """Only its own controller knows whether a worker VM has tasks."""
+    worker = place.load()
+    if not (worker and worker.is_enrolled_here and pidfile.holder(home.pid_file)) or _waits(call):
+        raise Conflict(
+            f"the worker VM {place.name} may have tasks, and no controller here can tell;"
+            " run `dsec vm worker stop` first, or `dsec down --force` to kill them"
+        )
 
 
 def _quiesce(call: Call, *, force: bool) -> None:

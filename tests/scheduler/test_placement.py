@@ -60,6 +60,13 @@ def test_a_task_goes_only_where_it_may(world, needs):
     assert [attempt.node.name for attempt in world.place()] == ["b", "b"]
 
 
+def test_a_node_without_the_hosts_files_gets_only_tasks_that_need_none(world):
+    world.join("guest", has_host_files=False)
+    world.submit(1, needs={"host_uid": 0})
+    world.submit(1)
+    assert tasks(world.place()) == [(2, 0)]
+
+
 def test_small_tasks_do_not_starve_a_large_one_ahead_of_them(world):
     world.join(cpus=2)
     world.submit(2)

@@ -1,0 +1,115 @@
+"""A worker's guest under libvirt. Run as a program, it boots that and ends with it.
+
+libvirt's driver is embedded in this process, so the host needs no libvirtd. It and QEMU run as
+an id that owns nothing but `FOLDER`.
+"""
+
+import os
+import sys
+import threading
+from html import escape
+from pathlib import Path
+
+from dsec.cluster.worker import guest
+from dsec.cluster.worker.record import Worker
+from dsec.cluster.worker.syscalls import give_up_root
+from dsec.machine import find_program
+from dsec.units import MIB
+
+QEMU = "qemu-system-x86_64"
+# In the keeper's own /dev, where the sockets' paths are short.
+FOLDER = Path("/dev/worker")
+KERNEL, DISK, CONSOLE = FOLDER / "kernel", FOLDER / "disk", FOLDER / "console"
+VERDICT = "libvirt: "
+
+_SETTINGS = 'stdio_handler = "file"\nsecurity_driver = "none"\nmax_core = 0\n'
+# A kernel that has had an oops can't be trusted with results. A restart ends the guest.
+_KERNEL_LINE = (
+    f"root={guest.ROOT_TAG} rootfstype=virtiofs ro init={guest.INIT} console=ttyS0 quiet"
+    " oops=panic panic=-1 reboot=t no_timer_check cryptomgr.notests i8042.noaux i8042.nokbd"
+)
+# An emulated processor does not speculate, and its clock is that of a host which stalls.
+_EMULATED_LINE = " mitigations=off tsc=reliable nosoftlockup init_on_alloc=0"
+_CPUS = {
+    "kvm": "<cpu mode='host-passthrough'/>",
+    # Emulation is several times slower with the vector instructions of later ones.
+    "tcg": "<cpu mode='custom' check='none'><model>Westmere</model></cpu>",
+}
+
+
+def describe(name: str, worker: Worker, tags: list[str]) -> str:
+    network = (
+        f"user,id=net,ipv6=off,net={guest.NETWORK},host={guest.HOST},dns={guest.RESOLVER}"
+        f",hostfwd=tcp:{worker.host}:{worker.port}-{guest.ADDRESS}:{guest.PORT}"
+    )
+    card = "virtio-net-pci,netdev=net,romfile=,bus=pcie.0,addr=0x10"
+    arguments = (f"<qemu:arg value='{word}'/>" for word in ("-netdev", network, "-device", card))
+    shares = (
+        f"""<filesystem type='mount'>
+              <driver type='virtiofs' queue='1024'/>
+              <source socket='{FOLDER / tag}'/><target dir='{tag}'/>
+            </filesystem>"""
+        for tag in tags
+    )
+    return f"""
+    <domain type='{"kvm" if worker.accel == "kvm" else "qemu"}'
+            xmlns:qemu='http://libvirt.org/schemas/domain/qemu/1.0'>
+      <name>{name[:32]}</name>
+      <memory unit='MiB'>{worker.memory_bytes // MIB}</memory>
+      <memoryBacking><source type='memfd'/><access mode='shared'/></memoryBacking>
+      <vcpu>{worker.cpus}</vcpu>
+      {_CPUS[worker.accel]}
+      <os>
+        <type arch='x86_64' machine='q35'>hvm</type>
+        <kernel>{KERNEL}</kernel>
+        <cmdline>{_KERNEL_LINE}{_EMULATED_LINE * (worker.accel == "tcg")}</cmdline>
+      </os>
+      <features><acpi/><apic/></features>
+      <on_reboot>destroy</on_reboot>
+      <devices>
+        <emulator>{escape(find_program(QEMU) or QEMU)}</emulator>
+        <!-- No later boot reads this disk, so nothing is flushed. -->
+        <disk type='file' device='disk'>
+          <driver name='qemu' type='raw' cache='unsafe' discard='unmap' error_policy='report'/>
+          <source file='{DISK}'/><target dev='vda' bus='virtio'/>
+        </disk>
+        {"".join(shares)}
+        <controller type='usb' model='none'/>
+        <serial type='unix'><source mode='connect' path='{CONSOLE}'/></serial>
+        <rng model='virtio'><backend model='builtin'/></rng>
+        <memballoon model='virtio' freePageReporting='on'/>
+      </devices>
+      <qemu:commandline>{"".join(arguments)}</qemu:commandline>
+    </domain>"""
+
+
+def main(number: str, xml: str) -> None:
+    import libvirt
+
+    def serve_events() -> None:
+        while True:
+            libvirt.virEventRunDefaultImpl()
+
+    def on_change(_host: object, _domain: object, event: int, _detail: int, _own: None) -> None:
+        if event == libvirt.VIR_DOMAIN_EVENT_STOPPED:
+            stopped.set()
+
+    give_up_root(int(number))
+    root, stopped = FOLDER / "libvirt", threading.Event()
+    (root / "etc").mkdir(parents=True)
+    (root / "etc" / "qemu.conf").write_text(_SETTINGS)
+    libvirt.registerErrorHandler(lambda *_: None, None)
+    libvirt.virEventRegisterDefaultImpl()
+    threading.Thread(target=serve_events, daemon=True).start()
+    try:
+        host = libvirt.open(f"qemu:///embed?root={root}")
+        host.domainEventRegisterAny(None, libvirt.VIR_DOMAIN_EVENT_ID_LIFECYCLE, on_change, None)
+        host.createXML(xml)
+        stopped.wait()
+    except libvirt.libvirtError as error:
+        print(VERDICT + " ".join(str(error).split()), flush=True)
+    os._exit(0)  # The driver's threads would keep it.
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
