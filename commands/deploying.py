@@ -26,7 +26,9 @@ from libdsec.transport.blocking import Connection
 @click.option("-F", "ssh_config", metavar="FILE", help="In place of ~/.ssh/config.")
 @click.option("-l", "user", metavar="USER", help="Log in as this user.")
 @click.option("--sudo", is_flag=True, help="Become root there, with no password.")
-@click.option("--parallel", type=click.IntRange(1, 512), default=32, metavar="N", help="[32]")
+@click.option(
+    "--parallel", type=click.IntRange(1, 512), default=32, metavar="N", help="Hosts at a time [32]."
+)
 @click.option("--check", is_flag=True, help="Only log in and look. Change nothing.")
 @click.option("--restart", is_flag=True, help="Restart even the nodes that are up to date.")
 @click.option("--readmit", is_flag=True, help="Enrol again those that have been revoked.")

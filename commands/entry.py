@@ -32,7 +32,8 @@ class _Program(click.Command):
             error.show()
             status = error.exit_code
         except click.UsageError as error:
-            complain(name, error.format_message())
+            # Click puts each choice of a missing argument on a line of its own.
+            complain(name, error.format_message().replace("\n\t", " "))
             click.echo(f"Try '{error.ctx.command_path if error.ctx else name} --help'.", err=True)
             status = error.exit_code
         except click.ClickException as error:

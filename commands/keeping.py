@@ -40,7 +40,7 @@ def move_command(url: str, password_file: Path | None) -> None:
 def backup_command(folder: Path) -> None:
     """Save the cluster's database, settings and keys in the new FOLDER, while it runs.
 
-    A store in the cluster's folder is saved too.
+    A store in the cluster's folder is saved too, unless its `location` is a full path.
 
     Example: dsec backup /backups/monday
     """
@@ -49,7 +49,7 @@ def backup_command(folder: Path) -> None:
     label = back_up(own_home(), folder)
     click.echo(f"Saved {label.row_count:,} rows in {inert(str(folder))}")
     if label.store_left_at:
-        complain("dsec", f"the store {label.store_left_at} is not in the backup")
+        complain("dsec", f"the store {label.store_left_at} is not in the backup; copy it yourself")
 
 
 @click.command("restore")

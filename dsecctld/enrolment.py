@@ -162,7 +162,8 @@ def _vet(ctl: Controller, request: api.Enrolment) -> None:
     if not ctl.tcp_url.startswith("https:"):
         raise InvalidRequest(
             'other hosts can\'t reach this controller; set `listen = "0.0.0.0:6817"` under'
-            " [controller] in its dsec.toml, and restart it"
+            " [controller] in its dsec.toml, and restart it. To stay on loopback, `listen` there"
+            " and set `tls_on_loopback = true`"
         )
     if (request.kind == "ingress") != bool(request.hosts):
         raise InvalidRequest("an ingress needs the hosts by which it is reached, and a node none")

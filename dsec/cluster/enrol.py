@@ -7,6 +7,13 @@ from dsec.cluster.access import Call
 from dsec.errors import InvalidRequest
 from dsec.host_credentials import HostCredentials
 
+_HINTS = {
+    "#": "a host list has no comments",
+    "/": 'for the hosts in a file, write "$(cat FILE)"',
+    "@": "leave out the user, which `dsec deploy` takes as -l",
+    ":": "a port or an IPv6 address goes in the SSH config, under a name",
+}
+
 
 def enrol(call: Call, name: str, hosts: tuple[str, ...] = (), *, replace: bool) -> HostCredentials:
     """With `hosts` it is an ingress, and without them a node."""
@@ -48,5 +55,7 @@ def expand_hosts(lists: tuple[str, ...]) -> list[str]:
     if not names:
         raise InvalidRequest("name some hosts, as in node[001-160]")
     for name in names:
+        if hint := next((hint for mark, hint in _HINTS.items() if mark in name), None):
+            raise InvalidRequest(f"{name!r} is no name for a host; {hint}")
         check_name(name)
     return list(dict.fromkeys(names))

@@ -97,4 +97,4 @@ def _explained(location: str) -> Iterator[None]:
     try:
         yield
     except DBAPIError as error:
-        raise StorageFailed(f"can't copy the database {location}: {cause_of(error)}") from None
+        raise StorageFailed(f"can't use the database {location}: {cause_of(error)}") from None

@@ -20,6 +20,15 @@ def test_what_is_no_host_list_is_refused(text):
         expand_hosts((text,))
 
 
+@pytest.mark.parametrize(
+    ("text", "hint"),
+    [("# mine\na", "comments"), ("./hosts", "cat FILE"), ("me@a", "-l"), ("a:22", "SSH config")],
+)
+def test_a_usual_mistake_in_a_host_list_gets_a_hint(text, hint):
+    with pytest.raises(InvalidRequest, match=hint):
+        expand_hosts((text,))
+
+
 def test_a_node_gets_the_clusters_settings_under_its_own_and_nothing_of_the_database(tmp_path):
     (tmp_path / "head.toml").write_text(
         '[database]\nurl = "postgresql://dsec@db/dsec"\n[node]\nmounted_layers = 7\n'
