@@ -46,9 +46,10 @@ class Shard:
         (self.folder / "count").chmod(0o777)
         self._ports = dict(zip("ab", free_ports(2), strict=True))
         self.urls = self._urls_for("client")
+        # It has no `urls`, from which a node would learn a way round its own cables.
         config = (
             f'[controller]\nlisten = "127.0.0.1:{self._ports["a"]}"\ntls_on_loopback = true\n'
-            f"urls = {json.dumps(self.urls)}\nnode_timeout_s = {scaled(9)}\n"
+            f"node_timeout_s = {scaled(9)}\n"
             f'[store]\nlocation = "{self.folder}/store"\n'
         ) + self.server.config(self.database, url=self._database_url_for("a"))
 
