@@ -68,6 +68,8 @@ def microvm_setup(shape: Shape, composition: Composition, reclaim_after_s: float
     plan.loopback_up()
     plan.netlink(network.guest_requests())
     plan.write("/proc/sys/net/ipv4/ping_group_range", f"0 {ID_COUNT - 1}")
+    # Else a request for more than the whole guest would be refused, and not count as OUT_OF_MEMORY.
+    plan.write("/proc/sys/vm/overcommit_memory", "1")
     if reclaim_after_s:
         plan.write(
             "/sys/module/page_reporting/parameters/page_reporting_order", str(_REPORTING_ORDER)

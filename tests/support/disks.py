@@ -32,6 +32,7 @@ busybox mount -t devpts pts /dev/pts; busybox mount -t tmpfs shm /dev/shm
 ln -s /proc/self/fd /dev/fd; ln -s fd/0 /dev/stdin; ln -s fd/1 /dev/stdout; ln -s fd/2 /dev/stderr
 busybox hostname sandbox; busybox ip link set lo up; busybox ip link set eth0 up
 busybox ip address add 10.0.2.15/24 dev eth0; busybox ip route add default via 10.0.2.2
+echo 1 >/proc/sys/vm/overcommit_memory
 dsec-agent --guest &
 busybox setsid sh -i </dev/tty1 >/dev/tty1 2>&1 &
 exec busybox httpd -f -p 8080 -h /srv
