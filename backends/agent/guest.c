@@ -161,6 +161,9 @@ _Noreturn void run_guest(const char *line, const char *first_plan) {
     is_guest = true;
     prctl(PR_SET_NAME, "dsec-agent");
     prctl(PR_SET_DUMPABLE, 0);
+    // A script that starts this in the background ignores SIGINT, which commands must not inherit.
+    for (int number = 1; number < 32; number++)
+        signal(number, SIG_DFL);
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);
     if (first_plan)

@@ -43,6 +43,7 @@ _FILES = {
     "etc/passwd": "root:x:0:0::/root:/bin/sh\n",
     "etc/group": "root:x:0:\nusers:x:100:\n",
     "etc/shadow": "root:*:::::::\n",
+    "etc/login.defs": "USERGROUPS_ENAB yes\n",
     "etc/sudoers": "root ALL=(ALL) ALL\n",
     "etc/hosts": "127.0.0.1 localhost sandbox\n",
 }
