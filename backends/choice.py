@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dsec.backends.container.driver import ContainerBackend, open_containers
 from dsec.backends.interface import Sandbox, SandboxSpec, Surroundings
-from dsec.backends.vm.driver import KINDS, Machines
+from dsec.backends.vm.driver import Machines
 from dsec.config import Config
 from dsec.home import NodeHome
 from dsec.store.interface import Store
@@ -50,11 +50,11 @@ class Backends:
         await self._containers.probe()
 
     async def fetch(self, name: str, surroundings: Surroundings) -> None:
-        backend = self.machines if surroundings.kind in KINDS else self._containers
+        backend = self.machines if surroundings.boots else self._containers
         await backend.fetch(name, surroundings)
 
     async def start(self, spec: SandboxSpec) -> Sandbox:
-        if spec.surroundings.kind in KINDS:
+        if spec.surroundings.boots:
             return await self.machines.start(spec)
         return await self._containers.start(spec)
 

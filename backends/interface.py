@@ -40,6 +40,11 @@ class Surroundings:
     known_since: float = 0
     kind: Kind = "container"
 
+    @property
+    def boots(self) -> bool:
+        """Its start may then take minutes, and can be cancelled."""
+        return self.kind in ("microvm", "vm")
+
 
 class OutputFiles(Struct, frozen=True):
     """Files on the host for stdout and stderr, opened with the account's rights."""

@@ -8,6 +8,8 @@ from dsec.units import MIB, TIB
 
 HOST_IMAGE = "host"
 DEFAULT_PROJECT = "default"
+# By this label a client finds the workers of a FnCall pool.
+POOL_LABEL = "fncall-pool"
 # Of those that are protected, and of those that are hidden. Each is a mount.
 MAX_RULED_PATHS = 256
 # Of names, of addresses and of paths, so many are kept for each sandbox. The rest are only counted.

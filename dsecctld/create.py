@@ -24,6 +24,7 @@ from dsec.dsecctld.room import (
     check_queue_has_room,
     queue_refusal,
 )
+from dsec.dsecctld.worker_tasks import in_own_pools
 from dsec.errors import Conflict, DSecError, InvalidRequest, LimitExceeded, StorageFailed
 from dsec.scheduler.jobs import on_cancel
 from dsec.spec import InteractiveSpec
@@ -56,6 +57,8 @@ async def create(
     ctl: Controller, caller: Caller, request: Creation, receipt: Receipt
 ) -> list[Created]:
     _check_shape(ctl, request)
+    if worker := caller.principal.worker_task:
+        request = in_own_pools(worker, request)
     vet = partial(_vet, request.specs, _choose(ctl, caller.principal, request.specs), ctl.config)
     specs = _that_could_run(ctl, vet() if caller.is_brief else await asyncio.to_thread(vet))
     stacks: dict[str, dict[StackNames, None]] = {}

@@ -21,6 +21,7 @@ from dsec.dsecctld.listing import reason_of
 from dsec.dsecctld.selection import Selection, parse_cursor
 from dsec.dsecctld.task_info import REASON, TASK_ROWS
 from dsec.dsecctld.tickets import ticket_for
+from dsec.dsecctld.worker_tasks import among_own_pools
 from dsec.errors import InvalidRequest, NotFound, StorageFailed
 from dsec.ids import task_id
 from dsec.indices import MAX_INDEX, IndexSet
@@ -43,6 +44,8 @@ Task = tuple[Header, int]
 
 async def list_sandboxes(ctl: Controller, caller: Caller, query: SandboxQuery) -> SandboxPage:
     """With ids, states are filtered within a page, so one that is not the last may be short."""
+    if worker := caller.principal.worker_task:
+        query = among_own_pools(worker, query)
     selection = await Selection.of(ctl, caller.principal, query, own=True)
     start = parse_cursor(query.cursor)
     found: Iterable[tuple[Header, IndexSet]]

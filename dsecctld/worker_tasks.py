@@ -8,6 +8,7 @@ import hmac
 import re
 
 from aiohttp import web
+from msgspec.structs import replace
 
 from dsec import api
 from dsec.dsecctld.controller import Controller
@@ -15,6 +16,7 @@ from dsec.dsecctld.identity import WORKER_TOKEN_PREFIX, Principal, Scope
 from dsec.errors import PermissionDenied, Unauthenticated
 from dsec.ids import AttemptId
 from dsec.scheduler.jobs import on_finish
+from dsec.spec import POOL_LABEL, InteractiveSpec
 
 # A route that is not listed is closed to them, so a new one opens nothing.
 _ROUTES = {
@@ -27,6 +29,8 @@ _ROUTES = {
 }
 _ATTEMPT = re.compile(rf"{WORKER_TOKEN_PREFIX}(\d{{1,18}})_(\d{{1,9}})\.(\d{{1,9}})\.", re.ASCII)
 _LOOK_AGAIN_S = 60
+# A digest fits, and the label stays within its limit.
+_POOL_NAME_LENGTH = 128
 
 
 def variables_of(ctl: Controller, attempt: AttemptId) -> dict[str, str]:
@@ -48,6 +52,29 @@ def identify_worker(ctl: Controller, token: str, http: web.Request) -> Principal
         raise PermissionDenied("a worker task's token only creates and drives its own sandboxes")
     job = ctl.jobs[attempt.job_id].header
     return Principal(job.user, frozenset([Scope.JOBS]), None, job.project, worker_task=attempt)
+
+
+def in_own_pools(worker: AttemptId, request: api.Creation) -> api.Creation:
+    """Else it could plant a sandbox in a pool of its user's, and be sent that user's calls."""
+
+    def apart(spec: InteractiveSpec) -> InteractiveSpec:
+        if (pool := spec.labels.get(POOL_LABEL)) is None:
+            return spec
+        return replace(spec, labels=spec.labels | {POOL_LABEL: _own_pool(worker, pool)})
+
+    return replace(request, specs=[apart(spec) for spec in request.specs])
+
+
+def among_own_pools(worker: AttemptId, query: api.SandboxQuery) -> api.SandboxQuery:
+    def apart(label: str) -> str:
+        key, _, pool = label.partition("=")
+        return f"{key}={_own_pool(worker, pool)}" if key == POOL_LABEL else label
+
+    return replace(query, labels=tuple(map(apart, query.labels)))
+
+
+def _own_pool(worker: AttemptId, pool: str) -> str:
+    return f"{pool[:_POOL_NAME_LENGTH]}/{worker}"
 
 
 async def end_with_their_workers(ctl: Controller) -> None:

@@ -360,25 +360,31 @@ class Attempt(ABC):
     async def _get_sandbox(self) -> Sandbox | None:
         """None if the attempt is stopped first."""
         backend, name, seen = self._node.backend, self.faults.name, self.job.surroundings
-        must_fetch = (self.start.stack and self.start.stack.layers) or seen.kind == "microvm"
-        if must_fetch and not await self._unless_stopped(
+        has_layers = self.start.stack and self.start.stack.layers
+        if (has_layers or seen.boots) and not await self._unless_stopped(
             backend.fetch(name, seen), _FETCH_PATIENCE_S
         ):
             return None
         rules, interactive = self.guard.rules, self.start.interactive
-        return await backend.start(
-            SandboxSpec(
-                name=name,
-                surroundings=seen,
-                allowance=self.allowance,
-                outfit=Outfit(self.job.for_calls, self._node.gpus.hardware.files_for(self._gpus)),
-                output_files=output_files(self.job, self.id.task_index),
-                files=self._first_files(),
-                is_awaited=self.job.spec.interactive and not self.job.for_calls,
-                has_file_rules=bool(rules.protect or rules.hide),
-                vm=interactive.vm if interactive else USUAL_VM,
-            )
+        spec = SandboxSpec(
+            name=name,
+            surroundings=seen,
+            allowance=self.allowance,
+            outfit=Outfit(self.job.for_calls, self._node.gpus.hardware.files_for(self._gpus)),
+            output_files=output_files(self.job, self.id.task_index),
+            files=self._first_files(),
+            is_awaited=self.job.spec.interactive and not self.job.for_calls,
+            has_file_rules=bool(rules.protect or rules.hide),
+            vm=interactive.vm if interactive else USUAL_VM,
         )
+        if not seen.boots:
+            return await backend.start(spec)
+
+        async def boot() -> None:
+            self.sandbox = await backend.start(spec)
+
+        await self._unless_stopped(boot(), _FETCH_PATIENCE_S)
+        return self.sandbox
 
     async def _unless_stopped(self, step: Awaitable[None], patience_s: float | None) -> bool:
         self._expect_within(patience_s)

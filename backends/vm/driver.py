@@ -45,7 +45,6 @@ from dsec.units import MIB, format_duration, format_size
 if TYPE_CHECKING:
     from dsec.backends.vm.full_vm import FullMachine
 
-KINDS = ("microvm", "vm")
 # Beside its guest's memory: a monitor's own, with the code that emulation has translated.
 _MONITOR_BYTES = {"firecracker": 64 * MIB, "qemu": 256 * MIB, "libvirt": 1536 * MIB}
 _MONITOR_THREADS = 1024
@@ -72,7 +71,7 @@ class Machines:
 
     @property
     def kinds(self) -> tuple[str, ...]:
-        return tuple(kind for kind in KINDS if not self.support.missing[kind])
+        return tuple(kind for kind, missing in self.support.missing.items() if not missing)
 
     @property
     def features(self) -> list[str]:
@@ -281,6 +280,9 @@ class Machines:
         try:
             async with asyncio.timeout(limit_s):
                 yield
+        except asyncio.CancelledError:
+            await guest.stop()
+            raise
         except (OSError, DSecError) as error:
             await guest.stop()
             # A host that lost power may have kept only a part of one. The next try makes it anew.

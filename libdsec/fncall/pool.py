@@ -26,7 +26,7 @@ from dsec.errors import (
     Starved,
     Unavailable,
 )
-from dsec.spec import HOST_IMAGE, InteractiveSpec
+from dsec.spec import HOST_IMAGE, POOL_LABEL, InteractiveSpec
 from dsec.stacks import FOLDER_PREFIX
 from dsec.states import State
 from libdsec.connections import Connections
@@ -35,7 +35,6 @@ from libdsec.sandbox.channel import TICKET_WAIT_S, Channel, out_of_reach
 
 _Reply = TypeVar("_Reply")
 
-LABEL = "fncall-pool"
 # So many calls are at a node for each of its workers. The rest wait here, for whichever is free.
 _CALLS_PER_WORKER = 4
 _ROUND_S = 1
@@ -160,8 +159,8 @@ class Pool:
     async def _tend(self, spec: InteractiveSpec) -> None:
         (spec,) = await self._connections.stacks.specs([spec])
         identity = hashlib.sha256(encode_spec(spec) + await self._digests(spec)).hexdigest()[:16]
-        query = api.SandboxQuery(labels=(f"{LABEL}={identity}",))
-        encoded = encode_spec(replace(spec, labels={LABEL: identity}))
+        query = api.SandboxQuery(labels=(f"{POOL_LABEL}={identity}",))
+        encoded = encode_spec(replace(spec, labels={POOL_LABEL: identity}))
         self._most_workers = self._most_workers or await self._room_for(spec)
         try:
             while self._call_count or time.monotonic() < self._used_at + _KEPT_S:

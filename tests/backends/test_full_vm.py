@@ -12,6 +12,7 @@ from libdsec import DSecClient, InvalidRequest, SandboxEnded, State, Unsupported
 from tests.backends.images import sh
 from tests.backends.machines import monitor_of, need_machines, start_vm
 from tests.support.sandboxes import eventually
+from tests.support.waiting import wait_until
 
 pytestmark = [pytest.mark.machine, pytest.mark.timeout(400)]
 
@@ -100,6 +101,18 @@ async def test_it_lives_through_a_restart_of_its_daemon(new_cluster, disk_file):
         await asyncio.to_thread(lambda: (cluster.kill("node1"), cluster.up()))
         assert await sh(sandbox, "cat /dev/shm/note") == "kept\n"
         assert not await is_red(sandbox)
+
+
+@pytest.mark.slow
+def test_one_that_never_boots_can_be_cancelled(cluster, name):
+    need_machines(cluster)
+    cluster.run(f"qemu-img create -qf qcow2 d 1M; dimage disk d {name}")
+    job = cluster.submit(f"--backend vm --image {name} --mem 64M --wrap true")
+    sandboxes = cluster.home.node("node1").sandboxes
+    wait_until(lambda: list(sandboxes.glob(f"{job}_0.*/files/disk")), "its disk")
+    cluster.run(f"dcancel {job}")
+    assert [task["state"] for task in cluster.wait(job)] == ["CANCELLED"]
+    wait_until(lambda: not list(sandboxes.glob(f"{job}_0.*")), "its cell to go")
 
 
 @pytest.mark.parametrize(

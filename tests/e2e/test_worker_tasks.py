@@ -1,7 +1,10 @@
 """dsub --allow-sandboxes: what a task's own token reaches, and for how long."""
 
+from dataclasses import replace
+
 import pytest
 
+from dsec.spec import POOL_LABEL
 from libdsec import (
     DSecClient,
     DSecContainerRunArgs,
@@ -52,6 +55,9 @@ async def test_a_worker_reaches_only_its_own_sandboxes_and_they_end_with_it(new_
         assert {each.id for each in await worker.list_sandboxes()} == {own.id, fork.id}
         assert len(await user.list_sandboxes(name="rollout")) == 4
         assert (await worker.call(DSecFnCallArgs(code="echo 3", language="shell"))).stdout == "3\n"
+        await worker.run_container(replace(args, name="planted", labels={POOL_LABEL: "graders"}))
+        assert await user.list_sandboxes(name="planted")
+        assert not await user.list_sandboxes(labels={POOL_LABEL: "graders"})
 
         for foreign in (users.id, siblings.id, f"{job}_0"):
             for call in (worker.attach, worker.stop):
