@@ -225,7 +225,6 @@ async def test_a_user_that_cannot_be_had_is_an_error_and_never_root(node, sandbo
             await sandbox.run_shell("id -u", user=1234)
 
 
-@pytest.mark.short_form("microvm")
 async def test_a_key_runs_its_command_once_even_while_that_is_under_way(sandbox):
     script = "echo x >> /count; until [ -e /go ]; do sleep 0.01; done; wc -l < /count"
     calls = [asyncio.create_task(sandbox.run_shell(script, key="step")) for _ in range(3)]
@@ -312,7 +311,6 @@ async def test_a_tilde_in_a_file_call_is_the_users_home(sandbox):
     assert (await sandbox.run_shell("cat ~/note")).stdout == "text"
 
 
-@pytest.mark.short_form("microvm-bash")
 async def test_a_shell_runs_commands_in_order_until_it_exits(shell):
     results = await asyncio.gather(*(shell.run("n=$((n + 1)); echo $n") for _ in range(50)))
     assert [int(result.stdout) for result in results] == list(range(1, 51))
