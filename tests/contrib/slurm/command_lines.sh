@@ -61,6 +61,8 @@ done
 for end in 1:COMPLETED 2:FAILED 3:CANCELLED 4:CANCELLED 6:RUNNING; do
     await step_is "${end%:*}" "${end#*:}"
 done
+# Slurm's accounting can know of an end while its queue still says COMPLETING.
+await bash -c '[ -z "$(squeue -h -t CG)" ]'
 await bash -c '[ "$(squeue -h -j 8,9 -o %r | sort | xargs)" = "BeginTime Dependency" ]'
 t cat slurm-1.out slurm-2.out
 
