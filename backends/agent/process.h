@@ -39,6 +39,8 @@ struct process {
     struct buffer shell_text;
     // The status that ends a command is marked with this number, or once it is stopped the next.
     int64_t status_mark;
+    // When the shell answered after an interrupt. Zero while it is being interrupted.
+    int64_t back_at_ms;
 
     // Each is on the commands' clock, or 0 for never.
     int64_t timeout_at_ms, warn_at_ms, kill_at_ms, stopped_at_ms;

@@ -7,11 +7,14 @@
 #include <string.h>
 #include <sys/epoll.h>
 
+#include "agent.h"
 #include "kernel.h"
 #include "process.h"
 
 // A shell that does not come back from an interrupt in this time is killed.
 enum { INTERRUPT_PATIENCE_MS = 3000 };
+// One that is silent for this long after that has lost a part of a line, and is interrupted again.
+enum { CALM_PATIENCE_MS = 700 };
 enum { MAX_LINE_BYTES = 64 };
 
 // What has been written so far stays with whoever had it. With no command, the rest is dropped.
@@ -29,14 +32,32 @@ void leave_shell(struct process *command, int status) {
     mark_exited(command, status);
 }
 
+// The last interrupt may still be on its way, and would cut into the next command. So the shell
+// must also answer a line that was written after it.
+static void ask_if_calm(struct process *command) {
+    char line[96];
+    int length = snprintf(line, sizeof line, "{ command printf '\\n%" PRId64 " 0\\n' >&0; } 2>/dev/null\n",
+                          -command->back_at_ms);
+    input_write(&command->partner->input, line, length);
+}
+
 static void on_status_line(struct process *shell, const char *line) {
     struct process *command = shell->partner;
     int64_t mark;
     unsigned code;
-    // Once a command is being stopped, only the answer to a later question shows the shell is back.
-    if (command && sscanf(line, "%" SCNd64 " %u", &mark, &code) == 2 &&
-        mark == command->status_mark + (command->cause != BY_ITSELF))
-        leave_shell(command, command->cause == BY_ITSELF ? (code & 0xff) << 8 : SIGKILL);
+    if (!command || sscanf(line, "%" SCNd64 " %u", &mark, &code) != 2)
+        return;
+    if (command->cause == BY_ITSELF) {
+        if (mark == command->status_mark)
+            leave_shell(command, (code & 0xff) << 8);
+    } else if (command->back_at_ms) {
+        if (mark == -command->back_at_ms)
+            leave_shell(command, SIGKILL);
+    } else if (mark == command->status_mark + 1) {
+        // Only the answer to a later question shows that the shell is back.
+        command->back_at_ms = running_ms();
+        ask_if_calm(command);
+    }
 }
 
 static void on_statuses(struct watch *watch) {
@@ -66,6 +87,11 @@ void interrupt_shell_command(struct process *command, int64_t now_ms) {
     struct process *shell = command->partner;
     // What the shell says about the interrupt is not the command's.
     route_output(shell, NULL);
+    if (command->back_at_ms && now_ms - command->back_at_ms < CALM_PATIENCE_MS) {
+        ask_if_calm(command);
+        return;
+    }
+    command->back_at_ms = 0;
     if (now_ms - command->stopped_at_ms < INTERRUPT_PATIENCE_MS)
         kill(shell->pid, SIGUSR2);
     else
