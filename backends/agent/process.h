@@ -41,6 +41,7 @@ struct process {
     int64_t status_mark;
     // When the shell answered after an interrupt. Zero while it is being interrupted.
     int64_t back_at_ms;
+    int64_t interrupted_at_ms;
 
     // Each is on the commands' clock, or 0 for never.
     int64_t timeout_at_ms, warn_at_ms, kill_at_ms, stopped_at_ms;

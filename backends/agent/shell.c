@@ -15,6 +15,8 @@
 enum { INTERRUPT_PATIENCE_MS = 3000 };
 // One that is silent for this long after that has lost a part of a line, and is interrupted again.
 enum { CALM_PATIENCE_MS = 700 };
+// A bash that is interrupted again while it runs its trap can crash.
+enum { INTERRUPT_INTERVAL_MS = 150 };
 enum { MAX_LINE_BYTES = 64 };
 
 // What has been written so far stays with whoever had it. With no command, the rest is dropped.
@@ -91,6 +93,9 @@ void interrupt_shell_command(struct process *command, int64_t now_ms) {
         ask_if_calm(command);
         return;
     }
+    if (now_ms - command->interrupted_at_ms < INTERRUPT_INTERVAL_MS && command->interrupted_at_ms)
+        return;
+    command->interrupted_at_ms = now_ms;
     command->back_at_ms = 0;
     if (now_ms - command->stopped_at_ms < INTERRUPT_PATIENCE_MS)
         kill(shell->pid, SIGUSR2);
