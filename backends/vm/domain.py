@@ -17,13 +17,13 @@ from dsec.backends.vm.cell import AGENT_SOCKET, FILES, FOLDER, Cell
 from dsec.backends.vm.domain_xml import NAME, describe
 from dsec.backends.vm.shape import Shape
 from dsec.errors import DSecError, Unsupported
+from dsec.hypervisor import LIBVIRT_SETTINGS
 
 _SOCKET, _STATE = "libvirt-sock", "state"
 _HOME = f"{FOLDER}/home"
-# The cell is its confinement. libvirt's own would need rights that it does not have there.
 _SETTINGS = {
     "libvirtd.conf": f'unix_sock_dir = "{FOLDER}"\nauth_unix_rw = "none"\nauth_unix_ro = "none"\n',
-    "qemu.conf": 'stdio_handler = "file"\nsecurity_driver = "none"\nmax_core = 0\n',
+    "qemu.conf": LIBVIRT_SETTINGS,
 }
 _LOOK_S, _LOOKS = 0.05, 200
 

@@ -3,14 +3,10 @@
 from dsec.backends.vm import support
 from dsec.backends.vm.cell import AGENT_SOCKET, FILES, FOLDER, drive_path
 from dsec.backends.vm.monitor import DISK
-from dsec.backends.vm.qemu import EMULATED_CPU
 from dsec.backends.vm.shape import Shape
+from dsec.hypervisor import LIBVIRT_CPUS, QEMU
 
 NAME = "sandbox"
-_CPUS = {
-    "kvm": "<cpu mode='host-passthrough'/>",
-    "tcg": f"<cpu mode='custom' check='none'><model>{EMULATED_CPU}</model></cpu>",
-}
 
 
 def describe(shape: Shape) -> str:
@@ -25,13 +21,13 @@ def describe(shape: Shape) -> str:
       <name>{NAME}</name>
       <memory unit='MiB'>{shape.memory_mib}</memory>
       <vcpu>{shape.cpus}</vcpu>
-      {_CPUS[shape.accel]}
+      {LIBVIRT_CPUS[shape.accel]}
       <os><type arch='x86_64' machine='q35'>hvm</type><boot dev='hd'/></os>
       <features><acpi/><apic/></features>
       <!-- An agent would forget its commands, and run them again. -->
       <on_reboot>{"destroy" if shape.vm.has_agent else "restart"}</on_reboot>
       <devices>
-        <emulator>{support.program(support.QEMU)}</emulator>
+        <emulator>{support.program(QEMU)}</emulator>
         <disk type='file' device='disk'>
           <driver name='qemu' type='qcow2' discard='unmap' error_policy='report'/>
           <source file='{FILES}/{DISK}'/>

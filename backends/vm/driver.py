@@ -39,6 +39,7 @@ from dsec.fsmount.composition import naming
 from dsec.fsmount.on_demand import Reader
 from dsec.fsmount.trees.model import show_path
 from dsec.home import NodeHome
+from dsec.hypervisor import KVM, QEMU
 from dsec.spec import Stack
 from dsec.units import MIB, format_duration, format_size
 
@@ -243,7 +244,7 @@ class Machines:
 
     def _host_devices(self, shape: Shape) -> tuple[tuple[str, str], ...]:
         """Copies that the monitor may open, in a folder that no user of the host can enter."""
-        paths = [support.KVM] * (shape.accel == "kvm")
+        paths = [KVM] * (shape.accel == "kvm")
         paths += filter(
             None, [shape.render_node] if shape.monitor == "libvirt" else ["/dev/net/tun"]
         )
@@ -264,7 +265,7 @@ class Machines:
         def make() -> tuple[guest_kernel.Kernel, bytes, str]:
             kernel, monitor = guest_kernel.prepare(self._config), self.support.monitor
             archive = initramfs.build(kernel, monitor)
-            program = Path(support.program(support.QEMU if monitor == "qemu" else monitor))
+            program = Path(support.program(QEMU if monitor == "qemu" else monitor))
             known = f"{kernel.name} {program.stat().st_mtime_ns}".encode()
             return kernel, archive, hashlib.sha256(known + archive).hexdigest()
 

@@ -6,18 +6,17 @@ from collections.abc import Iterator
 from dsec.backends.agent.launcher import PROGRAM
 from dsec.backends.vm.shape import MonitorName, Shape
 from dsec.guest_kernel import MMIO_MODULES, MODULES, Kernel
+from dsec.hypervisor import EMULATED_KERNEL_LINE
 from dsec.plan import MachinePlan, Mount
 
 _PLAN = "plan"
 # A panic restarts the guest at once, and a restart ends its monitor.
 _USUAL = """console=ttyS0 quiet panic=-1 no_timer_check cryptomgr.notests rcupdate.rcu_expedited=1
     transparent_hugepage=madvise net.ifnames=0 i8042.noaux i8042.nomux i8042.dumbkbd"""
-# An emulated processor does not speculate. The clock would be measured against a host that stalls.
-_EMULATED = "mitigations=off tsc=reliable nosoftlockup init_on_alloc=0"
 
 
 def command_line(shape: Shape) -> str:
-    words = f"{_USUAL} {_EMULATED if shape.accel == 'tcg' else ''}".split()
+    words = f"{_USUAL} {EMULATED_KERNEL_LINE if shape.accel == 'tcg' else ''}".split()
     restart, line = ("k", "vsock") if shape.monitor == "firecracker" else ("t", "serial")
     return " ".join([*words, f"reboot={restart}", "--", "--guest", line, f"/{_PLAN}"])
 

@@ -16,12 +16,11 @@ from dsec.backends.vm.initramfs import command_line
 from dsec.backends.vm.monitor import DISK, INITRAMFS, KERNEL
 from dsec.backends.vm.shape import Shape
 from dsec.errors import DSecError
+from dsec.hypervisor import EMULATED_CPU, QEMU
 from dsec.units import MIB
 
 # By its version, so that a later QEMU restores what this one saved. `microvm` has no virtio-pmem.
 _MACHINE = "pc-q35-7.2,sata=off,smbus=off,usb=off,vmport=off,smm=off"
-# Emulation is several times slower with the vector instructions of later processors.
-EMULATED_CPU = "Westmere"
 _ACCELS = {"kvm": ("kvm", "host"), "tcg": ("tcg,thread=multi,tb-size=64", EMULATED_CPU)}
 _SANDBOX = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
 _STATE = "state"
@@ -122,7 +121,7 @@ class Qemu:
 
     async def _run(self, *more: str) -> None:
         await self.close()
-        await self._cell.run(support.program(support.QEMU), *arguments(self._shape), *more)
+        await self._cell.run(support.program(QEMU), *arguments(self._shape), *more)
 
     async def _migrate(self, command: str, access: int) -> None:
         # The layers are shared memory, which both sides have anyway.

@@ -5,11 +5,11 @@ from typing import Literal
 
 from msgspec import Struct
 
+from dsec.hypervisor import Accel
 from dsec.qos.limits import Allowance
 from dsec.spec import USUAL_VM, FullVM
 from dsec.units import MIB
 
-Accel = Literal["kvm", "tcg"]
 MonitorName = Literal["qemu", "firecracker", "libvirt"]
 
 # The most that Firecracker takes.

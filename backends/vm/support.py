@@ -4,15 +4,12 @@ import importlib.util
 import os
 import platform
 from glob import glob
-from typing import cast, get_args
 
-from dsec.backends.vm.shape import Accel, MonitorName
+from dsec.backends.vm.shape import MonitorName
 from dsec.config import VmConfig
-from dsec.errors import InvalidRequest
+from dsec.hypervisor import KVM, QEMU, choose_accel
 from dsec.machine import find_program
 
-QEMU = "qemu-system-x86_64"
-KVM = "/dev/kvm"
 _OWN_GPU = "/dev/dri/renderD128"
 _DRAWERS = ("/usr/lib/*/qemu/ui-egl-headless.so", "/usr/lib*/qemu/ui-egl-headless.so")
 # A cell shows only these of the host.
@@ -27,12 +24,7 @@ def program(name: str) -> str:
 
 class Support:
     def __init__(self, config: VmConfig, serves_layers: bool) -> None:
-        accel = os.environ.get("DSEC_VM_ACCEL") or config.accel
-        if accel == "auto":
-            accel = "kvm" if os.path.exists(KVM) else "tcg"
-        if accel not in get_args(Accel):
-            raise InvalidRequest(f"DSEC_VM_ACCEL must be kvm or tcg, not {accel!r}")
-        self.accel = cast(Accel, accel)
+        self.accel = choose_accel(config)
         has_firecracker = self.accel == "kvm" and program("firecracker")
         usual: MonitorName = "firecracker" if has_firecracker else "qemu"
         self.monitor = usual if config.monitor == "auto" else config.monitor

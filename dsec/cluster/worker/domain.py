@@ -13,28 +13,20 @@ from pathlib import Path
 from dsec.cluster.worker import guest
 from dsec.cluster.worker.record import Worker
 from dsec.cluster.worker.syscalls import give_up_root
+from dsec.hypervisor import EMULATED_KERNEL_LINE, LIBVIRT_CPUS, LIBVIRT_SETTINGS, QEMU
 from dsec.machine import find_program
 from dsec.units import MIB
 
-QEMU = "qemu-system-x86_64"
 # In the keeper's own /dev, where the sockets' paths are short.
 FOLDER = Path("/dev/worker")
 KERNEL, DISK, CONSOLE = FOLDER / "kernel", FOLDER / "disk", FOLDER / "console"
 VERDICT = "libvirt: "
 
-_SETTINGS = 'stdio_handler = "file"\nsecurity_driver = "none"\nmax_core = 0\n'
 # A kernel that has had an oops can't be trusted with results. A restart ends the guest.
 _KERNEL_LINE = (
     f"root={guest.ROOT_TAG} rootfstype=virtiofs ro init={guest.INIT} console=ttyS0 quiet"
     " oops=panic panic=-1 reboot=t no_timer_check cryptomgr.notests i8042.noaux i8042.nokbd"
 )
-# An emulated processor does not speculate, and its clock is that of a host which stalls.
-_EMULATED_LINE = " mitigations=off tsc=reliable nosoftlockup init_on_alloc=0"
-_CPUS = {
-    "kvm": "<cpu mode='host-passthrough'/>",
-    # Emulation is several times slower with the vector instructions of later ones.
-    "tcg": "<cpu mode='custom' check='none'><model>Westmere</model></cpu>",
-}
 
 
 def describe(name: str, worker: Worker, tags: list[str]) -> str:
@@ -51,6 +43,7 @@ def describe(name: str, worker: Worker, tags: list[str]) -> str:
             </filesystem>"""
         for tag in tags
     )
+    emulated = f" {EMULATED_KERNEL_LINE}" if worker.accel == "tcg" else ""
     return f"""
     <domain type='{"kvm" if worker.accel == "kvm" else "qemu"}'
             xmlns:qemu='http://libvirt.org/schemas/domain/qemu/1.0'>
@@ -58,11 +51,11 @@ def describe(name: str, worker: Worker, tags: list[str]) -> str:
       <memory unit='MiB'>{worker.memory_bytes // MIB}</memory>
       <memoryBacking><source type='memfd'/><access mode='shared'/></memoryBacking>
       <vcpu>{worker.cpus}</vcpu>
-      {_CPUS[worker.accel]}
+      {LIBVIRT_CPUS[worker.accel]}
       <os>
         <type arch='x86_64' machine='q35'>hvm</type>
         <kernel>{KERNEL}</kernel>
-        <cmdline>{_KERNEL_LINE}{_EMULATED_LINE * (worker.accel == "tcg")}</cmdline>
+        <cmdline>{_KERNEL_LINE}{emulated}</cmdline>
       </os>
       <features><acpi/><apic/></features>
       <on_reboot>destroy</on_reboot>
@@ -97,7 +90,7 @@ def main(number: str, xml: str) -> None:
     give_up_root(int(number))
     root, stopped = FOLDER / "libvirt", threading.Event()
     (root / "etc").mkdir(parents=True)
-    (root / "etc" / "qemu.conf").write_text(_SETTINGS)
+    (root / "etc" / "qemu.conf").write_text(LIBVIRT_SETTINGS)
     libvirt.registerErrorHandler(lambda *_: None, None)
     libvirt.virEventRegisterDefaultImpl()
     threading.Thread(target=serve_events, daemon=True).start()

@@ -18,7 +18,6 @@ from dsec.cluster import programs
 from dsec.cluster.access import Call, exclusive, require_owner
 from dsec.cluster.enrol import check_name, enrol
 from dsec.cluster.worker import modules
-from dsec.cluster.worker.domain import QEMU
 from dsec.cluster.worker.record import Worker, WorkerHome
 from dsec.cluster.worker.sharing import find_virtiofsd
 from dsec.cluster.worker.stop import forget, holds_enrolment
@@ -27,6 +26,7 @@ from dsec.errors import Conflict, DSecError, InvalidRequest, Unavailable, Unsupp
 from dsec.files import replace_file
 from dsec.home import Home
 from dsec.host_credentials import HostCredentials, address_of, ask_for_briefing, load_credentials
+from dsec.hypervisor import KVM, QEMU, choose_accel
 from dsec.machine import find_program
 from dsec.store.keys import MARK
 from dsec.tls import needs_tls
@@ -39,7 +39,6 @@ MAX_CPUS = 255
 _MEMORY_BYTES, _DISK_BYTES = (512 * MIB, 4096 * GIB), (GIB, 15 * 1024 * GIB)
 # Past the ids of sandboxes, and the one by which a node reads the host's files.
 _SPARE_ID_OFFSET = 65537
-_KVM = "/dev/kvm"
 _POLL_INTERVAL_S = 0.5
 
 
@@ -60,7 +59,7 @@ def start(home: Home, call: Call, name: str, wishes: Wishes) -> bool:
     _check_wishes(wishes)
     require_owner(home)
     config, place, daemon = load_config(home.config), WorkerHome(home, name), None
-    accel = _accel(config)
+    accel = choose_accel(config.vm)
     _check_host(accel)
     home.create()
     with exclusive(home):
@@ -93,20 +92,11 @@ def _check_wishes(wishes: Wishes) -> None:
             )
 
 
-def _accel(config: Config) -> str:
-    accel = os.environ.get("DSEC_VM_ACCEL") or config.vm.accel
-    if accel == "auto":
-        return "kvm" if os.path.exists(_KVM) else "tcg"
-    if accel not in ("kvm", "tcg"):
-        raise InvalidRequest(f"DSEC_VM_ACCEL must be kvm or tcg, not {accel!r}")
-    return accel
-
-
 def _check_host(accel: str) -> None:
     needs = {
         "root": os.geteuid() == 0,
         "Linux on x86-64": (sys.platform, platform.machine()) == ("linux", "x86_64"),
-        f"{_KVM} or DSEC_VM_ACCEL=tcg": accel == "tcg" or os.path.exists(_KVM),
+        f"{KVM} or DSEC_VM_ACCEL=tcg": accel == "tcg" or os.path.exists(KVM),
         **{name: find_program(name) for name in (QEMU, "mke2fs", "unshare", "ip")},
         "virtiofsd": find_virtiofsd(),
         "libvirt-python (in DSec's clone, pip install '.[vm]')": find_spec("libvirt"),
