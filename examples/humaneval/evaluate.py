@@ -171,8 +171,9 @@ def wait_until_ended(job_id: int) -> None:
             wait_for_job(connection, job_id, progress.task_count)
 
 
-def read_tasks(job_id: int, by: str | None = None) -> list[Task]:
-    columns = "task_id" if by is None else f"task_id,manifest.{by}"
+def read_tasks(job_id: int, by: str | None = None, with_completions: bool = False) -> list[Task]:
+    columns = ",".join(COLUMNS) if with_completions else "task_id"
+    columns += "" if by is None else f",manifest.{by}"
     argv = [command("dacct"), "-j", str(job_id), f"--columns={columns}", "--json"]
     dacct = subprocess.run(argv, stdout=subprocess.PIPE, check=False)
     if dacct.returncode:
@@ -191,6 +192,20 @@ def verdict(task: Task) -> bool | None:
     if state == State.FAILED and exit_code and exit_code != WRONG_EXIT_CODE and exit_code < 128:
         return None  # The grader broke before the completion ran.
     return False if state in OWN_FAILURES else None
+
+
+def save_failed(tasks: Sequence[Task], path: Path) -> None:
+    """Those that did not pass, as a file that can be edited and graded again."""
+    rows = [
+        {name.removeprefix("manifest."): value for name, value in task["columns"].items()}
+        for task in tasks
+        if not verdict(task)
+    ]
+    try:
+        write_json_lines(path, rows)
+    except OSError as error:
+        raise click.ClickException(f"can't write {path}: {error.strerror}") from None
+    click.echo(f"Wrote the {len(rows)} that did not pass to {path}", err=True)
 
 
 def require_verdicts(tasks: Sequence[Task]) -> None:
@@ -261,6 +276,12 @@ def print_score(tasks: Sequence[Task], ks: Sequence[int] = (), indent: str = "")
 @click.option("--backend", type=click.Choice(["container", "fncall"]), default="container")
 @click.option("--job", "job_id", type=int, help="Score an earlier job, and submit nothing.")
 @click.option("--by", metavar="COLUMN", help="A score for each value of this column.")
+@click.option(
+    "--save-failed",
+    "failed",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Write the completions that did not pass to this file, as JSON Lines.",
+)
 def main(
     *,
     completions: Path | None,
@@ -270,8 +291,11 @@ def main(
     backend: str,
     job_id: int | None,
     by: str | None,
+    failed: Path | None,
 ) -> None:
     """Grade COMPLETIONS, a file with the columns task_id and completion, and print pass@k."""
+    if completions and failed and completions.resolve() == failed.resolve():
+        raise click.UsageError(f"--save-failed would overwrite {completions}; name another file")
     try:
         if completions is not None and job_id is None:
             problems = load_problems()
@@ -286,7 +310,10 @@ def main(
             raise click.UsageError("give a file of completions, or --job, but not both")
     except DSecError as error:
         raise click.ClickException(str(error)) from None
-    print_scores(read_tasks(job_id, by), ks, by)
+    tasks = read_tasks(job_id, by, with_completions=failed is not None)
+    if failed is not None:
+        save_failed(tasks, failed)
+    print_scores(tasks, ks, by)
 
 
 if __name__ == "__main__":

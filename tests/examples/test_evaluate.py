@@ -127,6 +127,16 @@ def test_null_completions_under_capital_names_are_wrong_and_get_a_warning(cluste
     assert ", at assert candidate(3.5)" in cluster.output(f"dlog --stderr {job}_0")
 
 
+def test_the_saved_failures_are_the_completions_as_they_were_given(cluster):
+    wrong = WRONG | {"completion": "\treturn 0  # \u00e9\r\n", "model": "b"}
+    cluster.write("samples.jsonl", json_lines(RIGHT | {"model": "a"}, wrong))
+    cluster.run(f"{EVALUATE} samples.jsonl --by model --save-failed failed.jsonl")
+    assert cluster.json("cat failed.jsonl") == wrong
+    assert "would overwrite" in cluster.refused(
+        f"{EVALUATE} failed.jsonl --save-failed ./failed.jsonl"
+    )
+
+
 def test_a_job_whose_every_task_ran_out_of_memory_gets_a_warning(capsys):
     task = {"state": "OUT_OF_MEMORY", "exit_code": 137, "result": None}
     evaluate.print_scores([task | {"columns": {"task_id": "HumanEval/2"}}], (), None)
