@@ -32,19 +32,32 @@ apt_install() {
     "${apt[@]}" install --no-install-recommends "$@" >&2
 }
 
-# Each argument is PROGRAM:DEBIAN_PACKAGE.
-need_programs() {
-    local pair packages=()
+need_packages() {
+    [ $# = 0 ] || apt_install "$@" || die "missing: $*"
+}
+
+# Each argument is PROGRAM:DEBIAN_PACKAGE. Prints the packages of the programs that are missing.
+packages_for() {
+    local pair
     for pair in "$@"; do
-        command -v "${pair%%:*}" >/dev/null || packages+=("${pair#*:}")
+        command -v "${pair%%:*}" >/dev/null || echo "${pair#*:}"
     done
-    [ ${#packages[@]} = 0 ] || apt_install "${packages[@]}" || die "missing: ${packages[*]}"
+}
+
+need_programs() {
+    local packages
+    mapfile -t packages < <(packages_for "$@")
+    need_packages "${packages[@]}"
 }
 
 # The system's bcc, for network rules by address. The package of that name on PyPI is another's.
-need_bcc() {
-    compgen -G '/usr/lib*/python3*/*-packages/bcc' >/dev/null || apt_install python3-bpfcc ||
-        die "missing: python3-bpfcc"
+has_bcc() {
+    compgen -G '/usr/lib*/python3*/*-packages/bcc' >/dev/null
+}
+
+# libvirt-python comes only as source.
+has_libvirt_headers() {
+    pkg-config --exists libvirt python3 2>/dev/null
 }
 
 # Arguments for `pip install`, which runs once for each virtual environment.
@@ -85,7 +98,7 @@ install_system_packages() {
         packages+=(libc6-dev)
     fi
     [[ $(ldconfig -p) == *libseccomp.so.2* ]] || packages+=(libseccomp2)
-    [ ${#packages[@]} = 0 ] || apt_install "${packages[@]}" || die "missing: ${packages[*]}"
+    need_packages "${packages[@]}"
     # Only an ordinary user needs it, and sandboxes work without, with a single id inside.
     command -v newuidmap >/dev/null || apt_install uidmap || true
 }
@@ -128,9 +141,7 @@ install_project() {
     local extras=$1 stamp=$venv/.installed-dsec${1:+-$1} wanted
     wanted=$(cat "$root/pyproject.toml" "$root/setup.py" | cksum)
     [ "$(cat "$stamp" 2>/dev/null)" = "$wanted" ] && return
-    # libvirt-python comes only as source.
-    [[ $extras != *dev* ]] || pkg-config --exists libvirt python3 2>/dev/null ||
-        apt_install libvirt-dev pkg-config python3-dev || die "missing: libvirt-dev"
+    [[ $extras != *dev* ]] || has_libvirt_headers || need_packages libvirt-dev pkg-config python3-dev
     echo "Installing DSec and its dependencies into $venv"
     pip_install --editable "$root${extras:+[$extras]}" || die "pip could not install DSec"
     echo "$wanted" | tee "$stamp" >"$venv/.installed-dsec"
