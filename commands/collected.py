@@ -6,8 +6,8 @@ from pathlib import Path, PurePosixPath
 
 from dsec import api
 from dsec.commands.archive import Archive
+from dsec.commands.asking import task_ref
 from dsec.commands.entry import complain
-from dsec.commands.selection import task_ref
 from dsec.errors import InvalidRequest, NotFound
 from libdsec.transport.blocking import Connection
 

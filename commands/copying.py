@@ -5,10 +5,10 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from dsec import api
+from dsec.commands.asking import ask, wait_notice
 from dsec.commands.entry import complain
-from dsec.commands.selection import parse_ids, wait_notice
+from dsec.commands.selection import parse_ids
 from libdsec import DSecClient, Sandbox
-from libdsec.transport.blocking import Connection
 
 _Value = TypeVar("_Value")
 
@@ -31,8 +31,7 @@ def _in_sandbox(task_id: str, work: Callable[[Sandbox], Awaitable[_Value]]) -> _
         async with DSecClient() as client:
             return await work(await client.attach(task_id))
 
-    with Connection() as connection:
-        found = connection.call(api.SANDBOXES, api.SandboxQuery(ids=parse_ids([task_id])))
+    found = ask(api.SANDBOXES, api.SandboxQuery(ids=parse_ids([task_id])))
     if len(found.sandboxes) == 1 and (notice := wait_notice(found.sandboxes[0])):
         complain("dcp", notice)
     return asyncio.run(attached())

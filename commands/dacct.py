@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from dsec import api
 from dsec.commands import selection
+from dsec.commands.asking import find_tasks
 from dsec.commands.columns import TASK_FIELDS, Columns, parse_sacct_fields
 from dsec.commands.display import as_text, print_csv, print_json, print_json_list, print_table
 from dsec.commands.entry import command, complain
@@ -117,7 +118,7 @@ def main(
         columns = Columns(_DEFAULT_COLUMNS + chosen)
     query = api.TaskQuery(since=since, until=until, columns=columns.from_manifest, **filters)
     with Connection() as connection:
-        tasks = selection.find_tasks(connection, query)
+        tasks = find_tasks(connection, query)
         if summary:
             _print_summary(tasks, columns, as_csv, as_json, show_headers=not noheader)
         elif as_json:

@@ -7,9 +7,9 @@ import click
 
 from dsec import api
 from dsec.commands import selection
+from dsec.commands.asking import ask
 from dsec.commands.entry import command, complain
 from dsec.errors import InvalidRequest
-from libdsec.transport.blocking import Connection
 
 
 @command("dcancel")
@@ -45,25 +45,23 @@ def main(ids: tuple[str, ...], signal_name: str | None, me: bool, **filters: Any
         filters["users"] = selection.own_user(filters["users"])
     if not (ids or any(filters.values())):
         raise click.UsageError("name what to cancel, by ids or with a filter such as -n, -u or -t")
-    number = None if signal_name is None else signal_number(signal_name)
-    # As with scancel, KILL cancels: the task must not look as if its own code had failed.
-    if number == signal.SIGKILL:
-        number = None
+    number = signal_to_send(signal_name)
     steering = api.Steering(
         action="cancel" if number is None else "signal",
         signal=number,
         ids=selection.parse_ids(ids),
         **filters,
     )
-    with Connection() as connection:
-        if connection.call(api.STEER, steering).task_count == 0:
-            complain("dcancel", f"no {'running' if number else 'unfinished'} task matches")
+    if ask(api.STEER, steering).task_count == 0:
+        complain("dcancel", f"no {'running' if number else 'unfinished'} task matches")
 
 
-def signal_number(text: str) -> int:
+def signal_to_send(text: str | None) -> int | None:
+    """None cancels. So does KILL: the task must not look as if its own code had failed."""
+    if text is None:
+        return None
     known = {name.removeprefix("SIG"): int(n) for name, n in signal.Signals.__members__.items()}
     known |= {str(number): number for number in range(1, signal.NSIG)}
-    try:
-        return known[text.strip().upper().removeprefix("SIG")]
-    except KeyError:
-        raise InvalidRequest(f"{text!r} is not a signal; write it like USR1 or 10") from None
+    if (number := known.get(text.strip().upper().removeprefix("SIG"))) is None:
+        raise InvalidRequest(f"{text!r} is not a signal; write it like USR1 or 10")
+    return None if number == signal.SIGKILL else number

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import click
 
+from dsec.commands.asking import live_task, named_tasks
 from dsec.commands.collected import explain_no_files, fetch_collected, is_stream, write_stream
 from dsec.commands.entry import command
-from dsec.commands.selection import live_task, named_tasks
 from dsec.errors import NotFound
 from dsec.states import State
 from dsec.units import parse_size
@@ -135,9 +135,8 @@ def _pass_between(connection: Connection, source: _Place, target: _Place, bounds
     from tempfile import TemporaryDirectory
 
     with TemporaryDirectory(prefix="dcp-") as private:
-        os.umask(
-            0o022
-        )  # A stricter one of the user's would hide the copy from the sandbox's users.
+        # A stricter one of the user's would hide the copy from the sandbox's users.
+        os.umask(0o022)
         stage = f"{private}/stage/"
         os.mkdir(stage)
         status = _fetch(connection, source, stage, bounds)

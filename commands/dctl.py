@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from dsec import api
 from dsec.commands import details, selection
+from dsec.commands.asking import ask, named_tasks, task_ref
 from dsec.commands.display import print_json, print_json_list
 from dsec.commands.entry import complain, group
 from dsec.commands.guarding import live_guarding, network
@@ -85,10 +86,7 @@ def _show_ids(connection: Connection, text: str, as_json: bool) -> None:
     if text.isascii() and text.isdecimal():
         _show_job(connection, parse_selectors(text)[0].job_id, as_json)
         return
-    tasks = (
-        _task(connection, selection.task_ref(task))
-        for task in selection.named_tasks(connection, text)
-    )
+    tasks = (_task(connection, task_ref(task)) for task in named_tasks(connection, text))
     if not as_json:
         _print_each(lambda task: details.print_task(*task), tasks)
     elif re.fullmatch(r"\d+_\d+", text):
@@ -236,8 +234,7 @@ def resume(ids: tuple[str, ...], **filters: tuple[str, ...]) -> None:
 
 
 def _count(query: api.TaskFilter) -> int:
-    with Connection() as connection:
-        return sum(entry.task_count for entry in connection.call(api.QUEUE, query))
+    return sum(entry.task_count for entry in ask(api.QUEUE, query))
 
 
 def _steer(
@@ -250,8 +247,7 @@ def _changed_by(action: _Action, ids: tuple[str, ...], **filters: Any) -> int:
     if not (ids or any(filters.values())):
         raise click.UsageError(f"name what to {action}, by ids or with -n, -u, -A or --label")
     steering = api.Steering(action=action, ids=selection.parse_ids(ids), **filters)
-    with Connection() as connection:
-        reply = connection.call(api.STEER, steering)
+    reply = ask(api.STEER, steering)
     return reply.task_count - reply.unchanged_count
 
 
@@ -270,10 +266,7 @@ def drain(nodes: tuple[str, ...], reason: str) -> None:
 
     Example: dctl drain 'n[1-4]' --reason 'new kernel'
     """
-    with Connection() as connection:
-        connection.call(
-            api.DRAIN, api.Drain(nodes=selection.parse_nodes(nodes), drain=True, reason=reason)
-        )
+    ask(api.DRAIN, api.Drain(nodes=selection.parse_nodes(nodes), drain=True, reason=reason))
 
 
 @main.command()
@@ -283,8 +276,7 @@ def undrain(nodes: tuple[str, ...]) -> None:
 
     Example: dctl undrain n1
     """
-    with Connection() as connection:
-        connection.call(api.DRAIN, api.Drain(nodes=selection.parse_nodes(nodes), drain=False))
+    ask(api.DRAIN, api.Drain(nodes=selection.parse_nodes(nodes), drain=False))
 
 
 main.add_command(network)

@@ -1,13 +1,12 @@
 """What `dctl show` prints of a job, a task, a node, a partition and a QoS."""
 
 import shlex
-from collections.abc import Mapping
 from datetime import UTC, datetime
 
 import msgspec
 
 from dsec import api
-from dsec.commands.display import as_text, format_gres, inert, print_table
+from dsec.commands.display import format_gres, print_fields, print_table
 from dsec.dependencies import format_dependencies
 from dsec.network_rules import format_rules
 from dsec.spec import NO_DENIALS, Denials, JobSpec, Rules, is_gpu
@@ -116,11 +115,7 @@ def _guards(rules: Rules, disk_bytes: int | None) -> dict[str, object]:
         "Network": format_rules(rules.network),
         "Protected": shlex.join(rules.protect),
         "Hidden": shlex.join(rules.hide),
-        "Disk": format_size(disk_bytes)
-        if disk_bytes
-        else None
-        if disk_bytes is None
-        else "UNLIMITED",
+        "Disk": "UNLIMITED" if disk_bytes == 0 else disk_bytes and format_size(disk_bytes),
     }
 
 
@@ -230,11 +225,3 @@ def _oversubscribed(node: api.NodeInfo) -> str | None:
         return None
     limits = f"{node.shared_cpu_millis / 1000:g} CPUs and {format_size(node.shared_memory_bytes)}"
     return f"limits of {limits}, with {format_size(node.shared_used_memory_bytes)} in use"
-
-
-def print_fields(fields: Mapping[str, object]) -> None:
-    """A line for each field that has a value."""
-    width = max(map(len, fields)) + 2
-    for name, value in fields.items():
-        if text := inert(as_text(value)):
-            print(f"{name + ':':{width}}{text}")

@@ -8,9 +8,9 @@ from functools import partial
 import click
 
 from dsec import api, calls
-from dsec.commands.entry import command, complain
+from dsec.commands.asking import live_task, wait_notice
+from dsec.commands.entry import SIGNALLED, command, complain
 from dsec.commands.foreground import (
-    SIGNALLED,
     Interrupt,
     is_interrupted,
     platform_failures,
@@ -18,7 +18,6 @@ from dsec.commands.foreground import (
     running,
 )
 from dsec.commands.relay import Remote, relay
-from dsec.commands.selection import live_task, wait_notice
 from dsec.commands.streams import STDIN, STDOUT
 from dsec.commands.terminal import terminal_size, terminal_variables
 from dsec.errors import DSecError, InvalidRequest

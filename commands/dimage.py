@@ -11,8 +11,9 @@ import click
 
 from dsec import api
 from dsec.commands import names
+from dsec.commands.asking import ask
 from dsec.commands.display import inert, print_json
-from dsec.commands.entry import complain, group
+from dsec.commands.entry import complain, group, warn
 from dsec.commands.progress import ByteBar, wait_for_build
 from dsec.commands.selection import json_option
 from dsec.errors import InvalidRequest
@@ -94,14 +95,9 @@ def pack(folder: str, name: str, at: str, project: str | None, as_json: bool) ->
       dimage pack ./tools tools:v2
       dimage pack ./repo repo --at /workspace
     """
-    folder, at = paths.host_folder(folder), paths.sandbox_path(at)
-    with Connection() as connection:
-        with ByteBar(delay_s=0) as bar:
-            upload = upload_folder(connection, project, folder, bar.report, _warn)
-            source = FromFolder(upload=upload, at=at)
-            request = api.Import(project=project, name=name, source=source)
-            warnings = _build(connection, request, "Packing", bar)
-        _print_result(connection, "Packed", request, warnings, as_json)
+    _import_folder(
+        project, name, paths.host_folder(folder), paths.sandbox_path(at), "Pack", as_json
+    )
 
 
 @main.command()
@@ -116,13 +112,7 @@ def disk(file: str, name: str, project: str | None, as_json: bool) -> None:
     Example:
       dimage disk desktop.qcow2 desktop
     """
-    with Connection() as connection:
-        with ByteBar(delay_s=0) as bar:
-            upload = upload_folder(connection, project, file, bar.report, _warn)
-            source = FromFolder(upload=upload, at="/disk")
-            request = api.Import(project=project, name=name, source=source)
-            warnings = _build(connection, request, "Importing", bar)
-        _print_result(connection, "Imported", request, warnings, as_json)
+    _import_folder(project, name, file, "/disk", "Import", as_json)
 
 
 @main.command("list")
@@ -181,10 +171,7 @@ def share(name: str, to: str, new_name: str, project: str | None) -> None:
       dimage share -A lab/build task:v2 lab/solve
       dimage rm -A lab/solve task:v2
     """
-    with Connection() as connection:
-        connection.call(
-            api.SHARE, api.Sharing(project=project, name=name, to=to, new_name=new_name)
-        )
+    ask(api.SHARE, api.Sharing(project=project, name=name, to=to, new_name=new_name))
 
 
 @main.command()
@@ -196,8 +183,7 @@ def gc(as_json: bool) -> None:
     Example:
       dimage rm tools:v1 && dimage gc
     """
-    with Connection() as connection:
-        freed = connection.call(api.GC, api.Nothing())
+    freed = ask(api.GC, api.Nothing())
     if as_json:
         print_json(freed)
         return
@@ -205,11 +191,24 @@ def gc(as_json: bool) -> None:
     click.echo(f"Freed {format_size(freed.freed_bytes)}: {layers} and {uploads}")
 
 
+def _import_folder(
+    project: str | None, name: str, folder: str, at: str, verb: str, as_json: bool
+) -> None:
+    with Connection() as connection:
+        with ByteBar(delay_s=0) as bar:
+            upload = upload_folder(connection, project, folder, bar.report, warn)
+            request = api.Import(
+                project=project, name=name, source=FromFolder(upload=upload, at=at)
+            )
+            warnings = _build(connection, request, f"{verb}ing", bar)
+        _print_result(connection, f"{verb}ed", request, warnings, as_json)
+
+
 def _upload_archive(connection: Connection, project: str | None, source: str, bar: ByteBar) -> str:
     if os.path.isdir(source):
         if not any(os.path.exists(f"{source}/{mark}") for mark in ("oci-layout", "manifest.json")):
             raise InvalidRequest(f"{source} is not an OCI layout; `dimage pack` takes any folder")
-        return upload_folder(connection, project, paths.host_folder(source), bar.report, _warn)
+        return upload_folder(connection, project, paths.host_folder(source), bar.report, warn)
     if source != "-" and not os.path.exists(source):
         raise InvalidRequest(f"there is no file {source}{_hint_for_missing(source)}")
     with ExitStack() as stack:
@@ -250,7 +249,7 @@ def _print_result(
     connection: Connection, verb: str, request: api.Import, warnings: list[str], as_json: bool
 ) -> None:
     for warning in warnings:
-        _warn(warning)
+        warn(warning)
     image = connection.call(api.IMAGE, api.ImageRef(project=request.project, name=request.name))
     if as_json:
         print_json(names.with_all_dropped(image))
@@ -258,7 +257,3 @@ def _print_result(
         size = f"{names.counted(image.layer_count, 'layer')}, {format_size(image.size_bytes)}"
         place = {"toolkit": ", at /", "workspace": f", at {image.workdir}"}.get(image.kind, "")
         click.echo(inert(f"{verb} {image.name}: {size}{place}"))
-
-
-def _warn(message: str) -> None:
-    complain("dimage", f"warning: {message}")

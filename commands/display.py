@@ -54,6 +54,14 @@ def format_gres(counts: Mapping[str, int], used: Mapping[str, int] | None = None
     )
 
 
+def print_fields(fields: Mapping[str, object]) -> None:
+    """A line for each field that has a value."""
+    width = max(map(len, fields)) + 2
+    for name, value in fields.items():
+        if text := inert(as_text(value)):
+            print(f"{name + ':':{width}}{text}")
+
+
 def print_table(
     headers: Sequence[str], rows: Iterable[Sequence[object]], *, show_headers: bool = True
 ) -> None:

@@ -10,9 +10,9 @@ from itertools import chain, groupby, islice
 import click
 
 from dsec import api
+from dsec.commands.asking import named_tasks, task_ref
 from dsec.commands.display import inert
 from dsec.commands.entry import command, complain
-from dsec.commands.selection import named_tasks, task_ref
 from dsec.errors import DSecError
 from libdsec.output import NODE_RETRY_S, Call, Notice, Reading, Sleep, read_output
 from libdsec.transport.blocking import Connection

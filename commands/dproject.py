@@ -7,15 +7,14 @@ from typing import Any, NamedTuple, TypeVar
 import click
 
 from dsec import api
-from dsec.commands.details import print_fields
-from dsec.commands.display import inert, print_json, print_json_list, print_table
+from dsec.commands.asking import ask
+from dsec.commands.display import inert, print_fields, print_json, print_json_list, print_table
 from dsec.commands.entry import complain, group
 from dsec.commands.names import nonempty_project
 from dsec.commands.selection import json_option, parse_words
 from dsec.commands.tokens import token
 from dsec.errors import InvalidRequest
 from dsec.units import format_size, parse_size
-from libdsec.transport.blocking import Connection
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -125,8 +124,7 @@ def create(project: str, **terms: Any) -> None:
     Example:
       dproject create lab/evals --sandboxes 500 --mem 1T --qos normal,low
     """
-    with Connection() as connection:
-        connection.call(api.CREATE_PROJECT, _settings(project, **terms))
+    ask(api.CREATE_PROJECT, _settings(project, **terms))
 
 
 @main.command("set")
@@ -143,8 +141,7 @@ def set_(project: str, **terms: Any) -> None:
     """
     if all(value is None for value in terms.values()):
         raise click.UsageError("say what to change, as with --cpus 64")
-    with Connection() as connection:
-        connection.call(api.SET_PROJECT, _settings(project, **terms))
+    ask(api.SET_PROJECT, _settings(project, **terms))
 
 
 @main.command()
@@ -157,8 +154,7 @@ def rm(project: str, force: bool) -> None:
     Example:
       dproject rm lab/evals
     """
-    with Connection() as connection:
-        connection.call(api.REMOVE_PROJECT, api.ProjectRemoval(project=project, force=force))
+    ask(api.REMOVE_PROJECT, api.ProjectRemoval(project=project, force=force))
 
 
 @main.command("list")
@@ -264,8 +260,7 @@ def add(project: str, users: tuple[str, ...], manager: bool, force: bool) -> Non
     """
     role: api.Role = "manager" if manager else "member"
     request = api.Membership(project=project, users=users, role=role, force=force)
-    with Connection() as connection:
-        reply = connection.call(api.SET_MEMBERS, request)
+    reply = ask(api.SET_MEMBERS, request)
     for user in reply.without_account:
         complain("dproject", f"added {user!r}, who has no Unix account here and so needs a token")
 
@@ -282,8 +277,7 @@ def remove(project: str, users: tuple[str, ...], force: bool) -> None:
       dproject remove lab/evals bob
     """
     request = api.Membership(project=project, users=users, role=None, force=force)
-    with Connection() as connection:
-        connection.call(api.SET_MEMBERS, request)
+    ask(api.SET_MEMBERS, request)
 
 
 @main.command()
@@ -298,13 +292,11 @@ def default(project: str | None) -> None:
     if project is None:
         print(inert(_find_one(None).name))
         return
-    with Connection() as connection:
-        connection.call(api.SET_DEFAULT_PROJECT, api.DefaultChoice(project=project))
+    ask(api.SET_DEFAULT_PROJECT, api.DefaultChoice(project=project))
 
 
 def _find(project: str | None) -> list[api.ProjectInfo]:
-    with Connection() as connection:
-        return connection.call(api.PROJECTS, api.ProjectQuery(project=project or ""))
+    return ask(api.PROJECTS, api.ProjectQuery(project=project or ""))
 
 
 def _find_one(project: str | None) -> api.ProjectInfo:

@@ -10,9 +10,8 @@ import click
 from msgspec.structs import replace
 
 from dsec import api, calls
-from dsec.commands.entry import command, complain, program_name
+from dsec.commands.entry import SIGNALLED, command, complain, program_name, warn
 from dsec.commands.foreground import (
-    SIGNALLED,
     Interrupt,
     PlatformFailure,
     is_interrupted,
@@ -82,17 +81,13 @@ def run(
         raise click.UsageError("--pty can't be used with --output or --error")
     foreground = Foreground(terminal=terminal_size() if pty else None)
     with platform_failures():
-        spec = prepare_foreground(argv, options, foreground, _warn)
+        spec = prepare_foreground(argv, options, foreground, warn)
         if pty:
             spec = replace(spec, env=terminal_variables() | spec.env)
         with Connection() as connection, ByteBar() as bar:
             spec = adapt(connection, spec)
-            submission = send_stacks(connection, api.Submission(spec=spec), bar.report, _warn)
+            submission = send_stacks(connection, api.Submission(spec=spec), bar.report, warn)
         return run_in_foreground(partial(_run, submission))
-
-
-def _warn(message: str) -> None:
-    complain(program_name(), f"warning: {message}")
 
 
 async def _run(submission: api.Submission, interrupt: Interrupt) -> int:

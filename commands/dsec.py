@@ -30,7 +30,15 @@ def main() -> None:
     """
 
 
-for _command in (*enrolling.COMMANDS, deploying.deploy_command):
+for _command in (
+    *enrolling.COMMANDS,
+    *keeping.COMMANDS,
+    completion,
+    dashboard,
+    deploying.deploy_command,
+    slurm_path,
+    vm_command,
+):
     main.add_command(_command)
 
 
@@ -124,12 +132,3 @@ def doctor_command(as_json: bool) -> int:
             for number, line in enumerate(fix.splitlines()):
                 click.echo(inert(f"{'':<8} {'' if number else 'fix:':>{width}}  {line}"))
     return int(any(finding.verdict in ("missing", "invalid") for finding in findings))
-
-
-for command in keeping.COMMANDS:
-    main.add_command(command)
-
-main.add_command(completion)
-main.add_command(dashboard)
-main.add_command(slurm_path)
-main.add_command(vm_command)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 import click
 
 from dsec import api
-from dsec.commands.entry import command, complain, program_name
+from dsec.commands.entry import SIGNALLED, command, complain, program_name, warn
 from dsec.commands.submit_flags import submit_flags
 from dsec.spec import HOST_IMAGE, JobSpec
 from libdsec.submission.build import Prepared, prepare
@@ -48,10 +48,10 @@ def submit(
     """`adapt` has the last word on what is sent."""
     from_stdin = script == "-" or (script is None and options["wrap"] is None)
     source = _read_standard_input() if from_stdin else script
-    prepared = prepare(source, args, options, _warn)
+    prepared = prepare(source, args, options, warn)
     submission, wait, parsable, cron, _ = prepared
     if flag := _misplaced_flag(args, submission.spec.script):
-        _warn(f"{flag} follows the script's name, so the script gets it; dsub's flags go before")
+        warn(f"{flag} follows the script's name, so the script gets it; dsub's flags go before")
     with Connection() as connection:
         submission = adapt(connection, prepared)
         if _needs_more(submission):
@@ -71,7 +71,7 @@ def submit(
             return _wait(connection, job_id, task_count) if wait else 0
         except KeyboardInterrupt:
             complain(program_name(), f"job {job_id} goes on; to cancel it, run: dcancel {job_id}")
-            return 128 + signal.SIGINT
+            return SIGNALLED + signal.SIGINT
 
 
 def _needs_more(submission: api.Submission) -> bool:
@@ -88,7 +88,7 @@ def _send_stacks(connection: Connection, submission: api.Submission) -> api.Subm
     from libdsec.stacks.sending import send_stacks
 
     with ByteBar() as bar:
-        return send_stacks(connection, submission, bar.report, _warn)
+        return send_stacks(connection, submission, bar.report, warn)
 
 
 def _schedule(connection: Connection, scheduling: api.Scheduling, parsable: bool) -> int:
@@ -112,10 +112,6 @@ def _misplaced_flag(args: tuple[str, ...], script: bytes) -> str | None:
     code = re.sub(rb"(?m)^#.*", b"", script)
     names = (word.partition("=")[0] for word in args)
     return next((name for name in names if name in own and name.encode() not in code), None)
-
-
-def _warn(message: str) -> None:
-    complain(program_name(), f"warning: {message}")
 
 
 def _read_standard_input() -> Script:

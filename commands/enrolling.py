@@ -8,6 +8,7 @@ import click
 from dsec import api
 from dsec.cluster import enrol, join
 from dsec.cluster.layout import Size
+from dsec.commands.asking import ask
 from dsec.commands.display import inert, print_json, print_table
 from dsec.commands.entry import complain
 from dsec.errors import Conflict
@@ -63,8 +64,7 @@ def enrolled_command(as_json: bool) -> None:
 
     Example: dsec enrolled --json
     """
-    with Connection() as connection:
-        identities = connection.call(api.ENROLMENTS, api.Nothing())
+    identities = ask(api.ENROLMENTS, api.Nothing())
     if as_json:
         print_json(identities)
     else:
@@ -84,8 +84,7 @@ def revoke_command(hosts: tuple[str, ...]) -> None:
     Example: dsec revoke 'node[001-004]'
     """
     names = enrol.expand_hosts(hosts)
-    with Connection() as connection:
-        connection.call(api.REVOKE_ENROLMENTS, api.Revocation(names=tuple(names)))
+    ask(api.REVOKE_ENROLMENTS, api.Revocation(names=tuple(names)))
     click.echo(f"Revoked {', '.join(names)}.")
 
 

@@ -14,6 +14,8 @@ from dsec.commands.display import inert
 from dsec.errors import DSecError, Unavailable
 
 _Function = Callable[..., Any]
+# A shell reports an end by a signal as this plus its number.
+SIGNALLED = 128
 
 
 class _Program(click.Command):
@@ -43,10 +45,10 @@ class _Program(click.Command):
             complain(name, str(error) + _task_hint(error))
             status = 1
         except (click.Abort, KeyboardInterrupt):
-            status = 128 + signal.SIGINT
+            status = SIGNALLED + signal.SIGINT
         except (BrokenPipeError, _ReaderLeft):
             _discard_output()
-            status = 128 + signal.SIGPIPE
+            status = SIGNALLED + signal.SIGPIPE
         except OSError as error:
             where = f"{error.filename}: " if error.filename else ""
             complain(name, f"{where}{error.strerror or error}")
@@ -96,6 +98,10 @@ def complain(name: str, message: str) -> None:
     """Print an error or a warning to standard error, after the command's name."""
     for line in message.split("\n"):
         click.echo(f"{name}: {inert(line)}", err=True)
+
+
+def warn(message: str) -> None:
+    complain(program_name(), f"warning: {message}")
 
 
 def _task_hint(error: BaseException | None) -> str:

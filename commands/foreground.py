@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 
 import click
 
+from dsec.commands.entry import SIGNALLED
 from dsec.commands.streams import prepare_streams
 from dsec.errors import DSecError
 
 _Value = TypeVar("_Value")
 
-SIGNALLED = 128
 # The number of the first signal that asked this process to end.
 Interrupt = asyncio.Future[int]
 

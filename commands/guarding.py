@@ -1,13 +1,12 @@
 """`dctl network`, and what `dctl show` asks the node of a running task."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 
 import click
-from msgspec.structs import replace
 
 from dsec import api
 from dsec.commands import selection
+from dsec.commands.asking import live_task, pages
 from dsec.commands.display import print_json_list, print_table
 from dsec.commands.entry import complain
 from dsec.errors import Conflict, DSecError, InvalidRequest, NotFound, SandboxEnded, Unavailable
@@ -37,8 +36,11 @@ def network(ids: str, rules: tuple[str, ...], as_json: bool) -> None:
         if not "".join(rules).strip():
             raise InvalidRequest("RULES is empty; to take all rules away, write none")
         change = api.RuleChange(network=read_rules(rules))
+    query = api.SandboxQuery(ids=selection.parse_ids([ids]))
     with Connection() as connection:
-        tasks = list(_sandboxes(connection, ids))
+        tasks = [
+            each for page in pages(connection, api.SANDBOXES, query) for each in page.sandboxes
+        ]
     if not tasks:
         raise NotFound(f"there is no task {ids}")
     answers = {}
@@ -72,18 +74,8 @@ def live_guarding(connection: Connection, task: api.TaskInfo) -> api.Guarding | 
     """None unless it runs, the caller may enter it, and its node answers."""
     if task.state in STARTED:
         with suppress(DSecError):
-            return _ask(selection.live_task(connection, task.id), None, retry_s=0)
+            return _ask(live_task(connection, task.id), None, retry_s=0)
     return None
-
-
-def _sandboxes(connection: Connection, ids: str) -> Iterator[api.SandboxInfo]:
-    query = api.SandboxQuery(ids=selection.parse_ids([ids]))
-    while True:
-        page = connection.call(api.SANDBOXES, query)
-        yield from page.sandboxes
-        if not page.cursor:
-            return
-        query = replace(query, cursor=page.cursor)
 
 
 def _ask(task: api.SandboxInfo, change: api.RuleChange | None, retry_s: float) -> api.Guarding:

@@ -1,13 +1,11 @@
 """What `dimage` and `dsnap` do alike with names: list, show and remove them."""
 
-from collections.abc import Iterator
-
 import click
 import msgspec
 
 from dsec import api
-from dsec.commands.details import print_fields
-from dsec.commands.display import inert, print_json, print_json_list, print_table
+from dsec.commands.asking import ask, pages
+from dsec.commands.display import inert, print_fields, print_json, print_json_list, print_table
 from dsec.stacks import Dropped
 from dsec.units import format_size
 from libdsec.transport.blocking import Connection
@@ -36,7 +34,8 @@ def list_names(
     project: str | None, *, only_snapshots: bool, as_json: bool, show_headers: bool
 ) -> None:
     with Connection() as connection:
-        names = _find_names(connection, project, only_snapshots or None)
+        query = api.ImageQuery(project=project, snapshots=only_snapshots or None)
+        names = (each for page in pages(connection, api.IMAGES, query) for each in page.images)
         if as_json:
             print_json_list(names)
             return
@@ -52,21 +51,8 @@ def list_names(
         print_table(titles, rows, show_headers=show_headers)
 
 
-def _find_names(
-    connection: Connection, project: str | None, snapshots: bool | None
-) -> Iterator[api.ImageInfo]:
-    cursor = ""
-    while True:
-        query = api.ImageQuery(project=project, snapshots=snapshots, cursor=cursor)
-        page = connection.call(api.IMAGES, query)
-        yield from page.images
-        if not (cursor := page.cursor):
-            return
-
-
 def show_name(project: str | None, name: str, as_json: bool) -> None:
-    with Connection() as connection:
-        image = connection.call(api.IMAGE, api.ImageRef(project=project, name=name))
+    image = ask(api.IMAGE, api.ImageRef(project=project, name=name))
     if as_json:
         print_json(with_all_dropped(image))
         return
@@ -116,8 +102,7 @@ def print_dropped(dropped: Dropped) -> None:
 
 def remove_names(project: str | None, names: tuple[str, ...], *, only_snapshots: bool) -> None:
     request = api.Removal(project=project, names=names, only_snapshots=only_snapshots)
-    with Connection() as connection:
-        connection.call(api.REMOVE, request)
+    ask(api.REMOVE, request)
 
 
 def counted(count: int, noun: str) -> str:

@@ -14,7 +14,7 @@ from dsec.states import State
 from dsec.units import format_duration, format_size
 
 # squeue's %p is a fraction of this.
-_TOP_PRIORITY = 2**32 - 1
+TOP_PRIORITY = 2**32 - 1
 
 
 class Field(NamedTuple):
@@ -81,7 +81,7 @@ FIELDS = {
     "a": Field("ACCOUNT", lambda entry, _: entry.project),
     "q": Field("QOS", lambda entry, _: entry.qos),
     "Q": Field("PRIORITY", lambda entry, _: entry.priority),
-    "p": Field("PRIORITY", lambda entry, _: f"{entry.priority / _TOP_PRIORITY:.14f}"),
+    "p": Field("PRIORITY", lambda entry, _: f"{entry.priority / TOP_PRIORITY:.14f}"),
     "E": Field("DEPENDENCY", lambda entry, _: entry.dependency or "(null)"),
     "f": Field("FEATURES", lambda entry, _: entry.constraint or "(null)"),
     "b": Field("TRES_PER_NODE", lambda entry, _: format_gres(entry.gres) or "N/A"),

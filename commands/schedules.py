@@ -3,6 +3,7 @@
 import click
 
 from dsec import api
+from dsec.commands.asking import ask
 from dsec.commands.display import as_text, print_json_list, print_table
 from dsec.commands.selection import json_option
 from libdsec.transport.blocking import Connection
@@ -28,8 +29,7 @@ def list_schedules(noheader: bool, as_json: bool) -> None:
 
     Example: dctl schedule list --json
     """
-    with Connection() as connection:
-        found = connection.call(api.SCHEDULES, api.Nothing())
+    found = ask(api.SCHEDULES, api.Nothing())
     if as_json:
         print_json_list(found)
     else:

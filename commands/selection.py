@@ -1,18 +1,15 @@
-"""How the commands choose tasks: by ids, users, names, states, labels and the like."""
+"""The flags that choose tasks: by ids, users, names, states, labels and the like."""
 
 import os
 import pwd
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import click
-from msgspec.structs import replace
 
-from dsec import api
-from dsec.errors import Conflict, InvalidRequest, NotFound
+from dsec.errors import InvalidRequest
 from dsec.ids import parse_selectors
 from dsec.states import State
-from libdsec.transport.blocking import Connection
 from libdsec.transport.endpoint import find_endpoint
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -144,48 +141,3 @@ def own_user(users: tuple[str, ...]) -> tuple[str]:
         return (pwd.getpwuid(os.geteuid()).pw_name,)
     except KeyError:
         return (str(os.geteuid()),)
-
-
-def find_tasks(connection: Connection, query: api.TaskQuery) -> Iterator[api.TaskInfo]:
-    """Every task that matches, a page at a time."""
-    while True:
-        page = connection.call(api.TASKS, query)
-        yield from page.tasks
-        if not page.cursor:
-            return
-        query = replace(query, cursor=page.cursor)
-
-
-def named_tasks(connection: Connection, text: str) -> Iterator[api.TaskInfo]:
-    """The tasks that the ids in `text` name. It is an error if there is none."""
-    found = False
-    for task in find_tasks(connection, api.TaskQuery(ids=parse_ids([text]))):
-        found = True
-        yield task
-    if not found:
-        raise NotFound(f"there is no task {text}")
-
-
-def live_task(connection: Connection, text: str) -> api.SandboxInfo:
-    """The one task that `text` names, which has a sandbox or is about to."""
-    found = connection.call(api.SANDBOXES, api.SandboxQuery(ids=parse_ids([text]))).sandboxes
-    if not found:
-        raise NotFound(f"there is no task {text}")
-    task, *others = found
-    if others:
-        raise InvalidRequest(f"{text} is several tasks; name one, such as {task.id}")
-    if task.state is State.PENDING or task.state.is_final:
-        why = f" ({task.reason})" if task.reason else ""
-        raise Conflict(f"task {task.id} has no sandbox: it is {task.state}{why}")
-    return task
-
-
-def wait_notice(task: api.SandboxInfo) -> str | None:
-    """What to tell a user whose call will not be answered at once."""
-    if task.state is State.PAUSED and task.reason in ("Preempted", "Waking"):
-        return f"task {task.id} is paused ({task.reason}); waiting until there is room for it"
-    return None
-
-
-def task_ref(task: api.TaskInfo) -> api.TaskRef:
-    return api.TaskRef(job_id=task.job_id, index=task.index or 0)

@@ -7,11 +7,11 @@ import click
 import msgspec
 
 from dsec import api
+from dsec.commands.asking import ask
 from dsec.commands.display import print_json, print_json_list, print_table
 from dsec.commands.entry import complain
 from dsec.commands.selection import json_option
 from dsec.units import parse_time_limit
-from libdsec.transport.blocking import Connection
 
 # Lets a scanner for leaked secrets know a token.
 _TOKEN_PREFIX = "dsec_"
@@ -85,8 +85,7 @@ def create(
         lifetime_s=lifetime_s,
         host_access=host_access,
     )
-    with Connection() as connection:
-        info = connection.call(api.ISSUE_TOKEN, grant)
+    info = ask(api.ISSUE_TOKEN, grant)
     if as_json:
         print_json({"token": secret, **msgspec.structs.asdict(info)})
     else:
@@ -105,8 +104,7 @@ def list_(users: tuple[str, ...], project: str | None, noheader: bool, as_json: 
     Example:
       dproject token list --user ada
     """
-    with Connection() as connection:
-        found = connection.call(api.TOKENS, api.TokenFilter(users=users, project=project or ""))
+    found = ask(api.TOKENS, api.TokenFilter(users=users, project=project or ""))
     if as_json:
         print_json_list(found)
     else:
@@ -133,9 +131,8 @@ def revoke(ids: tuple[str, ...], users: tuple[str, ...], project: str | None) ->
     if not (ids or users or project):
         raise click.UsageError("name tokens by id, or give --user or --account")
     wanted = api.TokenFilter(ids=tuple(map(_id_of, ids)), users=users, project=project or "")
-    with Connection() as connection:
-        if not connection.call(api.REVOKE_TOKENS, wanted):
-            complain("dproject", "there was no token to revoke")
+    if not ask(api.REVOKE_TOKENS, wanted):
+        complain("dproject", "there was no token to revoke")
 
 
 def _sha256(secret: str) -> str:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import click
 
 from dsec import api
+from dsec.commands.asking import ask
 from dsec.commands.selection import parse_nodes
 from dsec.errors import InvalidRequest
 from dsec.ids import parse_selectors
@@ -124,6 +125,5 @@ def _update_nodes(pairs: dict[str, tuple[str, str]]) -> None:
             "a node takes State=DRAIN, with a Reason, or State=RESUME; dsec.toml has the rest"
         )
     nodes = parse_nodes([given["nodename"]])
-    with Connection() as connection:
-        drain = api.Drain(nodes=nodes, drain=_DRAINS[state], reason=given.get("reason", ""))
-        connection.call(api.DRAIN, drain)
+    drain = api.Drain(nodes=nodes, drain=_DRAINS[state], reason=given.get("reason", ""))
+    ask(api.DRAIN, drain)

@@ -2,13 +2,14 @@
 
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import click
 from tqdm import tqdm
 
 from dsec import api
-from dsec.commands.entry import complain
+from dsec.commands.asking import find_tasks
+from dsec.commands.entry import SIGNALLED, complain
 from dsec.errors import Unavailable
 from dsec.states import State
 from dsec.units import format_duration
@@ -17,7 +18,6 @@ from libdsec.transport.blocking import Connection
 # The controller answers at once when the job ends, so this only paces the bar.
 _REDRAW_S = 0.25
 _RECONNECT_S = 0.5
-_SIGNALLED = 128
 # The bar itself shows these.
 _EXPECTED = (State.PENDING, State.COMPLETED)
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]"
@@ -73,18 +73,9 @@ def _tally(states: Mapping[State, int]) -> str:
 
 def _failure_status(connection: Connection, job_id: int, progress: api.Progress) -> int:
     """The highest exit code, where a task that a signal ended, or that has none, counts as 1."""
-    if progress.exit_code <= _SIGNALLED:
+    if progress.exit_code <= SIGNALLED:
         return max(progress.exit_code, 1)
     # Only its reason tells a task that SIGKILL ended from one that ran `exit 137`.
-    exited = (task for task in _failed_tasks(connection, job_id) if "killed by" not in task.reason)
+    failed = find_tasks(connection, api.TaskQuery(ids=(str(job_id),), states=(State.FAILED,)))
+    exited = (task for task in failed if "killed by" not in task.reason)
     return max((task.exit_code or 1 for task in exited), default=1)
-
-
-def _failed_tasks(connection: Connection, job_id: int) -> Iterator[api.TaskInfo]:
-    cursor = ""
-    while True:
-        query = api.TaskQuery(ids=(str(job_id),), states=(State.FAILED,), cursor=cursor)
-        page = connection.call(api.TASKS, query)
-        yield from page.tasks
-        if not (cursor := page.cursor):
-            return

@@ -12,6 +12,8 @@ from msgspec import structs
 
 from dsec import api
 from dsec.commands import selection
+from dsec.commands.asking import find_tasks
+from dsec.commands.entry import SIGNALLED
 from dsec.errors import NotFound, PermissionDenied
 from dsec.indices import IndexSet
 from dsec.states import UNFINISHED, State
@@ -27,7 +29,6 @@ _ABSENT_STATES = set(
     "CG COMPLETING DL DEADLINE RD RESV_DEL_HOLD RF REQUEUE_FED RH REQUEUE_HOLD RQ REQUEUED RS"  # noqa: SIM905
     " RESIZING RV REVOKED SE SPECIAL_EXIT SI SIGNALING SO STAGE_OUT ST STOPPED".split()
 )
-_SIGNALLED = 128
 _OOM_SIGNAL = 125
 
 
@@ -150,8 +151,8 @@ class Record:
         if task.state is State.OUT_OF_MEMORY:
             return 0, _OOM_SIGNAL
         code = task.exit_code or 0
-        if code > _SIGNALLED and task.reason != "NonZeroExitCode":
-            return 0, code - _SIGNALLED
+        if code > SIGNALLED and task.reason != "NonZeroExitCode":
+            return 0, code - SIGNALLED
         # Whoever reads only the code must not take the platform's failure for a success.
         return code or int(task.state in (State.BOOT_FAIL, State.NODE_FAIL)), 0
 
@@ -178,7 +179,7 @@ def find_records(
     tasks = []
     if ended and finals:
         query = api.TaskQuery(**structs.asdict(wanted), since=since, until=until)
-        tasks = list(selection.find_tasks(connection, structs.replace(query, states=finals)))
+        tasks = list(find_tasks(connection, structs.replace(query, states=finals)))
     records = [Record(task, indices, find_job) for task, indices in _folded(tasks)]
     gone = {
         job_id: IndexSet(task.index or 0 for task in group)

@@ -1,13 +1,12 @@
 """`scancel`: cancels or signals tasks, and says nothing of those that have ended."""
 
-import signal
 from typing import Any
 
 import click
 
 from dsec import api
 from dsec.commands import selection
-from dsec.commands.dcancel import signal_number
+from dsec.commands.dcancel import signal_to_send
 from dsec.commands.entry import complain
 from dsec.commands.selection import list_option
 from dsec.contrib.slurm import records
@@ -60,8 +59,7 @@ def main(
         filters["users"] = selection.own_user(filters["users"])
     if not (ids or states is not None or any(filters.values())):
         raise InvalidRequest("error: No job identification provided")
-    number = None if signal_name is None else signal_number(signal_name)
-    number = None if number == signal.SIGKILL else number
+    number = signal_to_send(signal_name)
     if states == ():
         return
     with Connection() as connection:

@@ -11,6 +11,7 @@ from hostlist import collect_hostlist
 
 from dsec import api
 from dsec.commands import selection, updating
+from dsec.commands.asking import ask
 from dsec.commands.display import inert
 from dsec.contrib.slurm import descriptions, records
 from dsec.contrib.slurm.program import accepted, slurm_command
@@ -57,8 +58,7 @@ def main(verb: str, words: tuple[str, ...], oneliner: bool) -> int:
         click.get_current_context().invoke(updating.update, words=words)
         return 0
     ids = records.parse_ids(word.rpartition("=")[2] for word in words if word.lower() != "job")
-    with Connection() as connection:
-        connection.call(api.STEER, api.Steering(action=_ACTIONS[verb], ids=ids))
+    ask(api.STEER, api.Steering(action=_ACTIONS[verb], ids=ids))
     return 0
 
 

@@ -13,6 +13,7 @@ import click
 from dsec import api
 from dsec.commands import selection
 from dsec.commands.display import as_text, format_gres
+from dsec.commands.queue_format import TOP_PRIORITY
 from dsec.commands.selection import STATE_CODES, list_option
 from dsec.contrib.slurm import records
 from dsec.contrib.slurm.layout import Field, Layout
@@ -26,7 +27,6 @@ from libdsec.transport.blocking import Connection
 NO_SUCH_JOB = "slurm_load_jobs error: Invalid job id specified"
 _SHORT = "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R"
 _LONG = "%.18i %.9P %.8j %.8u %.8T %.10M %.9l %.6D %R"
-_TOP_PRIORITY = 2**32 - 1
 
 
 def _limit(record: Record, used_s: int = 0) -> str:
@@ -64,7 +64,7 @@ FIELDS: dict[str, Field[Record]] = {
     "Account": Field("a", "ACCOUNT", lambda r: r.task.project),
     "QOS": Field("q", "QOS", lambda r: r.task.qos),
     "PriorityLong": Field("Q", "PRIORITY", lambda r: r.priority),
-    "Priority": Field("p", "PRIORITY", lambda r: f"{r.priority / _TOP_PRIORITY:.14f}"),
+    "Priority": Field("p", "PRIORITY", lambda r: f"{r.priority / TOP_PRIORITY:.14f}"),
     "Dependency": Field("E", "DEPENDENCY", lambda r: r.dependency),
     "Feature": Field("f", "FEATURES", lambda r: r.text("constraint") or "(null)"),
     "tres-per-node": Field("b", "TRES_PER_NODE", lambda r: _gres(r.gres)),
