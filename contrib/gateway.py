@@ -9,6 +9,7 @@ import click
 import msgspec
 from aiohttp import web
 
+from dsec.serving import serving
 from libdsec import DSecClient, InvalidRequest, LimitExceeded, Unauthenticated
 
 Body = TypeVar("Body")
@@ -66,11 +67,6 @@ def decode(data: bytes, kind: type[Body]) -> Body:
         raise InvalidRequest(f"bad request: {error}") from None
 
 
-def json_response(body: object, status: int = 200) -> web.Response:
-    data = msgspec.json.encode(body)
-    return web.Response(body=data, status=status, content_type="application/json")
-
-
 def listen_option(default: str) -> Callable[[Any], Any]:
     help_text = "Where to serve. Port 0 takes a free one."
     return click.option(
@@ -80,17 +76,9 @@ def listen_option(default: str) -> Callable[[Any], Any]:
 
 async def serve(app: web.Application, listen: str) -> None:
     """Prints its URL once it is ready, and serves until it is cancelled."""
-    host, _, port = listen.rpartition(":")
-    if not (host and port.isdecimal() and int(port) < 65536):
-        raise InvalidRequest(f"--listen {listen!r} is not HOST:PORT, such as 127.0.0.1:8080")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     async with DSecClient():
         pass  # Fails now if there is no cluster.
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1, handler_cancellation=True)
-    await runner.setup()
-    try:
-        await web.TCPSite(runner, host.strip("[]"), int(port), backlog=4096).start()
-        click.echo(f"http://{host}:{runner.addresses[-1][1]}")
+    async with serving(app, None, listen, ends_with_caller=True) as url:
+        click.echo(url)
         await asyncio.Event().wait()
-    finally:
-        await runner.cleanup()

@@ -10,8 +10,9 @@ import msgspec
 from aiohttp import web
 
 from dsec.commands.entry import command
-from dsec.contrib.gateway import Clients, decode, json_response, listen_option, serve
+from dsec.contrib.gateway import Clients, decode, listen_option, serve
 from dsec.daemon import run_daemon
+from dsec.serving import json_response
 from dsec.units import MIB
 from libdsec import (
     CommandResult,

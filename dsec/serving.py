@@ -75,7 +75,7 @@ def add_route(
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise InvalidRequest(f"bad request: {error}") from None
         reply = await handle(caller, request)
-        return reply if isinstance(reply, web.StreamResponse) else _json_response(reply)
+        return reply if isinstance(reply, web.StreamResponse) else json_response(reply)
 
     app.router.add_route(route.method, route.path, respond)
     app[ROUTES].append(route)
@@ -100,7 +100,7 @@ def add_put_route(
         if http.content_length is None:
             raise InvalidRequest("bad request: a PUT needs a Content-Length")
         body = Body(http.content_length, http.content.iter_any())
-        return _json_response(await handle(caller, request, body))
+        return json_response(await handle(caller, request, body))
 
     app.router.add_route(route.method, route.path, respond)
     app[ROUTES].append(route)
@@ -197,7 +197,7 @@ def _decode_body(
     return msgspec.json.decode(body, type=route.request)
 
 
-def _json_response(reply: object, status: int = 200) -> web.Response:
+def json_response(reply: object, status: int = 200) -> web.Response:
     body = msgspec.json.encode(reply)
     return web.Response(body=body, status=status, content_type="application/json")
 
@@ -208,13 +208,13 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
         return await handler(request)
     except DSecError as error:
         request.app[ERRORS][error.code] += 1
-        return _json_response(ErrorReply(code=error.code, message=str(error)), error.http_status)
+        return json_response(ErrorReply(code=error.code, message=str(error)), error.http_status)
     except web.HTTPClientError as error:
         message = f"{request.method} {request.path}: {error.reason}"
-        return _json_response(ErrorReply(code=InvalidRequest.code, message=message), error.status)
+        return json_response(ErrorReply(code=InvalidRequest.code, message=message), error.status)
     except web.RequestPayloadError:
         message = "bad request: the body is not encoded as its headers say"
-        response = _json_response(ErrorReply(code=InvalidRequest.code, message=message), 400)
+        response = json_response(ErrorReply(code=InvalidRequest.code, message=message), 400)
         response.force_close()
         return response
     except ConnectionError:
@@ -223,4 +223,4 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
         request.app[ERRORS][DSecError.code] += 1
         log.exception("%s %r failed", request.method, request.path)
         message = f"internal error ({type(error).__name__}); the daemon's log has the details"
-        return _json_response(ErrorReply(code=DSecError.code, message=message), 500)
+        return json_response(ErrorReply(code=DSecError.code, message=message), 500)

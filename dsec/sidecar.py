@@ -28,8 +28,6 @@ _BACKLOG = 4096
 _STOP_PATIENCE_S = 5
 
 T = TypeVar("T")
-# uvloop closes a server that nothing refers to, at the next garbage collection.
-_servers: list[asyncio.Server] = []
 log = logging.getLogger(__name__)
 
 
@@ -101,8 +99,10 @@ class Sidecar:
         return msgspec.msgpack.decode(b"".join(pieces), type=kind)
 
 
-async def answer_at(path: Path, questions: Any, answer: Callable[[Any], Awaitable[object]]) -> None:
-    """The sidecar's side: it serves from here on. `questions` is their type."""
+async def answer_until(
+    stopping: asyncio.Event, path: Path, questions: Any, answer: Callable[[Any], Awaitable[object]]
+) -> None:
+    """The sidecar's side. `questions` is their type."""
     decode = msgspec.msgpack.Decoder(questions).decode
 
     async def converse(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -120,8 +120,10 @@ async def answer_at(path: Path, questions: Any, answer: Callable[[Any], Awaitabl
     with socket_address(path) as address:
         listener.bind(address)
     path.chmod(0o600)  # noqa: ASYNC240
-    _servers.append(await asyncio.start_unix_server(converse, sock=listener, backlog=_BACKLOG))
+    # uvloop closes a server that nothing refers to, at the next garbage collection.
+    _server = await asyncio.start_unix_server(converse, sock=listener, backlog=_BACKLOG)
     os.dup2(sys.stdout.fileno(), sys.stderr.fileno())
+    await stopping.wait()
 
 
 async def serve_and_exit(title: str, serving: Coroutine[Any, Any, None]) -> NoReturn:

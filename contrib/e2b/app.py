@@ -6,7 +6,7 @@ from aiohttp import web
 
 from dsec.contrib.e2b import files, processes, sandboxes, wire
 from dsec.contrib.e2b.guests import Gateway
-from dsec.contrib.gateway import json_response
+from dsec.serving import json_response
 from libdsec import DSecError
 
 _Handler = Callable[[Gateway, web.Request], Awaitable[web.StreamResponse]]

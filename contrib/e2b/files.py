@@ -14,7 +14,7 @@ from dsec.calls import CHUNK_BYTES
 from dsec.contrib import as_user
 from dsec.contrib.e2b.guests import Gateway
 from dsec.contrib.e2b.wire import Message, read_unary, unsupported, user_of
-from dsec.contrib.gateway import json_response
+from dsec.serving import json_response
 from libdsec import DSecError, InvalidRequest, Sandbox
 
 _FIELDS = ("%p", "%y", "%Y", "%s", "%m", "%M", "%u", "%g", "%T@", "%l")

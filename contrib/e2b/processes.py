@@ -9,7 +9,7 @@ from aiohttp import web
 from dsec.contrib.e2b.guests import Gateway, Guest
 from dsec.contrib.e2b.output import ProcessConfig, Running
 from dsec.contrib.e2b.wire import Message, Replies, read_first, read_stream, read_unary, user_of
-from dsec.contrib.gateway import json_response
+from dsec.serving import json_response
 from libdsec import InvalidRequest, NotFound, Process
 
 # Clients name a process by its pid, and may hand that to `kill`. So it says its own first.

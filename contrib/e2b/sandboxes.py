@@ -12,7 +12,7 @@ from aiohttp import web
 from dsec.contrib.e2b.guests import LABEL, NAME, Gateway, Guest
 from dsec.contrib.e2b.leases import Lease
 from dsec.contrib.e2b.wire import Message, read_unary, unsupported
-from dsec.contrib.gateway import json_response
+from dsec.serving import json_response
 from libdsec import DSecContainerRunArgs, InvalidRequest, LimitExceeded, Sandbox
 
 # The latest that has no files' metadata, by which clients choose what they ask for.

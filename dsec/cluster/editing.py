@@ -8,14 +8,13 @@ import tomllib
 from contextlib import suppress
 from pathlib import Path
 
+from dsec.config.loading import as_text
 from dsec.errors import InvalidRequest
 
 
 def with_settings(path: Path, section: str, settings: dict[str, str]) -> str:
     """The file's text with these set."""
-    raw = path.read_bytes() if path.exists() else b""
-    encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    text = re.sub("\r\n?", "\n", raw.decode(encoding))
+    text = as_text(path.read_bytes()) if path.exists() else ""
     wanted = tomllib.loads(text)
     wanted[section] = wanted.get(section, {}) | settings
     lines = "".join(f"{k} = {json.dumps(v, ensure_ascii=False)}\n" for k, v in settings.items())

@@ -1,12 +1,12 @@
 """Which nodes a cluster has and what each offers, remembered from one `dsec up` to the next."""
 
-import os
 from collections.abc import Collection
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 
+from dsec.cluster.editing import write_whole
 from dsec.errors import InvalidRequest
 from dsec.home import Home
 from dsec.machine import offered_memory_bytes, usable_cpu_millis
@@ -59,12 +59,7 @@ def wants_no_nodes(home: Home) -> bool:
 
 
 def remember(home: Home, layout: Layout) -> None:
-    draft = _path(home).with_suffix(".new")
-    with draft.open("wb") as file:
-        file.write(msgspec.json.encode(layout) + b"\n")
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(_path(home))
+    write_whole(_path(home), f"{msgspec.json.encode(layout).decode()}\n")
 
 
 def node_names(count: int) -> list[str]:

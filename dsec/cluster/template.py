@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec.structs import asdict
 
 from dsec.config import Config, Section
-from dsec.config_values import header_of
+from dsec.config.values import header_of
 from dsec.units import KIB, format_size, parse_size
 
 _HEADER = """\

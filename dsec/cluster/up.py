@@ -14,7 +14,7 @@ from dsec.cluster.down import clear_node, stop_everything
 from dsec.cluster.layout import Layout, Size
 from dsec.cluster.programs import Daemon
 from dsec.cluster.status import node_folders, running_nodes, sandbox_count
-from dsec.config import Config, ControllerConfig, load_config
+from dsec.config import Config, ControllerConfig, hosts_in, load_config
 from dsec.errors import Conflict, DSecError, StorageFailed, Unavailable, Unsupported
 from dsec.home import Home, socket_address
 from dsec.tls import needs_tls
@@ -187,13 +187,13 @@ def _unmatched_sections(config: Config, call: Call) -> list[str]:
     """Nodes of other machines count too, once they have joined."""
     if not config.nodes:
         return []
-    from hostlist import collect_hostlist, expand_hostlist
+    from hostlist import collect_hostlist
 
     names = [node.name for node in call(api.NODES, api.Nothing())]
     return [
         f'[nodes."{hosts}"] matches no node; this cluster has {collect_hostlist(names)}'
         for hosts in config.nodes
-        if set(names).isdisjoint(expand_hostlist("".join(hosts.split())))
+        if set(names).isdisjoint(hosts_in(hosts))
     ]
 
 

@@ -1,7 +1,6 @@
 """Requests to one repository at one address: logging in, redirects, and what a status means."""
 
 import base64
-import ipaddress
 import re
 import time
 from collections.abc import Mapping
@@ -25,6 +24,7 @@ from dsec.errors import (
 )
 from dsec.registry.manifests import MAX_DOCUMENT_BYTES
 from dsec.stacks import Credentials
+from dsec.tls import is_loopback
 from dsec.units import format_size
 
 _MAX_REDIRECTS = 10
@@ -53,14 +53,12 @@ class _Problems(Struct):
     errors: list[_Problem] = []
 
 
-def is_loopback(url: URL) -> bool:
-    with suppress(ValueError):
-        return ipaddress.ip_address(url.host or "").is_loopback
-    return url.host == "localhost"
+def _is_local(url: URL) -> bool:
+    return is_loopback(url.host or "")
 
 
 def may_be_plain(url: URL, config: RegistryConfig) -> bool:
-    return is_loopback(url) or not {url.host, f"{url.host}:{url.port}"}.isdisjoint(config.insecure)
+    return _is_local(url) or not {url.host, f"{url.host}:{url.port}"}.isdisjoint(config.insecure)
 
 
 class Endpoint:
@@ -107,7 +105,7 @@ class Endpoint:
             # A signed URL must go out exactly as it came.
             url = start.join(URL(address, encoded=True))
             secure = url.scheme == "https" or url.scheme == self.base.scheme
-            if secure and url.host and url.port and is_loopback(self.base) >= is_loopback(url):
+            if secure and url.host and url.port and _is_local(self.base) >= _is_local(url):
                 return url.with_user(None)
         raise InvalidRequest(
             f"{self.base.authority} points to {address.partition('?')[0][:200]!r}, "
@@ -174,7 +172,7 @@ async def read_document(response: ClientResponse) -> bytes:
 
 def _proxy_for(url: URL) -> str | None:
     """Not aiohttp's `trust_env`, which would also lend the daemon's ~/.netrc to every user."""
-    return None if is_loopback(url) or proxy_bypass(url.authority) else getproxies().get(url.scheme)
+    return None if _is_local(url) or proxy_bypass(url.authority) else getproxies().get(url.scheme)
 
 
 def _origin(url: URL) -> tuple[str, str | None, int | None]:

@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from dataclasses import dataclass, field
 
-from dsec.burst_config import Pool
+from dsec.config.burst import Pool
 
 _MAX_PAUSE_S = 1800
 

@@ -12,7 +12,7 @@ import time
 from msgspec import msgpack
 
 from dsec import api
-from dsec.burst_config import Pool
+from dsec.config.burst import Pool
 from dsec.dsecctld.burst import providers
 from dsec.dsecctld.burst.launches import Launch, next_pause_s
 from dsec.dsecctld.burst.script import node_script

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from itertools import islice
 
-from dsec.burst_config import Pool
 from dsec.config import Config
+from dsec.config.burst import Pool
 from dsec.scheduler import room
 from dsec.scheduler.cluster import Cluster
 from dsec.scheduler.model import Job, Needs, Node

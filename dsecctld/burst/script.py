@@ -4,7 +4,7 @@ import os
 import sys
 from shlex import join, quote
 
-from dsec.burst_config import Pool
+from dsec.config.burst import Pool
 from dsec.host_credentials import HostCredentials
 from dsec.units import KIB
 

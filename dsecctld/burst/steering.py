@@ -4,8 +4,8 @@ import asyncio
 import secrets
 import time
 
-from dsec.burst_config import Pool
 from dsec.config import Config
+from dsec.config.burst import Pool
 from dsec.dsecctld.burst import life, offers
 from dsec.dsecctld.burst.launches import Launch
 from dsec.dsecctld.burst.plan import Plan

@@ -13,7 +13,7 @@ from dsec.daemon import log_to
 from dsec.fsmount.server import messages
 from dsec.fsmount.server.server import Server
 from dsec.home import Home
-from dsec.sidecar import answer_at, serve_and_exit
+from dsec.sidecar import answer_until, serve_and_exit
 
 _LAST_TRACES_S = 1
 
@@ -32,8 +32,7 @@ async def _serve(home: Home, name: str, program: str) -> None:
             tasks.create_task(server.session.watch_uses(server))
             tasks.create_task(server.keep_house())
             path = messages.socket_path(node.layer_server)
-            await answer_at(path, messages.Question, server.answer)
-            await stopping.wait()
+            await answer_until(stopping, path, messages.Question, server.answer)
             with suppress(TimeoutError):
                 await asyncio.wait_for(server.store_last_traces(), _LAST_TRACES_S)
         finally:

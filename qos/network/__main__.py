@@ -10,7 +10,7 @@ from dsec.daemon import log_to
 from dsec.home import Home
 from dsec.qos.network.gateway import Gateway
 from dsec.qos.network.messages import AnyQuestion
-from dsec.sidecar import answer_at, serve_and_exit
+from dsec.sidecar import answer_until, serve_and_exit
 
 _LOOKUP_THREADS = 128
 
@@ -26,8 +26,7 @@ async def _serve(home_path: str, name: str) -> None:
     gateway = Gateway()
     async with asyncio.TaskGroup() as tasks:
         mending = tasks.create_task(gateway.keep_mending())
-        await answer_at(node.gateway_socket, AnyQuestion, gateway.answer)
-        await stopping.wait()
+        await answer_until(stopping, node.gateway_socket, AnyQuestion, gateway.answer)
         await gateway.close()
         mending.cancel()
     node.gateway_socket.unlink()

@@ -1,7 +1,7 @@
 import pytest
 
-from dsec.burst_config import Pool
 from dsec.config import Config, Partition
+from dsec.config.burst import Pool
 from dsec.dsecctld.burst.plan import Plan
 from dsec.scheduler import nodes
 from dsec.scheduler.policy import Project

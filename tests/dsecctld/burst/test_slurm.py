@@ -1,6 +1,6 @@
 import os
 
-from dsec.burst_config import Pool
+from dsec.config.burst import Pool
 from dsec.dsecctld.burst import slurm
 from dsec.dsecctld.burst.launches import Launch
 

@@ -1,28 +1,18 @@
-"""`dsec.toml`: every setting, with its default. Each daemon reads it at start."""
+"""Every setting, with its default."""
 
 import re
-import tomllib
 from functools import lru_cache
 from ipaddress import ip_network
-from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-import msgspec
 from msgspec import Meta, Struct, field
-from msgspec.structs import asdict
 
-from dsec.burst_config import Pool
-from dsec.config_values import checked_sections, explain_syntax, header_of
+from dsec.config.burst import Pool
 from dsec.errors import InvalidRequest
-from dsec.network_rules import HostRule, parse_rule
-from dsec.spec import is_gpu
 from dsec.units import GIB, KIB, MIB
 
 Positive = Annotated[int, Meta(gt=0)]
 Seconds = Annotated[float, Meta(gt=0)]
-
-# Flags take lists of these names, and `--constraint` has operators, so they hold no punctuation.
-_NAME = r"\w[\w.-]{0,63}"
 
 
 class Section(Struct, frozen=True, forbid_unknown_fields=True):
@@ -185,7 +175,7 @@ class Partition(Section, frozen=True):
     @property
     def node_names(self) -> frozenset[str] | None:
         """None for all nodes."""
-        return None if self.nodes.upper() == "ALL" else _hosts(self.nodes)
+        return None if self.nodes.upper() == "ALL" else hosts_in(self.nodes)
 
 
 class Qos(Section, frozen=True):
@@ -389,14 +379,16 @@ class Config(Section, frozen=True):
         return max(self.partitions, key=lambda name: self.partitions[name].default)
 
     def nodes_of_pool(self, name: str) -> list[str]:
-        return sorted(_hosts(self.burst[name].nodes), key=lambda node: (len(node), node))
+        return sorted(hosts_in(self.burst[name].nodes), key=lambda node: (len(node), node))
 
     def pool_of(self, node: str) -> str | None:
-        return next((name for name, pool in self.burst.items() if node in _hosts(pool.nodes)), None)
+        return next(
+            (name for name, pool in self.burst.items() if node in hosts_in(pool.nodes)), None
+        )
 
     def traits_of(self, node: str) -> NodeTraits:
         """From all the sections that name it. Of two counts, the later stands."""
-        found = [traits for hosts, traits in self.nodes.items() if node in _hosts(hosts)]
+        found = [traits for hosts, traits in self.nodes.items() if node in hosts_in(hosts)]
         return NodeTraits(
             features=tuple(dict.fromkeys(name for traits in found for name in traits.features)),
             gres={name: count for traits in found for name, count in traits.gres.items()},
@@ -404,57 +396,8 @@ class Config(Section, frozen=True):
         )
 
 
-def load_config(path: Path, beneath: dict[str, Any] | None = None) -> Config:
-    """Read the file, if there is one. Sizes and times may be text, such as "4G" and "10m".
-
-    What it leaves out comes from `beneath`, but for a [store] that has a location of its own.
-    """
-    try:
-        raw = b"" if beneath and not path.exists() else path.read_bytes()
-        encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        text = re.sub("\r\n?", "\n", raw.decode(encoding))
-        sections = checked_sections(tomllib.loads(text), Config)
-        for name, section in (beneath or {}).items():
-            own = sections.get(name, {})
-            sections[name] = own if name == "store" and "location" in own else section | own
-        config = msgspec.convert(_over_defaults(sections), Config)
-        _check_names(config)
-        _check_qos(config)
-        _check_partitions(config)
-        for name in config.burst:
-            _check_pool(name, config)
-        for name, service in config.services.items():
-            _check_service(name, service)
-        for name, language in config.languages.items():
-            _check_language(name, language)
-        return config
-    except FileNotFoundError:
-        return Config()
-    except tomllib.TOMLDecodeError as error:
-        raise InvalidRequest(f"{path}: {explain_syntax(error, text)}") from None
-    except (OSError, ValueError, msgspec.ValidationError, InvalidRequest) as error:
-        # Those sections' own checks name them.
-        cause = re.sub(
-            r" - at `\$\.(dashboard|database|slurm|store|monitoring|network)`$", "", str(error)
-        )
-        raise InvalidRequest(f"{path}: {cause}") from None
-
-
-def _over_defaults(sections: dict[str, Any]) -> dict[str, Any]:
-    """A [qos.NAME] adds to the built-in ones, or changes one. Partitions replace `main`."""
-    qos = {name: asdict(level) for name, level in Config().qos.items()}
-    for name, settings in sections.get("qos", {}).items():
-        qos[name] = qos.get(name, {}) | settings
-    partitions = sections.get("partitions") or {"main": {}}
-    if not any(settings.get("default") for settings in partitions.values()):
-        for settings in partitions.values():
-            if settings.setdefault("default", True):
-                break
-    return sections | {"qos": qos, "partitions": partitions}
-
-
 @lru_cache(maxsize=1024)
-def _hosts(text: str) -> frozenset[str]:
+def hosts_in(text: str) -> frozenset[str]:
     import hostlist  # Few clusters name nodes, and every command that starts one loads this file.
 
     try:
@@ -464,118 +407,3 @@ def _hosts(text: str) -> frozenset[str]:
     if not (names and all(re.fullmatch(r"[\w.-]+", name, re.ASCII) for name in names)):
         raise InvalidRequest(f'{text!r} is not a host list, such as "node[1-4]" or "node1,node3"')
     return names
-
-
-def _check_names(config: Config) -> None:
-    names = [(header_of("qos", name), name, _NAME) for name in config.qos]
-    names += [(header_of("partitions", name), name, _NAME) for name in config.partitions]
-    names += [(header_of("burst", name), name, _NAME) for name in config.burst]
-    for hosts, traits in config.nodes.items():
-        header = header_of("nodes", hosts)
-        if hosts.upper() == "ALL":
-            raise InvalidRequest(f'{header}: name the nodes, as in [nodes."node[1-4]"]')
-        try:
-            _hosts(hosts)
-        except InvalidRequest as error:
-            raise InvalidRequest(f"{header}: {error}") from None
-        if any(map(is_gpu, traits.gres)):
-            raise InvalidRequest(
-                f"{header} gres: a node finds its GPUs; `gpus` can name their devices"
-            )
-        names += [(f"{header} features", name, _NAME) for name in traits.features]
-        names += [(f"{header} gres", name, f"{_NAME}(:{_NAME})?") for name in traits.gres]
-    for where, name, pattern in names:
-        if not re.fullmatch(pattern, name, re.ASCII):
-            raise InvalidRequest(
-                f"{where}: {name!r} is no name; use up to 64 letters, digits, . _ and -"
-            )
-
-
-def _check_qos(config: Config) -> None:
-    known = ", ".join(config.qos)
-    if config.defaults.qos not in config.qos:
-        raise InvalidRequest(f"[defaults] qos: {config.defaults.qos!r} is not one of {known}")
-    for name, level in config.qos.items():
-        where = f"{header_of('qos', name)} preempts"
-        for victim in level.preempts:
-            if victim not in config.qos:
-                raise InvalidRequest(f"{where}: {victim!r} is not one of {known}")
-            # Or the victim would be first in line for the room that it has just given up.
-            if config.qos[victim].priority >= level.priority:
-                raise InvalidRequest(
-                    f"{where}: {victim} has the priority {config.qos[victim].priority}, and only"
-                    f" one below {name}'s {level.priority} can be preempted"
-                )
-
-
-def _check_partitions(config: Config) -> None:
-    defaults = [name for name, partition in config.partitions.items() if partition.default]
-    if len(defaults) != 1:
-        found = " and ".join(defaults) + " have" if defaults else "none has"
-        raise InvalidRequest(f"one partition must be the default, but {found} `default = true`")
-    for name, partition in config.partitions.items():
-        try:
-            _ = partition.node_names
-        except InvalidRequest as error:
-            raise InvalidRequest(f"{header_of('partitions', name)} nodes: {error}") from None
-
-
-def _check_pool(name: str, config: Config) -> None:
-    where, pool = header_of("burst", name), config.burst[name]
-    if mistake := pool.mistake():
-        raise InvalidRequest(f"{where} {mistake}")
-    if not config.controller.listen:
-        raise InvalidRequest(f'{where} needs a `listen` under [controller], such as "0.0.0.0:6817"')
-    try:
-        nodes = config.nodes_of_pool(name)
-    except InvalidRequest as error:
-        raise InvalidRequest(f"{where} nodes: {error}") from None
-    if pool.min_nodes > len(nodes):
-        raise InvalidRequest(f"{where} min_nodes is more than its {len(nodes)} nodes")
-    for node in nodes:
-        if (other := config.pool_of(node)) != name:
-            raise InvalidRequest(f"{where} nodes: {node} is in the pool {other} too")
-        if not any(node in (each.node_names or [node]) for each in config.partitions.values()):
-            raise InvalidRequest(f"{where} nodes: {node} is in no partition; add it to one's nodes")
-
-
-def _check_service(name: str, service: Service) -> None:
-    def is_a(kind: type, text: str) -> bool:
-        try:
-            return isinstance(parse_rule(text.lower()), kind)
-        except InvalidRequest:
-            return False
-
-    where, host = header_of("services", name), r"([\w.-]+|\[[\da-fA-F:.]+\])"
-    if not is_a(str, name):
-        raise InvalidRequest(
-            f"{where}: a name has letters, digits, _ and -, and is not none or host"
-        )
-    if service == Service():
-        raise InvalidRequest(f"{where} is empty; give it hosts or a mirror")
-    for text in service.hosts:
-        if not is_a(HostRule, text):
-            raise InvalidRequest(f'{where} hosts: {text!r} is not like "pypi.org" or "*.lab:8443"')
-    url = re.fullmatch(rf"(https?://{host}(:(?P<port>\d+))?(/[!-~]*)?)?", service.mirror, re.ASCII)
-    if not (url and 0 < int(url["port"] or 80) < 65536):
-        raise InvalidRequest(f'{where} mirror must be like "http://HOST:PORT/PATH", with no login')
-    if not re.fullmatch(r"[\w.-]*|[\da-fA-F.]*:[\da-fA-F.]*:[\da-fA-F:.]*", service.address):
-        raise InvalidRequest(f"{where} address must be a host or an address, with no port")
-
-
-def _check_language(name: str, language: Language) -> None:
-    where = header_of("languages", name)
-    if not re.fullmatch(r"\w[\w.-]*", language.file) or not language.run:
-        raise InvalidRequest(
-            f'{where} needs file and run, such as "main.js" and ["node", "main.js"]'
-        )
-    if "\0" in "".join((*language.build, *language.run)):
-        raise InvalidRequest(f"{where}: no command can hold a NUL")
-    if language.warm and (
-        language.build
-        or "py" not in "".join(language.run[:-1])
-        or language.run[-1] != language.file
-    ):
-        raise InvalidRequest(
-            f"{where} warm needs a run that is a Python and the file, and no build"
-        )
