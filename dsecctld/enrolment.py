@@ -18,7 +18,7 @@ from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.db.changes import Changes
 from dsec.dsecctld.db.database import chunks
 from dsec.dsecctld.db.tables import enrolments
-from dsec.dsecctld.idempotency import Receipt
+from dsec.dsecctld.idempotency import Receipt, no_receipt
 from dsec.dsecctld.identity import Caller, Identity
 from dsec.dsecctld.watchdog import give_up_on
 from dsec.errors import Conflict, InvalidRequest, LimitExceeded, NotFound, PermissionDenied
@@ -98,7 +98,7 @@ async def enrol_node(ctl: Controller, name: str) -> HostCredentials:
 
     key, public_key = new_key()
     request = api.Enrolment(name=name, public_key=public_key, replace=True)
-    return HostCredentials.of(request, await enrol(ctl, None, request, lambda _: []), key)
+    return HostCredentials.of(request, await enrol(ctl, None, request, no_receipt), key)
 
 
 async def revoke_enrolments(

@@ -32,13 +32,18 @@ _FIND = select(receipts.c.request_sha256, receipts.c.reply).where(
 _encode = msgspec.json.Encoder(order="deterministic").encode
 
 
+def no_receipt(reply: object) -> list[Values]:
+    """For a request without a key, and for the controller's own."""
+    return []
+
+
 def once(
     act: Callable[[Controller, Caller, Request, Receipt], Awaitable[Reply]], reply: type[Reply]
 ) -> Callable[[Controller, Caller, Request], Awaitable[Reply]]:
     async def handle(ctl: Controller, caller: Caller, request: Request) -> Reply:
         user, key = caller.principal.user, caller.idempotency_key
         if not key:
-            return await act(ctl, caller, request, lambda _: [])
+            return await act(ctl, caller, request, no_receipt)
         if len(key) > MAX_KEY_CHARACTERS or not (key.isascii() and key.isprintable()):
             raise InvalidRequest(
                 f"an idempotency key is printable ASCII, {MAX_KEY_CHARACTERS} characters at most"

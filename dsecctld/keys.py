@@ -8,7 +8,7 @@ from sqlalchemy import Connection, bindparam, select
 
 from dsec.api import Creation
 from dsec.dsecctld.db.database import chunks
-from dsec.dsecctld.db.tables import attempts, sandbox_keys, tasks
+from dsec.dsecctld.db.tables import IS_FINAL_ATTEMPT, attempts, sandbox_keys, tasks
 from dsec.dsecctld.identity import Principal
 from dsec.dsecctld.projects.tree import Projects
 from dsec.errors import DSecError
@@ -26,12 +26,7 @@ _TAKEN = (
         (tasks.c.job_id == sandbox_keys.c.job_id)
         & (tasks.c.task_index == sandbox_keys.c.task_index),
     )
-    .outerjoin(
-        attempts,
-        (attempts.c.job_id == tasks.c.job_id)
-        & (attempts.c.task_index == tasks.c.task_index)
-        & (attempts.c.number == tasks.c.final_attempt),
-    )
+    .outerjoin(attempts, IS_FINAL_ATTEMPT)
     .where(
         sandbox_keys.c.user_name == bindparam("user"),
         sandbox_keys.c.project == bindparam("project"),

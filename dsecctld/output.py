@@ -103,8 +103,7 @@ def _task_row(connection: Connection, task: TaskRef) -> AnyRow | None:
 
 
 def _running(ctl: Controller, query: OutputQuery) -> Attempt | None:
-    job = ctl.cluster.jobs.get(query.job_id)
-    attempt = job.placed.get(query.index) if job else None
+    attempt = ctl.cluster.placed(query.job_id, query.index)
     if attempt and attempt.state in STARTED and query.attempt in (0, attempt.id.number):
         return attempt
     return None

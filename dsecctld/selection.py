@@ -10,12 +10,12 @@ from sqlalchemy import ColumnElement, Connection
 from dsec.api import TaskFilter, TaskRef
 from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.db.database import STREAMED, chunks
-from dsec.dsecctld.db.tables import jobs
+from dsec.dsecctld.db.tables import IS_KEPT, jobs
 from dsec.dsecctld.identity import Principal
 from dsec.dsecctld.jobs import Header, LiveJob
 from dsec.dsecctld.projects.tree import lineage
 from dsec.dsecctld.projects.view import View
-from dsec.dsecctld.timers.expired import IS_KEPT, no_such_job
+from dsec.dsecctld.timers.expired import no_such_job
 from dsec.errors import InvalidRequest, LimitExceeded, NotFound
 from dsec.ids import parse_selectors, task_id
 from dsec.indices import IndexSet

@@ -9,18 +9,12 @@ from sqlalchemy import ColumnElement, Connection, func, select
 
 from dsec.config import Config
 from dsec.dsecctld.db.database import chunks
-from dsec.dsecctld.db.tables import attempts, definitions, jobs, tasks
+from dsec.dsecctld.db.tables import IS_FINAL_ATTEMPT, IS_KEPT, attempts, definitions, jobs, tasks
 from dsec.dsecctld.jobs import Header, LiveJob, RowLimits
 from dsec.indices import IndexSet
 from dsec.spec import Dependencies
 from dsec.states import State
 
-_WITH_FINAL_ATTEMPT = tasks.outerjoin(
-    attempts,
-    (attempts.c.job_id == tasks.c.job_id)
-    & (attempts.c.task_index == tasks.c.task_index)
-    & (attempts.c.number == tasks.c.final_attempt),
-)
 _BEGUN_AT = func.coalesce(attempts.c.started_at, tasks.c.ended_at, 0)
 
 
@@ -37,7 +31,7 @@ def load_jobs(
     group = tasks.c.job_id, tasks.c.state, tasks.c.exit_code
     for job_id, state, exit_code, task_count, sequence, begun_at in connection.execute(
         select(*group, func.count(), func.max(tasks.c.sequence), func.max(_BEGUN_AT))
-        .select_from(_WITH_FINAL_ATTEMPT)
+        .outerjoin_from(tasks, attempts, IS_FINAL_ATTEMPT)
         .where(theirs)
         .group_by(*group)
     ):
@@ -58,7 +52,7 @@ def load_jobs_by_id(
     """Without those that have expired."""
     loaded: dict[int, LiveJob] = {}
     for chunk in chunks(ids):
-        loaded |= load_jobs(connection, jobs.c.id.in_(chunk) & (jobs.c.indices != ""), config)
+        loaded |= load_jobs(connection, jobs.c.id.in_(chunk) & IS_KEPT, config)
     return loaded
 
 

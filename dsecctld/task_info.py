@@ -13,7 +13,7 @@ from sqlalchemy import func, select
 from dsec.api import TaskInfo
 from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.db.database import AnyRow
-from dsec.dsecctld.db.tables import attempts, tasks
+from dsec.dsecctld.db.tables import IS_FINAL_ATTEMPT, attempts, tasks
 from dsec.dsecctld.jobs import Header
 from dsec.dsecctld.listing import moment, reason_of
 from dsec.dsecctld.projects.tree import format_amount
@@ -46,12 +46,7 @@ TASK_ROWS = select(
     attempts.c.collected_files,
     attempts.c.result,
     attempts.c.partition_name,
-).outerjoin(
-    attempts,
-    (attempts.c.job_id == tasks.c.job_id)
-    & (attempts.c.task_index == tasks.c.task_index)
-    & (attempts.c.number == tasks.c.final_attempt),
-)
+).outerjoin(attempts, IS_FINAL_ATTEMPT)
 _NO_ROW = (None, None, None, State.PENDING, 0, *[None] * 10)
 
 

@@ -106,8 +106,7 @@ async def end_with_their_workers(ctl: Controller) -> None:
 
 
 def _is_current(ctl: Controller, attempt: AttemptId) -> bool:
-    job = ctl.cluster.jobs.get(attempt.job_id)
-    placed = job.placed.get(attempt.task_index) if job else None
+    placed = ctl.cluster.placed(attempt.job_id, attempt.task_index)
     return placed is not None and placed.id == attempt
 
 

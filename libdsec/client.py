@@ -29,7 +29,7 @@ from libdsec.sandbox.command import CommandResult
 from libdsec.sandbox.sandbox import Sandbox
 from libdsec.submission import SubmitOptions
 from libdsec.submission.build import prepare
-from libdsec.submission.options import SUBMIT_FLAGS
+from libdsec.submission.options import check_keywords
 from libdsec.submission.scheduling import on_schedule
 from libdsec.transport.asynchronous import AsyncConnection
 from libdsec.transport.endpoint import find_endpoint
@@ -248,9 +248,8 @@ class DSecClient:
         options["test_only"] = True
         submission, cron = await _build_submission(self._connections(), script, args, options)
         if cron:
-            return (
-                await controller.call(api.ADD_SCHEDULE, on_schedule(submission, cron))
-            ).task_count
+            schedule = await controller.call(api.ADD_SCHEDULE, on_schedule(submission, cron))
+            return schedule.task_count
         return (await controller.call(api.SUBMIT, submission)).task_count
 
     async def schedule(
@@ -337,8 +336,7 @@ async def _build_submission(
     args: Sequence[str],
     options: SubmitOptions,
 ) -> tuple[api.Submission, str | None]:
-    if unknown := sorted(options.keys() - SUBMIT_FLAGS.keys()):
-        raise TypeError(f"unknown option {unknown[0]!r}; the options are {', '.join(SUBMIT_FLAGS)}")
+    check_keywords(options)
     notes: list[str] = []
     prepared = await asyncio.to_thread(prepare, script, args, options, notes.append)
     submission = await connections.stacks.submission(prepared.submission, notes.append)

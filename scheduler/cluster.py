@@ -105,6 +105,10 @@ class Cluster:
         """Only a task's current attempt counts, and only from the node that it was placed on."""
         return self.nodes[node].attempts.get(attempt_id)
 
+    def placed(self, job_id: int, index: int) -> Attempt | None:
+        job = self.jobs.get(job_id)
+        return job.placed.get(index) if job else None
+
     def wait_again(self, attempt: Attempt) -> None:
         """Queue the task of an attempt that has been detached."""
         job, index = attempt.job, attempt.id.task_index

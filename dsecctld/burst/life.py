@@ -19,6 +19,7 @@ from dsec.dsecctld.burst.script import node_script
 from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.db.tables import burst_nodes
 from dsec.dsecctld.enrolment import enrol_node, revoke_enrolments
+from dsec.dsecctld.idempotency import no_receipt
 from dsec.errors import DSecError, StorageFailed
 from dsec.hooks import HookFailed
 from dsec.scheduler.nodes import on_retiring
@@ -92,7 +93,7 @@ async def _give_back(ctl: Controller, launch: Launch) -> None:
             if not await ctl.journal.settle():
                 raise StorageFailed(ctl.journal.failure)
             if name in enrolled_names(ctl):
-                await revoke_enrolments(ctl, None, api.Revocation(names=(name,)), lambda _: [])
+                await revoke_enrolments(ctl, None, api.Revocation(names=(name,)), no_receipt)
             await providers.stop(launch)
             await ctl.database.write(lambda connection: connection.execute(forget))
         except (DSecError, HookFailed) as error:

@@ -12,14 +12,13 @@ from dsec import __version__, api
 from dsec.dsecctld import progress
 from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.db.database import STREAMED
-from dsec.dsecctld.db.tables import jobs
+from dsec.dsecctld.db.tables import IS_KEPT, jobs
 from dsec.dsecctld.identity import Caller
 from dsec.dsecctld.jobs import Header, LiveJob
 from dsec.dsecctld.listing import reason_of
 from dsec.dsecctld.projects.view import View
 from dsec.dsecctld.selection import find_job
 from dsec.dsecctld.task_info import full_quota
-from dsec.dsecctld.timers.expired import IS_KEPT
 from dsec.scheduler.priority import Priorities
 from dsec.scheduler.reasons import Reasons
 from dsec.spec import Record

@@ -104,8 +104,7 @@ async def list_some(ctl: Controller, caller: Caller, some: Some) -> list[api.Tas
 
 async def show_one(ctl: Controller, caller: Caller, ref: api.TaskRef) -> api.TaskDetail:
     detail = await show_task(ctl, caller, ref)
-    job = ctl.cluster.jobs.get(ref.job_id)
-    attempt = job.placed.get(ref.index) if job else None
+    attempt = ctl.cluster.placed(ref.job_id, ref.index)
     attempts = detail.attempts
     is_live = attempt and attempt.state in STARTED and attempts and not attempts[-1].ended_at
     if attempt and is_live and (ticket := ticket_for(ctl, caller, attempt)):

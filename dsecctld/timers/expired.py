@@ -1,11 +1,7 @@
 """What a caller is told of things that retention has deleted."""
 
 from dsec.dsecctld.controller import Controller
-from dsec.dsecctld.db.tables import jobs
 from dsec.errors import NotFound
-
-# Retention empties a job's indices before it deletes any of its rows.
-IS_KEPT = jobs.c.indices != ""
 
 
 def output_expired(task: str) -> NotFound:

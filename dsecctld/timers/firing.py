@@ -16,6 +16,7 @@ from dsec.cron import Cron
 from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.db.database import AnyRow
 from dsec.dsecctld.db.tables import scheduled_submissions, schedules
+from dsec.dsecctld.idempotency import no_receipt
 from dsec.dsecctld.identity import Caller, Principal, holder, listed_account, unix_principal
 from dsec.dsecctld.submit import submit
 from dsec.errors import DSecError, PermissionDenied, StorageFailed, Unauthenticated, Unavailable
@@ -76,7 +77,7 @@ async def _submit_or_skip(ctl: Controller, row: AnyRow, due_at: float) -> None:
                 msgspec.json.decode, row.submission, type=Submission
             )
             caller = Caller(principal, False, "", False, row.token_sha256)
-            submitted = await submit(ctl, caller, submission, lambda _: [], also=record)
+            submitted = await submit(ctl, caller, submission, no_receipt, also=record)
         except StorageFailed:
             raise  # It stays due.
         except Unavailable as error:  # So does this, since a registry or the store may come back.

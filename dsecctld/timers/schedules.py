@@ -14,7 +14,7 @@ from dsec.dsecctld.controller import Controller
 from dsec.dsecctld.db.changes import Changes
 from dsec.dsecctld.db.database import AnyRow, chunks
 from dsec.dsecctld.db.tables import schedule_uploads, scheduled_submissions, schedules
-from dsec.dsecctld.idempotency import Receipt
+from dsec.dsecctld.idempotency import Receipt, no_receipt
 from dsec.dsecctld.identity import Caller
 from dsec.dsecctld.images.spaces import Space
 from dsec.dsecctld.images.uploads import find_uploads, no_such_upload
@@ -36,7 +36,7 @@ async def add_schedule(
     project = ctl.projects.choose(principal, spec.project)
     # Logins are never stored, so it is checked without them too.
     kept = Submission(spec=replace(spec, project=project), rows=request.submission.rows)
-    checked = await submit(ctl, caller, replace(kept, test_only=True), lambda _: [])
+    checked = await submit(ctl, caller, replace(kept, test_only=True), no_receipt)
     now = time.time()
     due_at = cron.next_after(now)
     info = ScheduleInfo(
@@ -56,10 +56,8 @@ async def add_schedule(
 
     def write(connection: Connection) -> int:
         _check_room(connection, principal.user, ctl.config.limits.schedules)
-        if (
-            missing := folders
-            - find_uploads(connection, Space(project, principal.user), folders).keys()
-        ):
+        sent = find_uploads(connection, Space(project, principal.user), folders)
+        if missing := folders - sent.keys():
             raise no_such_upload(min(missing))
         schedule_id = _insert(connection, caller, info, encoded, folders)
         Changes(receipts=receipt(replace(info, schedule_id=schedule_id))).write(connection)

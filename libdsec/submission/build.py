@@ -16,7 +16,7 @@ from dsec.spec import Backend, Foreground, JobSpec, Row, Rules
 from libdsec.submission import paths, scheduling, values
 from libdsec.submission.directives import read_directives
 from libdsec.submission.environment import exported
-from libdsec.submission.options import SUBMIT_FLAGS, StrPath, SubmitOptions
+from libdsec.submission.options import StrPath, SubmitOptions, check_keywords
 from libdsec.submission.script import Script, open_script, run_arguments, wrap_command
 from libdsec.submission.settings import Setting, Settings
 from libdsec.submission.stack import StackOptions, takes_column
@@ -43,8 +43,7 @@ def build_submission(
 
     Its warnings become `UserWarning`s.
     """
-    if unknown := sorted(options.keys() - SUBMIT_FLAGS.keys()):
-        raise TypeError(f"unknown option {unknown[0]!r}; the options are {', '.join(SUBMIT_FLAGS)}")
+    check_keywords(options)
     notes: list[str] = []
     submission = prepare(script, args, options, notes.append).submission
     for note in notes:

@@ -191,5 +191,10 @@ FOREGROUND_FLAGS = {
 }
 
 
+def check_keywords(options: SubmitOptions) -> None:
+    if unknown := sorted(options.keys() - SUBMIT_FLAGS.keys()):
+        raise TypeError(f"unknown option {unknown[0]!r}; the options are {', '.join(SUBMIT_FLAGS)}")
+
+
 def long_flag(key: str) -> str:
     return "--" + key.replace("_", "-")

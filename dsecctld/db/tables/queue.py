@@ -212,3 +212,12 @@ attempts = SQLModel.metadata.tables["attempts"]
 job_stacks = SQLModel.metadata.tables["job_stacks"]
 task_snapshots = SQLModel.metadata.tables["task_snapshots"]
 usage = SQLModel.metadata.tables["usage"]
+
+# Joins a task to the attempt whose outcome is its own.
+IS_FINAL_ATTEMPT = (
+    (attempts.c.job_id == tasks.c.job_id)
+    & (attempts.c.task_index == tasks.c.task_index)
+    & (attempts.c.number == tasks.c.final_attempt)
+)
+# Retention empties a job's indices before it deletes any of its rows.
+IS_KEPT = jobs.c.indices != ""
