@@ -13,7 +13,7 @@ from dsec.commands.entry import complain, group
 from dsec.commands.names import nonempty_project
 from dsec.commands.selection import json_option, parse_words
 from dsec.commands.tokens import token
-from dsec.errors import InvalidRequest
+from dsec.errors import InvalidRequest, NotFound
 from dsec.units import format_size, parse_size
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -300,7 +300,11 @@ def _find(project: str | None) -> list[api.ProjectInfo]:
 
 
 def _find_one(project: str | None) -> api.ProjectInfo:
-    return next(info for info in _find(project) if project or info.is_default)
+    for info in _find(project):
+        if project or info.is_default:
+            return info
+    # An admin may choose one without being a member, and a token is never an admin's.
+    raise NotFound("this token can't use your default project; name one that `dproject list` shows")
 
 
 def _is_inherited(info: api.ProjectInfo, limit: _Limit) -> bool:

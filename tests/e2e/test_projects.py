@@ -56,6 +56,15 @@ def test_a_token_is_revoked_by_its_value(cluster):
     assert "token" in cluster.refused(f"DSEC_TOKEN={token} dq")
 
 
+def test_a_default_that_a_token_cannot_use_is_an_error_and_no_traceback(cluster):
+    token = cluster.output("dproject token create").strip()
+    cluster.run("dproject create aside && dproject default aside")
+    try:
+        assert "can't use your default" in cluster.refused(f"DSEC_TOKEN={token} dproject show")
+    finally:
+        cluster.run("dproject rm aside")
+
+
 def test_a_solver_gets_what_is_shared_and_nothing_else_of_the_builders(cluster, tmp_path):
     for project in ("lab", "lab/build", "lab/solve --storage 10M"):
         cluster.run(f"dproject create {project}")
