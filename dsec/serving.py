@@ -136,7 +136,7 @@ async def serving(
         with _bound(socket_path) if socket_path else nullcontext() as listener:
             if listener:
                 await web.SockSite(runner, listener, backlog=_BACKLOG).start()
-            yield await _serve_tcp(runner, listen, tls) if listen else ""
+            yield await _serve_tcp(runner, listen, tls) if listen or not listener else ""
     finally:
         await runner.cleanup()
 
@@ -158,7 +158,7 @@ def _bound(path: Path) -> Iterator[socket.socket]:
 async def _serve_tcp(runner: web.AppRunner, listen: str, tls: ssl.SSLContext | None) -> str:
     host, _, port = listen.rpartition(":")
     if not (host and port.isdecimal() and int(port) < 65536):
-        raise InvalidRequest(f"listen = {listen!r} is not HOST:PORT, such as 127.0.0.1:6817")
+        raise InvalidRequest(f"can't listen on {listen!r}; write HOST:PORT, such as 127.0.0.1:6817")
     await web.TCPSite(
         runner, host.strip("[]"), int(port), backlog=_BACKLOG, ssl_context=tls
     ).start()
