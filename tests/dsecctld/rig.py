@@ -22,14 +22,8 @@ from dsec.units import GIB
 from libdsec.transport.endpoint import Endpoint
 from libdsec.transport.wire import decode_reply, encode_request
 from tests.support.databases import shared_server, with_database
+from tests.support.sandboxes import eventually
 from tests.support.waiting import DEFAULT_TIMEOUT_S, scaled
-
-
-async def eventually(condition):
-    async with asyncio.timeout(scaled(DEFAULT_TIMEOUT_S)):
-        while not (value := await condition()):
-            await asyncio.sleep(0.01)
-    return value
 
 
 def submission(rows=(), test_only=False, **fields):

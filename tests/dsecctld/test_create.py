@@ -9,8 +9,8 @@ from dsec.errors import InvalidRequest, LimitExceeded, StorageFailed
 from dsec.spec import InteractiveSpec
 from dsec.states import State
 from dsec.units import GIB
-from tests.dsecctld.rig import eventually
 from tests.dsecctld.test_recovery import limit_files
+from tests.support.sandboxes import eventually
 
 
 def ids(created):

@@ -7,7 +7,7 @@ from dsec.dsecctld.identity import Identity
 from dsec.dsecctld.links import as_enrolled
 from dsec.ids import AttemptId
 from dsec.states import State
-from tests.dsecctld.rig import eventually
+from tests.support.sandboxes import eventually
 
 
 async def test_a_node_hears_of_an_attempt_only_once_it_is_on_disk(rig):

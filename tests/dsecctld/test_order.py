@@ -9,7 +9,7 @@ from dsec import api, link
 from dsec.errors import Conflict, InvalidRequest
 from dsec.spec import Row
 from dsec.states import State
-from tests.dsecctld.rig import eventually
+from tests.support.sandboxes import eventually
 
 PARTITIONS = """
 [partitions.main]

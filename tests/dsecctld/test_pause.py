@@ -10,7 +10,7 @@ from dsec.dsecctld import pause
 from dsec.errors import Conflict, Unavailable
 from dsec.states import State
 from dsec.units import GIB
-from tests.dsecctld.rig import eventually
+from tests.support.sandboxes import eventually
 
 
 async def running(rig, node, count=1, **spec):

@@ -26,8 +26,9 @@ from dsec.states import State
 from libdsec.transport.asynchronous import AsyncConnection
 from libdsec.transport.blocking import Connection
 from libdsec.transport.endpoint import Endpoint
-from tests.dsecctld.rig import eventually, submission
+from tests.dsecctld.rig import submission
 from tests.support.databases import shared_server
+from tests.support.sandboxes import eventually
 from tests.support.waiting import scaled
 
 ADD_CHORE = text("INSERT INTO chores VALUES ('mine', 1)")

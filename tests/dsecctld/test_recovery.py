@@ -10,7 +10,7 @@ from dsec.errors import InvalidRequest, StorageFailed, Unavailable
 from dsec.spec import Row
 from dsec.states import State
 from dsec.units import GIB
-from tests.dsecctld.rig import eventually
+from tests.support.sandboxes import eventually
 
 
 async def test_an_acknowledged_request_is_on_disk_and_its_repeat_does_nothing(new_rig):

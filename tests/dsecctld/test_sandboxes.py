@@ -11,8 +11,8 @@ from dsec.spec import Foreground
 from dsec.states import State
 from dsec.tickets import verify_ticket
 from dsec.units import GIB
-from tests.dsecctld.rig import eventually
 from tests.dsecctld.test_recovery import limit_files
+from tests.support.sandboxes import eventually
 
 
 async def test_ready_wakes_for_the_first_to_run_in_any_job(rig):

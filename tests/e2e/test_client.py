@@ -5,15 +5,15 @@ import asyncio
 import pytest
 
 from libdsec import DSecClient, InvalidRequest, NotFound, State, Unavailable
+from tests.support.sandboxes import eventually
 
 UNTIL_GO = "until [ -e go ]; do sleep 0.02; done"
 
 
 @pytest.fixture
-async def client(cluster, monkeypatch):
+def client(client, cluster, monkeypatch):
     monkeypatch.chdir(cluster.folder)
-    async with DSecClient(cluster.url) as client:
-        yield client
+    return client
 
 
 async def test_a_script_runs_with_its_arguments(cluster, client):
@@ -46,9 +46,7 @@ async def test_a_wait_that_times_out_leaves_the_job_alone(client, timeout):
 
 async def test_a_running_tasks_output_comes_from_its_node(client):
     job = await client.submit(wrap="echo so far; sleep 600", array="3")
-    while not (output := await job.output(3)):
-        await asyncio.sleep(0.02)
-    assert output == b"so far\n"
+    assert await eventually(lambda: job.output(3)) == b"so far\n"
     with pytest.raises(InvalidRequest, match="is an array"):
         await job.output()
 

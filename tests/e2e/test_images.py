@@ -16,19 +16,12 @@ import pytest
 
 from libdsec import DSecContainerRunArgs, DSecError
 from tests.support.oci import Blobs, member, mock_registry, tar
-from tests.support.sandboxes import client  # noqa: F401
 
 
 @pytest.fixture
 def registry():
     with mock_registry() as server:
         yield server
-
-
-@pytest.fixture
-def name():
-    """No registry takes a name that starts so, and so none is ever asked for it."""
-    return f"_{uuid.uuid4().hex[:12]}"
 
 
 def layer(text):
@@ -157,7 +150,7 @@ def test_each_row_has_its_own_workspace(cluster):
     assert [task["result"] for task in cluster.wait(job)] == [0, 1, 2, 3, 4] * 2
 
 
-async def test_many_first_uses_at_once_import_once(cluster, client, registry):  # noqa: F811
+async def test_many_first_uses_at_once_import_once(cluster, client, registry):
     image = registry.blobs.image(*with_shell("shared"))
     reference = f"{registry.address}/crowd"
     jobs = [cluster.start(f"dsub --parsable --image {reference} {PRINT_VERSION}") for _ in range(3)]
@@ -231,7 +224,7 @@ def test_a_registry_that_is_not_allowed_is_never_asked(new_cluster, registry):
 
 async def test_dockers_login_is_used_and_never_stored(
     cluster,
-    client,  # noqa: F811
+    client,
     registry,
     monkeypatch,
 ):
@@ -261,7 +254,7 @@ async def test_dockers_login_is_used_and_never_stored(
     )
 
 
-async def test_python_takes_folders_and_sees_each_edit(cluster, client):  # noqa: F811
+async def test_python_takes_folders_and_sees_each_edit(cluster, client):
     source = cluster.write("repo/file", "one")
     cluster.write("tools/opt/tool", "tool")
     args = DSecContainerRunArgs(workspace=source.parent, toolkits=[cluster.folder / "tools"])
@@ -274,7 +267,7 @@ async def test_python_takes_folders_and_sees_each_edit(cluster, client):  # noqa
     assert await job.output() == b"two"
 
 
-async def test_one_callers_bad_stack_fails_no_other(cluster, client):  # noqa: F811
+async def test_one_callers_bad_stack_fails_no_other(cluster, client):
     wanted = [{}, {"workspace": "./gone"}, {"workspace": "no-such-name"}, {"toolkits": "tools"}]
     good, *bad = await asyncio.gather(
         *(client.run_container(DSecContainerRunArgs(**each)) for each in wanted),

@@ -16,7 +16,7 @@ from dsec.units import MIB
 from libdsec import DSecClient, DSecError, SandboxEnded, Starved
 from tests.backends.images import sh, start
 from tests.support.layer_server import cached_chunks, counters, server_pid, status
-from tests.support.sandboxes import client, eventually  # noqa: F401
+from tests.support.sandboxes import eventually
 from tests.support.signals import stopped
 from tests.support.waiting import scaled, wait_until
 
@@ -44,7 +44,7 @@ class Kit:
         self.chunks = set(cluster.home.store.glob("chunks/*/*")) - before
         self.flags = f"--image host --toolkit {self.name}:latest -D {self.folder}"
 
-    async def start(self, client):  # noqa: F811
+    async def start(self, client):
         return await start(client, toolkits=[f"{self.name}:latest"], workdir=self.folder)
 
     def line(self, file):
@@ -100,7 +100,7 @@ def gated(cluster, kit, script, flags=""):
 
 async def test_a_start_and_a_listing_fetch_no_data_and_a_read_little_more_than_its_own(
     cluster,
-    client,  # noqa: F811
+    client,
 ):
     kit = Kit(cluster, a=12, b=2, c=12)
     before = counters(cluster).fetched_bytes
@@ -115,7 +115,7 @@ async def test_a_start_and_a_listing_fetch_no_data_and_a_read_little_more_than_i
     assert layer["digest"] in status(cluster).warm_layers
 
 
-async def test_what_layers_share_is_fetched_and_cached_once(cluster, client):  # noqa: F811
+async def test_what_layers_share_is_fetched_and_cached_once(cluster, client):
     first, second = Kit(cluster, seed="same", b=16), Kit(cluster, seed="same", a=0.1, b=16)
     async with await first.start(client) as one, await second.start(client) as other:
         await first.check(one, "b")
@@ -125,7 +125,7 @@ async def test_what_layers_share_is_fetched_and_cached_once(cluster, client):  #
     assert counters(cluster).cached_bytes - before.cached_bytes < 3 * MIB
 
 
-async def test_warm_reads_need_neither_python_nor_the_store(cluster, client):  # noqa: F811
+async def test_warm_reads_need_neither_python_nor_the_store(cluster, client):
     kit = Kit(cluster, a=4)
     async with await kit.start(client) as sandbox:
         await kit.check(sandbox, "a")
@@ -139,7 +139,7 @@ async def test_warm_reads_need_neither_python_nor_the_store(cluster, client):  #
 
 async def test_a_read_waits_for_the_store_but_no_timeout_stop_or_snapshot_waits_for_it(
     cluster,
-    client,  # noqa: F811
+    client,
 ):
     kit = Kit(cluster, waited=1, stuck=4)
     patient, hasty, idle, doomed = await asyncio.gather(*(kit.start(client) for _ in range(4)))
@@ -172,7 +172,7 @@ async def test_a_read_waits_for_the_store_but_no_timeout_stop_or_snapshot_waits_
     await kit.check(hasty, "stuck")
 
 
-async def test_a_wait_for_the_store_counts_after_a_pause_and_holds_up_none(cluster, client):  # noqa: F811
+async def test_a_wait_for_the_store_counts_after_a_pause_and_holds_up_none(cluster, client):
     kit = Kit(cluster, late=4)
     sandbox, witness = await kit.start(client), await start(client)
     reader = await sandbox.start("read -r go; cat late", timeout=scaled(2))
@@ -207,7 +207,7 @@ async def test_a_failed_read_is_the_platforms_failure_even_if_it_is_ignored(new_
     chunk = kit.chunk_in("a_corrupt")
     sound = chunk.read_bytes()
     chunk.write_bytes(sound[:-9] + b"different")
-    async with DSecClient(cluster.url) as client:  # noqa: F811
+    async with DSecClient(cluster.url) as client:
         neighbour, stranger = await kit.start(client), await other.start(client)
         task = cluster.finish(f"{kit.flags} --wrap 'cat a_corrupt >/dev/null; true'")
         assert task["state"] == "NODE_FAIL"
@@ -232,7 +232,7 @@ async def test_a_failed_read_is_the_platforms_failure_even_if_it_is_ignored(new_
 async def test_the_server_outlives_the_daemon_and_its_death_is_the_platforms(new_cluster):
     cluster = new_cluster()
     kit = Kit(cluster, a=2, b=2, c=2)
-    async with DSecClient(cluster.url) as client:  # noqa: F811
+    async with DSecClient(cluster.url) as client:
         sandbox, plain = await kit.start(client), await start(client)
         job, server = gated(cluster, kit, "sha256sum a >/gate/sum"), server_pid(cluster)
         cluster.kill("node1")
@@ -276,7 +276,7 @@ async def test_the_server_outlives_the_daemon_and_its_death_is_the_platforms(new
 async def test_a_cache_smaller_than_the_layer_gives_the_right_bytes(new_cluster, bound):
     cluster = new_cluster(config=f'node.layer_cache_bytes = "{bound}"')
     kit = Kit(cluster, **dict.fromkeys("abcd", 6))
-    async with DSecClient(cluster.url) as client, await kit.start(client) as sandbox:  # noqa: F811
+    async with DSecClient(cluster.url) as client, await kit.start(client) as sandbox:
         for _ in range(2):
             await asyncio.gather(*(kit.check(sandbox, file) for file in "abcd"))
             await sh(sandbox, FORGET_PAGES.format("*"))

@@ -140,17 +140,17 @@ async def test_an_http_call_wakes_the_server_and_waiting_writes_keep_their_order
 
 
 async def test_the_time_limit_and_timeouts_stand_still(client):
-    sandbox = await client.run_container(Args(time_limit=scaled(2)))
-    ending = await sandbox.start(f"cd /; {UNTIL_GO}", timeout=scaled(1.5))
-    endless = await sandbox.start("sleep 600", timeout=scaled(1))
+    sandbox = await client.run_container(Args(time_limit=scaled(4)))
+    ending = await sandbox.start(f"cd /; {UNTIL_GO}", timeout=scaled(3))
+    endless = await sandbox.start("sleep 600", timeout=scaled(2))
     await sandbox.pause()
-    await let_pass(client, 2.1)
+    await let_pass(client, 4.1)
     await sandbox.write_file("/go", "")
     result = await ending.wait()
     assert (result.exit_code, result.timed_out) == (0, False)
     result = await endless.wait()
     assert result.timed_out
-    assert result.duration < scaled(2)
+    assert result.duration < scaled(4)
     await becomes(sandbox, State.TIMEOUT)
 
 
@@ -174,10 +174,11 @@ async def test_a_batch_tasks_limit_and_warning_stand_still_and_a_pause_is_no_sta
 
 
 async def test_an_idle_sandbox_pauses_then_stops_and_one_that_is_waited_for_wakes(node, client):
-    forgotten = await client.run_container(Args(ttl_running_pause=0.1, ttl_paused_stop=1))
-    unused = await client.run_container(Args(ttl_running_pause=0.1, ttl_running_stop=2))
-    held = await client.run_container(Args(ttl_running_stop=scaled(1)))
+    # It comes first, so that its own idle time has passed once the next two have stopped.
+    held = await client.run_container(Args(ttl_running_stop=scaled(2)))
     await held.pause()
+    forgotten = await client.run_container(Args(ttl_running_pause=0.1, ttl_paused_stop=1))
+    unused = await client.run_container(Args(ttl_running_pause=0.1, ttl_running_stop=scaled(2)))
     working = await client.run_container(Args(ttl_running_pause=0.1))
     await working.start("sleep 1; sleep 0.1; echo done", key="work")
     await becomes(working, State.PAUSED)

@@ -10,6 +10,7 @@ import pytest
 from libdsec import DSecClient, DSecContainerRunArgs, SandboxEnded, Starved, State
 from tests.support.features import require
 from tests.support.leftovers import processes
+from tests.support.sandboxes import eventually
 from tests.support.waiting import scaled
 
 pytestmark = pytest.mark.kernel
@@ -78,8 +79,7 @@ async def test_sandboxes_that_all_grow_at_once_cost_the_node_nothing_and_nobody_
     async with DSecClient(cluster.url) as client:
         args = DSecContainerRunArgs(memory_limit_mb=400)
         sandboxes = [sandbox async for sandbox in client.run_containers(args, 8)]
-        while not (cluster.folder / "grown").exists():
-            await asyncio.sleep(0.05)
+        await eventually((cluster.folder / "grown").exists)
         growing = (sandbox.exec(["python3", "-c", hog]) for sandbox in sandboxes)
         outcomes = await asyncio.gather(*growing, return_exceptions=True)
 

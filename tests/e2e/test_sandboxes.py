@@ -20,10 +20,7 @@ from libdsec import (
     SandboxEnded,
     State,
 )
-from tests.support import sandboxes
 from tests.support.sandboxes import cancel, eventually, succeeds
-
-client, sandbox = sandboxes.client, sandboxes.sandbox
 
 PAPER = """
 import asyncio

@@ -18,12 +18,9 @@ from libdsec import (
     StartTimeout,
     State,
 )
-from tests.support import sandboxes
 from tests.support.proxy import proxy_to
 from tests.support.sandboxes import cancel, eventually, succeeds
 from tests.support.waiting import scaled
-
-client = sandboxes.client
 
 SMALL = DSecContainerRunArgs(memory_limit_mb=32, cpu_cores_limit=0.1)
 # The shared node has 4 CPUs, and lets limits add up to 64 times that. So two of these fit.

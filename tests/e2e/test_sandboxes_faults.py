@@ -14,11 +14,9 @@ from libdsec import DSecClient, SandboxEnded, State, Unavailable
 from libdsec.sandbox import channel
 from libdsec.transport import node, websocket
 from libdsec.transport.endpoint import Endpoint
-from tests.support import sandboxes
 from tests.support.proxy import proxy_to
 from tests.support.sandboxes import cancel, eventually, succeeds
-
-client, sandbox = sandboxes.client, sandboxes.sandbox
+from tests.support.waiting import scaled
 
 COUNT_RUNS = "echo x >>/runs; wc -l </runs"
 
@@ -131,7 +129,7 @@ async def test_commands_work_while_the_controller_is_down(new_cluster):
 
 async def test_a_frozen_node_ends_its_calls_with_the_controllers_verdict(new_cluster, monkeypatch):
     monkeypatch.setattr(websocket, "HEARTBEAT_S", 0.2)
-    cluster = new_cluster(config="[controller]\nnode_timeout_s = 2\n")
+    cluster = new_cluster(config=f"[controller]\nnode_timeout_s = {scaled(4)}\n")
     async with DSecClient(cluster.url) as client:
         sandbox = await client.run_container()
         await sandbox.run_shell("true")

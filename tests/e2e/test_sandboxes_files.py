@@ -10,10 +10,7 @@ import pytest
 
 from dsec.calls import CHUNK_BYTES
 from libdsec import DSecContainerRunArgs, DSecError, InvalidRequest, LimitExceeded, SandboxOSError
-from tests.support import sandboxes
 from tests.support.sandboxes import cancel, eventually
-
-client, sandbox = sandboxes.client, sandboxes.sandbox
 
 MTIME_NS = 1_500_000_000_123_456_789
 # Revision 2, effective, with CAP_NET_BIND_SERVICE permitted.

@@ -15,8 +15,8 @@ from libdsec import (
     SandboxEnded,
     StartTimeout,
 )
-from tests.support.sandboxes import client, eventually  # noqa: F401
-from tests.support.waiting import wait_until
+from tests.support.sandboxes import eventually
+from tests.support.waiting import scaled, wait_until
 
 SITE = """
 [nodes.node2]
@@ -166,7 +166,7 @@ def test_drun_does_not_wake_its_own_task(cluster):
     assert (run.communicate()[0], run.returncode) == ("on\n", 0)
 
 
-async def test_the_sdk_pauses_and_resumes_and_only_a_call_wakes(client):  # noqa: F811
+async def test_the_sdk_pauses_and_resumes_and_only_a_call_wakes(client):
     args = DSecContainerRunArgs(name="run", labels={"step": "1"})
     boxes = [each async for each in client.run_containers(args, 3)]
 
@@ -208,7 +208,7 @@ def test_a_fork_has_its_parents_standing_and_idle_times(cluster):
         fork.resume()
 
 
-async def test_a_group_comes_whole_and_one_that_does_not_fit_holds_nothing(client):  # noqa: F811
+async def test_a_group_comes_whole_and_one_that_does_not_fit_holds_nothing(client):
     args = DSecContainerRunArgs(latency_class="ls", name="group")
     with pytest.raises(InvalidRequest, match="groups of 4"):
         await anext(client.run_containers(args, 6, group_size=4))
@@ -226,21 +226,21 @@ async def test_a_group_comes_whole_and_one_that_does_not_fit_holds_nothing(clien
         await anext(client.run_containers(args, 2, group_size=2, timeout=0.2))
 
 
-async def test_a_preemption_longer_than_a_timeout_changes_no_result(cluster, client):  # noqa: F811
+async def test_a_preemption_longer_than_a_timeout_changes_no_result(cluster, client):
     args = DSecContainerRunArgs(name="spare", qos="low", latency_class="ls", cpu_cores_limit=4)
     box = await client.run_container(args)
     gated = "until [ -e /go ]; do sleep 0.02; done; echo done"
-    process = await box.start(gated)
-    early = [process.wait(timeout=2), box.run_shell(gated, timeout=2)]
+    process, limit_s = await box.start(gated), scaled(4)  # The preemption must come within it.
+    early = [process.wait(timeout=limit_s), box.run_shell(gated, timeout=limit_s)]
     calls = [asyncio.create_task(call) for call in early]
     urgent = await client.submit(wrap="sleep 600", qos="high", image="host")
     await eventually(lambda: _equals(box.state, "PAUSED"))
     assert await client.resume(name="spare") == 0
-    calls.append(asyncio.create_task(box.run_shell("touch /go; echo done", timeout=2)))
+    calls.append(asyncio.create_task(box.run_shell("touch /go; echo done", timeout=limit_s)))
     began = time.monotonic()
     entering = cluster.start(f"dexec {box.id} -- echo in")
     assert "paused (Preempted)" in await asyncio.to_thread(entering.stderr.readline)
-    await asyncio.sleep(began + 2.2 - time.monotonic())
+    await asyncio.sleep(began + limit_s + 0.2 - time.monotonic())
     resuming = asyncio.create_task(box.resume())
     assert not (await asyncio.wait([resuming, *calls], timeout=0.2))[0]
 
@@ -266,7 +266,7 @@ async def test_a_schedule_is_made_by_a_flag_a_directive_or_a_call(cluster):
     assert cluster.json("dctl schedule list --json") == cluster.json("dq --json") == []
 
 
-async def test_none_of_a_group_comes_if_one_of_it_fails_to_start(client):  # noqa: F811
+async def test_none_of_a_group_comes_if_one_of_it_fails_to_start(client):
     good, bad = DSecContainerRunArgs(), DSecContainerRunArgs(init_user="nobody-of-that-name")
     coming = client.run_containers([good, bad, good, good], group_size=2)
     assert [(await anext(coming)).index for _ in range(2)] == [2, 3]

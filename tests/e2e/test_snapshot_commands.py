@@ -1,20 +1,9 @@
 """`dsnap`, `--snapshot`, `pack_diff` and `fork`, as their callers see them."""
 
-import uuid
-
 import pytest
 
 from libdsec import DSecContainerRunArgs, InvalidRequest, SandboxEnded, sync
-from tests.support.sandboxes import client, sandbox  # noqa: F401
 from tests.support.waiting import wait_until
-
-# ruff: noqa: F811
-
-
-@pytest.fixture
-def name():
-    """No registry takes a name that starts so, and so none is ever asked for it."""
-    return f"_{uuid.uuid4().hex[:12]}"
 
 
 def running(cluster, flags, script):

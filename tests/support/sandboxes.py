@@ -1,4 +1,4 @@
-"""What the tests of the Python client share. Import the fixtures that a file needs."""
+"""What the tests of the Python client share. Those in `e2e/` get the fixtures by name."""
 
 import asyncio
 import inspect

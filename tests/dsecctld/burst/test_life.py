@@ -5,7 +5,7 @@ import pytest
 from dsec import api, link
 from dsec.errors import InvalidRequest
 from dsec.spec import Bind
-from tests.dsecctld.rig import eventually
+from tests.support.sandboxes import eventually
 
 CONTROLLER = '[controller]\nlisten = "127.0.0.1:0"\ntls_on_loopback = true\n'
 POOL = """
@@ -42,10 +42,7 @@ def new_site(new_rig, tmp_path):
 
 
 async def has_machines(rig, *nodes):
-    async def agree():
-        return [name.split("-")[1] for name in rig.machines()] == list(nodes)
-
-    await eventually(agree)
+    await eventually(lambda: [name.split("-")[1] for name in rig.machines()] == list(nodes))
 
 
 async def shows(rig, name, state, reason=""):
@@ -134,7 +131,9 @@ async def test_a_start_that_fails_is_cleaned_up_shown_and_tried_again(new_site, 
 async def test_a_node_that_never_joins_is_stopped(new_site):
     rig = await new_site("start_timeout_s = 0.5")
     await rig.submit()
+    first, *_ = await eventually(rig.machines)
     await shows(rig, "c2", "off", "last start failed")
+    await eventually(lambda: first not in rig.machines())
 
 
 async def test_only_tasks_whose_files_the_nodes_reach_go_there(new_site):

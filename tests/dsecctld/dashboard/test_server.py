@@ -14,7 +14,7 @@ from dsec.dsecctld.dashboard.server import build_app
 from dsec.errors import InvalidRequest, Unauthenticated, Unsupported
 from dsec.states import State
 from dsec.tls import pinned_context
-from tests.dsecctld.rig import eventually
+from tests.support.sandboxes import eventually
 from tests.support.servers import loopback
 
 

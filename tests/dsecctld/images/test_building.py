@@ -4,7 +4,8 @@ from dsec import api, link
 from dsec.stacks import Credentials
 from dsec.states import State
 from tests.dsecctld.images.shelf import build, ended, names, row, start_import, upload
-from tests.dsecctld.rig import eventually, submission
+from tests.dsecctld.rig import submission
+from tests.support.sandboxes import eventually
 
 
 async def folders(rig, count):

@@ -21,7 +21,7 @@ from tests.dsecctld.images.shelf import (
     start_import,
     upload,
 )
-from tests.dsecctld.rig import eventually
+from tests.support.sandboxes import eventually
 
 
 async def test_what_was_just_removed_is_freed_and_is_built_anew_when_asked_for(rig):

@@ -9,7 +9,8 @@ from dsec.spec import Stack
 from dsec.stacks import Credentials, FromFolder
 from dsec.states import State
 from tests.dsecctld.images.shelf import build, imported, names, row, start_import, upload
-from tests.dsecctld.rig import eventually, submission
+from tests.dsecctld.rig import submission
+from tests.support.sandboxes import eventually
 
 
 async def test_only_a_sealed_job_has_a_stack_and_by_default_that_is_the_host(rig):

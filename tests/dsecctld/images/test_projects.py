@@ -21,7 +21,7 @@ from tests.dsecctld.images.shelf import (
     upload,
 )
 from tests.dsecctld.projects.lab import change, enrol, found_lab, issue, listed
-from tests.dsecctld.rig import eventually
+from tests.support.sandboxes import eventually
 
 LAYER_BYTES = 12288
 

@@ -10,7 +10,7 @@ from dsec.spec import Stack
 from dsec.store.folder import FolderStore
 from tests.dsecctld.images.shelf import ended, imported, names, put_layer, start_import
 from tests.dsecctld.projects.lab import change, found_lab, issue, listed
-from tests.dsecctld.rig import eventually
+from tests.support.sandboxes import eventually
 from tests.support.waiting import scaled
 
 LAYER_BYTES = 12288

@@ -10,7 +10,7 @@ from dsec.errors import InvalidRequest, NotFound, PermissionDenied, Unauthentica
 from dsec.states import State
 from dsec.tickets import verify_ticket
 from tests.dsecctld.projects.lab import create, enrol, found_lab, issue, listed
-from tests.dsecctld.rig import eventually
+from tests.support.sandboxes import eventually
 
 ME = pwd.getpwuid(os.geteuid()).pw_name
 

@@ -11,7 +11,7 @@ from dsec.states import State
 from dsec.store.folder import FolderStore
 from dsec.store.keys import collected_key, output_key
 from tests.dsecctld.images.shelf import age, is_whole, put_layer
-from tests.dsecctld.rig import eventually
+from tests.support.sandboxes import eventually
 
 DAY_S = 86400
 

@@ -10,7 +10,8 @@ from dsec.spec import Dependencies, Dependency, Foreground
 from dsec.stacks import FOLDER_PREFIX
 from tests.dsecctld.images.shelf import build, gc, imported, upload
 from tests.dsecctld.projects import lab
-from tests.dsecctld.rig import eventually, submission
+from tests.dsecctld.rig import submission
+from tests.support.sandboxes import eventually
 
 # No firing comes by itself while a test runs.
 LEAP_DAY = "17 3 29 2 *"
@@ -62,36 +63,36 @@ async def test_a_week_of_downtime_is_one_run_and_the_next_waits_for_that_to_end(
 
 
 async def test_kills_among_the_firings_double_and_lose_none(new_rig):
-    rig = await new_rig(as_process=True)
-    for number in range(60):
-        await add(rig, name=f"s{number}")
-    await rig.stop()
-    rig.sql("UPDATE schedules SET due_at = 1")
-    counts = [0]
-    for _ in range(2):
+    rig = await new_rig("[limits]\nschedules = 10000", as_process=True)
+    added = cut_short = 0
+    while cut_short < 2:  # On a busy machine a kill may come after the last firing.
+        before, added = added, added + 30
+        for number in range(before, added):
+            await add(rig, name=f"s{number}")
+        await rig.stop()
+        rig.sql("UPDATE schedules SET due_at = 1 WHERE id > ?", before)
         starting = asyncio.create_task(rig.start())
-        while len(rig.sql("SELECT id FROM jobs")) == counts[-1] < 60:
+        while len(rig.sql("SELECT id FROM jobs")) == before:
             await asyncio.sleep(0.001)
         starting.cancel()
         await rig.stop()
-        counts.append(len(rig.sql("SELECT id FROM jobs")))
+        cut_short += len(rig.sql("SELECT id FROM jobs")) < added
         # Else a second firing would be skipped, and so go unseen.
         rig.sql("UPDATE schedules SET last_job_id = NULL")
-    assert counts[1] < 60
-    await rig.start()
-    await settled(rig, time.time())
-    assert sorted(task.name for task in await rig.tasks()) == sorted(f"s{n}" for n in range(60))
+        await rig.start()
+        await settled(rig, time.time())
+    assert sorted(task.name for task in await rig.tasks()) == sorted(f"s{n}" for n in range(added))
 
 
 @pytest.mark.sqlite
-async def test_a_job_is_not_stored_unless_its_firing_is(rig, monkeypatch):
+async def test_a_job_is_not_stored_unless_its_firing_is(rig, monkeypatch, caplog):
     monkeypatch.setattr(clock, "_RETRY_S", 0.01)
     await add(rig)
     await rig.stop()
     rig.sql("UPDATE schedules SET due_at = 1")
     rig.sql("CREATE TRIGGER broken BEFORE UPDATE ON schedules BEGIN SELECT * FROM nothing_; END")
     await rig.start()
-    await asyncio.sleep(0.2)
+    await eventually(lambda: "schedule 1 is put off" in caplog.text)
     assert await rig.tasks() == []
     rig.sql("DROP TRIGGER broken")
     await settled(rig, time.time())
