@@ -7,8 +7,8 @@ from itertools import pairwise
 
 from msgspec.structs import asdict
 
-from dsec.burst_config import Pool
 from dsec.config import Config, Section
+from dsec.config.burst import Pool
 from libdsec.submission.options import FLAGS, long_flag
 from tests.docs.pages import PAGES, ROOT, spans_of, tokens_of
 
