@@ -17,7 +17,7 @@ def find_benchmarks() -> dict[str, click.Command]:
     modules = {
         module.name.replace("_", "-"): importlib.import_module(f"benchmarks.{module.name}")
         for module in pkgutil.iter_modules(benchmarks.__path__)
-        if not module.ispkg and not module.name.startswith("_")
+        if not module.name.startswith("_")
     }
     return {name: each.benchmark for name, each in modules.items() if hasattr(each, "benchmark")}
 
