@@ -93,9 +93,10 @@ def _cgroups(tops: list[Path]) -> Gauges:
 
 def _folders(home: Home) -> Gauges:
     node = home.node(NODE)
-    files, cached = _files(node.path), _files(node.layers)
+    files = _files(node.path)
+    caches = f"{node.layers}/", f"{node.layer_server}/chunks-"
     return {
-        "files: node, without its cache": len(files.keys() - cached.keys()),
+        "files: node, without its cache": sum(not path.startswith(caches) for path in files),
         "disk: node": sum(files.values()) / _MB,
         "history: database": sum(_files(home.database.parent).values()) / _MB,
         "history: store": sum(_files(home.store).values()) / _MB,
