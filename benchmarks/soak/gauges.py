@@ -1,4 +1,4 @@
-"""What one cluster holds of its host, by the kernel's count. Other clusters don't show here."""
+"""What one cluster holds of its host, by the kernel's count, whatever else runs there."""
 
 import os
 from collections import Counter
@@ -85,10 +85,18 @@ def _cgroups(tops: list[Path]) -> Gauges:
     for top in map(str, tops):
         if counters := read_counters(top, "cgroup.stat"):
             gauges["dying cgroups: node"] = counters["nr_dying_descendants"]
-        # v1 counts no dying cgroup by its parent, but goes on charging that for what one holds.
+        # v1 counts no dying cgroup by its parent, but charges that for what one holds.
         if (kernel_bytes := read_number(top, "memory.kmem.usage_in_bytes")) is not None:
             gauges["kernel memory: sandboxes, live and ended"] = kernel_bytes / _MB
+            gauges["anyone's dying cgroups: host"] = _dying_memory_cgroups(Path(top))
     return gauges
+
+
+def _dying_memory_cgroups(member: Path) -> int:
+    """Of v1's whole hierarchy: those that the kernel counts, less those that have a folder."""
+    root = [folder for folder in member.parents if (folder / "cgroup.procs").exists()][-1]
+    count = int(Path("/proc/cgroups").read_text().partition("\nmemory\t")[2].split()[1])
+    return count - sum(1 for _ in os.walk(root))
 
 
 def _folders(home: Home) -> Gauges:

@@ -42,6 +42,8 @@ QUANTITIES = {
     "cgroups": Quantity("", 0),
     # One lingers for as long as a cached page is charged to it.
     "dying cgroups": Quantity("", 16),
+    # Other clusters move it too, so it can only bound this one's.
+    "anyone's dying cgroups": Quantity("", None),
     "processes": Quantity("", 0),
     "files": Quantity("", 0),
     "disk": Quantity("MB", 2),
@@ -80,7 +82,7 @@ def judge(samples: Sequence[Sample]) -> Report:
         report.add(f"Results {fault}", "", [last.faults.get(fault, 0)], at_most=0)
     _add_growth(report, samples)
     for gauge in _ACROSS_RESTARTS:
-        growth = last.gauges.get(gauge, 0) - first.gauges.get(gauge, 0)
+        growth = round(last.gauges.get(gauge, 0) - first.gauges.get(gauge, 0))
         report.add(f"Growth over all restarts: {gauge}", "", [growth], at_most=0)
     return report
 
@@ -95,7 +97,8 @@ def _add_growth(report: Report, samples: Sequence[Sample]) -> None:
                 continue
             early, late = ends(judged, gauge)
             title = f"Growth of {gauge}, from {early:.{1 if unit else 0}f}"
-            report.add(title, unit, [late - early], at_most=allowance)
+            growth = round(late - early, 2 if unit else None)
+            report.add(title, unit, [growth], at_most=allowance)
     report.notes.append(
         f"Growth is over the {len(judged)} samples of the second half, in which no daemon restarts:"
         " the median of their last third, less that of their first."
