@@ -23,7 +23,7 @@ async def calls(piece: Piece) -> None:
             stdin=f"{number}\n",
             timeout=None,
             memory_limit_mb=MEMORY_MB,
-            ttl_running_stop=1,
+            ttl_running_stop=4,
         )
         result = await piece.client.call(args)
         expected = number % 3, f"{number * number} {_FILES[language]}\n", ""

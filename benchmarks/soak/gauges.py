@@ -23,15 +23,15 @@ def read_gauges(home: Home) -> Gauges:
     gauges: Counter[str] = Counter()
     namespaces = set()
     for pid, owner in owners.items():
-        with suppress(FileNotFoundError, ProcessLookupError):
-            gauges.update({f"{name}: {owner}": n for name, n in process_gauges(pid).items()})
-            if (namespace := _namespace(pid, "mnt")) not in namespaces:
+        with suppress(OSError):  # It is exiting, or is a sandbox's and this is not root.
+            gauges.update({f"{name}: {owner}": n for name, n in _process(pid).items()})
+            if (namespace := os.readlink(f"/proc/{pid}/ns/mnt")) not in namespaces:
                 namespaces.add(namespace)
                 gauges.update(_mounts(home, pid, owner))
     return {**gauges, **_cgroups(tops), **_folders(home)}
 
 
-def process_gauges(pid: int) -> Gauges:
+def _process(pid: int) -> Gauges:
     status = _status(pid)
     # Without mapped files, whose pages the kernel takes and gives back as it likes.
     own_kib = sum(int(status.get(name, ["0"])[0]) for name in ("RssAnon", "RssShmem", "VmSwap"))
@@ -56,10 +56,11 @@ def _owners(home: Home, tops: list[Path]) -> dict[int, str]:
     owners = {os.getpid(): "client", **named}
     for pid in processes(home, tops).keys() - named.keys():
         with suppress(FileNotFoundError, ProcessLookupError):
-            if _namespace(pid, "pid") != _namespace(os.getpid(), "pid"):
+            status = _status(pid)
+            if len(status["NSpid"]) > len(_status(os.getpid())["NSpid"]):
                 owners[pid] = "sandboxes"
             else:
-                parent = named.get(int(_status(pid)["PPid"][0]), "others")
+                parent = named.get(int(status["PPid"][0]), "others")
                 owners[pid] = "launcher" if parent == "dsecslurmd" else parent
     return owners
 
@@ -67,10 +68,6 @@ def _owners(home: Home, tops: list[Path]) -> dict[int, str]:
 def _status(pid: int) -> dict[str, list[str]]:
     lines = Path(f"/proc/{pid}/status").read_text("latin-1").split("\n")
     return {name: text.split() for name, _, text in (line.partition(":") for line in lines)}
-
-
-def _namespace(pid: int, kind: str) -> str:
-    return os.readlink(f"/proc/{pid}/ns/{kind}")
 
 
 def _mounts(home: Home, pid: int, owner: str) -> Gauges:

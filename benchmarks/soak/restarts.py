@@ -21,23 +21,28 @@ class Restart(NamedTuple):
         return f"{self.daemon} by {self.number.name}"
 
 
-KILLS = [Restart(daemon, signal.SIGKILL) for daemon in ("dsecctld", "dsecslurmd")]
+DAEMONS = "dsecctld", "dsecslurmd"
+KILLS = [Restart(daemon, signal.SIGKILL) for daemon in DAEMONS]
 RESTARTS = [*KILLS, *(kill._replace(number=signal.SIGTERM) for kill in KILLS)]
 
 
-def daemon_pid(cluster: Cluster, daemon: str) -> int | None:
+def _pid(cluster: Cluster, daemon: str) -> int | None:
     place = cluster.home if daemon == "dsecctld" else cluster.home.node(NODE)
     return pidfile.holder(place.pid_file)
+
+
+def live_pid(cluster: Cluster, daemon: str) -> int:
+    if (pid := _pid(cluster, daemon)) is None:
+        raise click.ClickException(f"{daemon} has ended by itself")
+    return pid
 
 
 def restart(cluster: Cluster, restarts: list[Restart]) -> None:
     """All at once. It blocks until the cluster takes tasks again."""
     for daemon, number in restarts:
-        if (pid := daemon_pid(cluster, daemon)) is None:
-            raise click.ClickException(f"{daemon} has ended by itself")
-        os.kill(pid, number)
+        os.kill(live_pid(cluster, daemon), number)
     wait_until(
-        lambda: not any(daemon_pid(cluster, each.daemon) for each in restarts),
+        lambda: not any(_pid(cluster, each.daemon) for each in restarts),
         "a daemon to end",
         0.02,
     )

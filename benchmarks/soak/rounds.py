@@ -14,7 +14,7 @@ from benchmarks.harness.cluster import Cluster
 from benchmarks.harness.timing import STEP_TIMEOUT_S
 from benchmarks.soak import batch, calls, interactive, snapshots
 from benchmarks.soak.piece import PASSING, Piece
-from benchmarks.soak.restarts import NODE, Restart, restart
+from benchmarks.soak.restarts import DAEMONS, NODE, Restart, live_pid, restart
 from benchmarks.soak.tally import Tally
 from dsec import api
 from dsec.errors import DSecError, Unavailable
@@ -76,6 +76,8 @@ class Rounds:
 
     async def rest(self) -> None:
         """Wait until only the residents are left, so that all samples are of the same state."""
+        for daemon in DAEMONS:
+            live_pid(self._cluster, daemon)
         if self._was_cut_off:  # Then a piece has not stopped what it started.
             self._was_cut_off = False
             await self._controller.call(api.STEER, api.Steering(action="cancel", names=(PASSING,)))

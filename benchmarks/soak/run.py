@@ -42,7 +42,7 @@ node_timeout_s = {STEP_TIMEOUT_S}
 history_s = {STEP_TIMEOUT_S}
 """
 # Restarts end after this share of the run, so that new daemons have warmed up by the half.
-_RESTLESS_SHARE = 0.4
+_RESTLESS_SHARE = 1 / 3
 # Pieces begin in this share of a round. The rest is for them to end, and for the spare to go.
 _SPREAD_SHARE = 0.5
 # Several times what all of its processes need.
@@ -171,7 +171,7 @@ def _judge_saved(out: Path) -> Report:
     "--restart-every",
     type=click.IntRange(1),
     default=2,
-    help="Rounds from one restart to the next, in the first 40% of the run.",
+    help="Rounds from one restart to the next, in the first third of the run.",
 )
 @click.option("--seed", default=1, help="Decides the work, and the moments of the restarts.")
 @click.option(
