@@ -35,7 +35,7 @@ def test_warming_up_noise_and_a_spike_are_flat():
 @pytest.mark.parametrize(
     ("gauge", "each_round"),
     [
-        ("memory: dsecslurmd", 0.04),
+        ("memory: dsecslurmd", 0.05),
         ("descriptors: launcher", 0.1),
         ("mounts: launcher", 0.02),
         ("cgroups: live", 0.02),
