@@ -16,11 +16,11 @@ from dsec.units import KIB, MIB
 
 # Files start on block boundaries, so one that is added shifts the rest by whole blocks.
 _BLOCK_BYTES = 4 * KIB
-# About 512K on average: worth a request of its own, and little to store again around a change.
-_MIN_BYTES, _MAX_BYTES, _CUT_ONE_IN = 256 * KIB, MIB, 64
+# About 1M on average: worth a request of its own, and little to store again around a change.
+_MIN_BYTES, _MAX_BYTES, _CUT_ONE_IN = 512 * KIB, 2 * MIB, 128
 LARGE_FILE_BYTES = _MIN_BYTES
 # A shorter run shares its chunk with the next, since a request costs more than its bytes do.
-_MIN_RUN_BYTES = 32 * KIB
+_MIN_RUN_BYTES = 64 * KIB
 # The fastest level already removes the padding of small files, and keeps up with a disk.
 _ZSTD_LEVEL = 1
 

@@ -22,7 +22,7 @@ def content(size_bytes):
 
 
 def test_a_folders_small_files_share_a_chunk_with_nothing_that_sorts_between_them(store):
-    a, x, c, d = (content(size * KIB) for size in (20, 40, 300, 16))
+    a, x, c, d = (content(size * KIB) for size in (40, 80, 600, 32))
     tree = folder({"a": a, "b": {"x": x}, "c": c, "d": d, "e": b""})
     wanted = [a + d, c, x]
     chunks = store.describe(put_tree(store, tree)).data
