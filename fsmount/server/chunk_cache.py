@@ -81,8 +81,7 @@ class ChunkCache:
                 return False
             self.size_bytes += _room_bytes(name)
         try:
-            with open(partial := f"{self.folder}/{name}.partial", "wb") as file:
-                file.write(content)
+            _write(partial := f"{self.folder}/{name}.partial", content)
             os.rename(partial, f"{self.folder}/{name}")
         except OSError:
             with self._lock, suppress(OSError):
@@ -120,6 +119,17 @@ class ChunkCache:
                 os.unlink(f"{folder}/{name}")
         with suppress(OSError):
             os.rmdir(folder)
+
+
+def _write(path: str, content: bytes) -> None:
+    """With the fewest system calls, since each lets go of the GIL and waits for it again."""
+    file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+    try:
+        left = memoryview(content)
+        while left:
+            left = left[os.write(file, left) :]
+    finally:
+        os.close(file)
 
 
 def _name(chunk: Chunk) -> str:

@@ -2,14 +2,13 @@
 
 import asyncio
 import random
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from dsec.errors import DSecError, NotFound, StorageFailed, Unavailable
-from dsec.fsmount.once import Once
+from dsec.errors import NotFound, StorageFailed, Unavailable
 from dsec.fsmount.server.chunk_cache import ChunkCache
 from dsec.store.chunks import Chunk
 from dsec.store.layers import LayerStore
@@ -26,55 +25,80 @@ _MAX_IN_MEMORY = 32
 T = TypeVar("T")
 
 
+class Loaded(NamedTuple):
+    content: bytes
+    fetched_bytes: int
+    is_cached: bool
+
+
 class Fetcher:
+    """It makes no tasks, which would cost a small chunk more than its bytes do."""
+
     def __init__(self, store: LayerStore, cache: ChunkCache) -> None:
         self.fetched_bytes = 0
         self.store = store
         self._cache = cache
+        self._loop = asyncio.get_running_loop()
         self._threads = ThreadPoolExecutor(_THREADS, "fetch")
-        self._loading: Once[bytes] = Once()
-        self._prefetch_turns = asyncio.Semaphore(_PREFETCHES_AT_ONCE)
-        self._in_memory: dict[Chunk, bytes] = {}
+        self._loading: dict[Chunk, asyncio.Future[Loaded]] = {}
+        self._in_memory: dict[Chunk, asyncio.Future[Loaded]] = {}
+        # What is left of each prefetch. They take turns.
+        self._prefetches: deque[deque[Chunk]] = deque()
+        self._free_turns = _PREFETCHES_AT_ONCE
 
     async def in_thread(self, work: Callable[[], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+        return await self._loop.run_in_executor(self._threads, work)
 
-    async def get(self, chunk: Chunk) -> bytes:
-        """One try."""
-        if (content := self._in_memory.get(chunk)) is not None:
-            return content
-        return await self._loading.run(chunk, partial(self._load, chunk))
+    def load(self, chunk: Chunk) -> asyncio.Future[Loaded]:
+        """One try. All who want the chunk share it, so none may cancel it."""
+        if (loading := self._loading.get(chunk) or self._in_memory.get(chunk)) is None:
+            loading = self._loop.run_in_executor(self._threads, self._load, chunk)
+            loading.add_done_callback(partial(self._note, chunk))
+            self._loading[chunk] = loading
+        return loading
 
-    async def prefetch(self, chunks: Iterable[Chunk]) -> None:
+    def prefetch(self, chunks: Iterable[Chunk]) -> None:
         """In this order, several at once, until one fails. Whoever needs that will try again."""
-        left = iter(chunks)
+        self._prefetches.append(deque(chunks))
+        self._take_turns()
 
-        async def work() -> None:
-            with suppress(DSecError, OSError):
-                for chunk in left:
-                    async with self._prefetch_turns:
-                        if not self._cache.is_ready(chunk):
-                            await self.get(chunk)
+    def _take_turns(self) -> None:
+        while self._free_turns and self._prefetches:
+            if left := self._prefetches.popleft():
+                self._prefetches.append(left)
+                chunk = left.popleft()
+                if chunk not in self._loading and not self._cache.is_ready(chunk):
+                    self._free_turns -= 1
+                    self.load(chunk).add_done_callback(partial(self._end_turn, left))
 
-        await asyncio.gather(*(work() for _ in range(_PREFETCHES_AT_ONCE)))
+    def _end_turn(self, left: deque[Chunk], loading: asyncio.Future[Loaded]) -> None:
+        if loading.exception():
+            left.clear()
+        self._free_turns += 1
+        self._take_turns()
 
-    async def _load(self, chunk: Chunk) -> bytes:
-        def load() -> tuple[bytes, int, bool]:
-            if (content := self._cache.get(chunk)) is not None:
-                return content, 0, True
-            content = self.store.read_chunk(chunk)
-            return content, len(content), self._cache.put(chunk, content)
+    def _load(self, chunk: Chunk) -> Loaded:
+        if (content := self._cache.get(chunk)) is not None:
+            return Loaded(content, 0, is_cached=True)
+        content = self.store.read_chunk(chunk)
+        return Loaded(content, len(content), self._cache.put(chunk, content))
 
-        content, fetched_bytes, is_cached = await self.in_thread(load)
-        self.fetched_bytes += fetched_bytes
-        if not is_cached:
-            self._in_memory[chunk] = content
+    def _note(self, chunk: Chunk, loading: asyncio.Future[Loaded]) -> None:
+        del self._loading[chunk]
+        if loading.exception():
+            return
+        self.fetched_bytes += loading.result().fetched_bytes
+        if not loading.result().is_cached:
+            self._in_memory[chunk] = loading
             if len(self._in_memory) > _MAX_IN_MEMORY:
                 del self._in_memory[next(iter(self._in_memory))]
-        return content
 
 
-async def patiently(attempt: Callable[[], Awaitable[T]], timeout_s: float) -> T:
+async def patiently(
+    attempt: Callable[[], Awaitable[T]],
+    timeout_s: float,
+    pause: Callable[[float], Awaitable[None]] = asyncio.sleep,
+) -> T:
     """Try until the store answers. Raises `StorageFailed` if it does not, or has it damaged."""
     pause_s, damage_count, cause = _FIRST_PAUSE_S, 0, ""
     try:
@@ -87,7 +111,7 @@ async def patiently(attempt: Callable[[], Awaitable[T]], timeout_s: float) -> T:
                 except (NotFound, StorageFailed) as error:
                     if (damage_count := damage_count + 1) == _TRIES_AT_DAMAGE:
                         raise StorageFailed(str(error)) from None
-                await asyncio.sleep(pause_s * random.uniform(0.5, 1))
+                await pause(pause_s * random.uniform(0.5, 1))
                 pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
     except TimeoutError:
         limit = f"{format_duration(timeout_s)} (node.store_timeout_s)"

@@ -120,20 +120,37 @@ class Session:
 
     async def serve(self, files: Files) -> None:
         loop = asyncio.get_running_loop()
-        while request := await loop.sock_recv(self._requests, _MAX_REQUEST_BYTES):
-            _, operation, request_id, file, thread = _REQUEST.unpack_from(request)
-            body = request[_REQUEST.size :]
+        failure: asyncio.Future[None] = loop.create_future()
+
+        def take_request() -> None:
             try:
-                if operation == _Operation.READ:
-                    self._take_uses(files)
-                    files.read(Read(request_id, thread, file, *_READ.unpack_from(body)))
-                elif operation not in (_Operation.FORGET, _Operation.BATCH_FORGET):
-                    self.answer(request_id, [_reply(files, operation, file, body)])
-            except KeyError:
-                self.refuse(request_id, errno.ENOENT)
-            except NotImplementedError:
-                self.refuse(request_id, errno.ENOSYS)
-        raise DSecError("its other half has died")
+                with suppress(BlockingIOError):
+                    self._handle(files, self._requests.recv(_MAX_REQUEST_BYTES))
+            except Exception as error:  # noqa: BLE001 (it is raised below)
+                loop.remove_reader(self._requests)
+                failure.set_exception(error)
+
+        loop.add_reader(self._requests, take_request)
+        try:
+            await failure
+        finally:
+            loop.remove_reader(self._requests)
+
+    def _handle(self, files: Files, request: bytes) -> None:
+        if not request:
+            raise DSecError("its other half has died")
+        _, operation, request_id, file, thread = _REQUEST.unpack_from(request)
+        body = request[_REQUEST.size :]
+        try:
+            if operation == _Operation.READ:
+                self._take_uses(files)
+                files.read(Read(request_id, thread, file, *_READ.unpack_from(body)))
+            elif operation not in (_Operation.FORGET, _Operation.BATCH_FORGET):
+                self.answer(request_id, [_reply(files, operation, file, body)])
+        except KeyError:
+            self.refuse(request_id, errno.ENOENT)
+        except NotImplementedError:
+            self.refuse(request_id, errno.ENOSYS)
 
     async def watch_uses(self, files: Files) -> None:
         loop, ready = asyncio.get_running_loop(), asyncio.Event()

@@ -24,6 +24,10 @@ _LOOK_S = 0.1
 log = logging.getLogger(__name__)
 
 
+class _ReaderLeftError(Exception):
+    pass
+
+
 @dataclass(eq=False)
 class Reads:
     session: Session
@@ -38,23 +42,16 @@ class Reads:
 
     async def answer(self, read: Read, layer: Layer, timeout_s: float) -> None:
         """With all of its bytes or with an error, since EROFS may fill a short one with zeros."""
-        getting = asyncio.ensure_future(patiently(partial(self._get, read, layer), timeout_s))
+        get, pause = partial(self._get, read, layer), partial(self._pause, read, layer)
         try:
             with layer.waits.waiting():
-                while not (await asyncio.wait([getting], timeout=_LOOK_S))[0]:
-                    if layer.is_on_loop_device:
-                        continue
-                    if readers.has_left(read.thread):
-                        # Others who wait for the same pages will ask for themselves.
-                        return self.session.refuse(read.id, errno.EINTR)
-                    if self.leaving and readers.agent_of(read.thread) in self.leaving:
-                        raise DSecError("it was stopped while it waited for the store")
-            self.session.answer(read.id, getting.result())
+                self.session.answer(read.id, await patiently(get, timeout_s, pause))
+        except _ReaderLeftError:
+            # Others who wait for the same pages will ask for themselves.
+            self.session.refuse(read.id, errno.EINTR)
         except DSecError as error:
             self._record(read, layer, f"can't read layer {layer.digest}: {error}")
             self.session.refuse(read.id, errno.EIO)
-        finally:
-            getting.cancel()
 
     async def answer_from_host(
         self, read: Read, layer: HostLayer, on_change: Callable[[], None]
@@ -72,12 +69,28 @@ class Reads:
             del self.failed_agents[agent]
 
     async def _get(self, read: Read, layer: Layer) -> list[memoryview]:
-        pieces = dict(layer.pieces(read.offset, read.size_bytes))
-        contents = await asyncio.gather(*(self.fetcher.get(layer.chunks[i]) for i in pieces))
-        parts = [memoryview(c)[part] for c, part in zip(contents, pieces.values(), strict=True)]
+        pieces, parts = layer.pieces(read.offset, read.size_bytes), []
+        for loading, part in [(self.fetcher.load(layer.chunks[i]), part) for i, part in pieces]:
+            while not loading.done() and (await asyncio.wait([loading], timeout=_LOOK_S))[1]:
+                self._check_wanted(read, layer)
+            parts.append(memoryview(loading.result().content)[part])
         if read.file & CACHED:
             parts.append(memoryview(bytes(read.size_bytes - sum(map(len, parts)))))
         return parts
+
+    async def _pause(self, read: Read, layer: Layer, pause_s: float) -> None:
+        until = time.monotonic() + pause_s
+        while (left_s := until - time.monotonic()) > 0:
+            await asyncio.sleep(min(left_s, _LOOK_S))
+            self._check_wanted(read, layer)
+
+    def _check_wanted(self, read: Read, layer: Layer) -> None:
+        if layer.is_on_loop_device:
+            return
+        if readers.has_left(read.thread):
+            raise _ReaderLeftError
+        if self.leaving and readers.agent_of(read.thread) in self.leaving:
+            raise DSecError("it was stopped while it waited for the store")
 
     def _record(self, read: Read, layer: Layer | None, reason: str) -> None:
         failure = Failure(time.monotonic(), reason)

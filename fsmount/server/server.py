@@ -15,7 +15,7 @@ from dsec.errors import DSecError
 from dsec.fsmount.erofs.structures import BLOCK_BYTES
 from dsec.fsmount.erofs.writer import lay_out
 from dsec.fsmount.once import Once
-from dsec.fsmount.server import messages
+from dsec.fsmount.server import heap, messages
 from dsec.fsmount.server.chunk_cache import ChunkCache
 from dsec.fsmount.server.fetcher import Fetcher, patiently
 from dsec.fsmount.server.fuse import CACHED, Read, Session
@@ -127,7 +127,8 @@ class Server:
         layer = self._files[file]
         self._cache.touch(layer.chunks[chunk_index])
         if ahead := self._lacking(layer.note_read(chunk_index)):
-            self._tasks.create_task(self._fetcher.prefetch(ahead))
+            # After the read that waits, if there is one.
+            asyncio.get_running_loop().call_soon(self._fetcher.prefetch, ahead)
 
     def read(self, read: Read) -> None:
         if read.file == _PROBE:
@@ -145,7 +146,10 @@ class Server:
 
     async def keep_house(self) -> None:
         while True:
+            fetched_bytes = self._fetcher.fetched_bytes
             await asyncio.sleep(_ROUND_S)
+            if self._fetcher.fetched_bytes == fetched_bytes:
+                heap.return_freed_memory()
             self.session.check()
             self._reads.forget_the_dead()
             for layer in self._files.values():
@@ -195,7 +199,7 @@ class Server:
 
     async def _bring(self, chunk: Chunk) -> None:
         """Without holding on to its content."""
-        await self._fetcher.get(chunk)
+        await asyncio.shield(self._fetcher.load(chunk))
 
     async def _describe(self, digest: str) -> Layer:
         descriptor = await self._fetcher.in_thread(partial(self._store.describe, digest))
@@ -212,7 +216,7 @@ class Server:
     async def _follow_trace(self, layer: Layer) -> None:
         with suppress(DSecError, OSError):
             trace = await self._fetcher.in_thread(partial(self._store.read_trace, layer.digest))
-            await self._fetcher.prefetch(self._lacking(layer.follow_trace(trace)))
+            self._fetcher.prefetch(self._lacking(layer.follow_trace(trace)))
 
     def _lacking(self, chunks: Sequence[Chunk]) -> list[Chunk]:
         fitting = within(chunks, self._settings.cache_bytes // _PREFETCH_SHARE)

@@ -1,13 +1,19 @@
 """What the layer server reads ahead, remembers, evicts and counts as waiting."""
 
+import asyncio
+
 import pytest
 
+from dsec.errors import StorageFailed
 from dsec.fsmount.server import waits
 from dsec.fsmount.server.chunk_cache import ChunkCache
+from dsec.fsmount.server.fetcher import Fetcher
 from dsec.fsmount.server.layer import Layer
-from dsec.store.chunks import Chunk
+from dsec.store.chunks import Chunk, put_chunk
 from dsec.store.keys import digest_of
-from dsec.store.layers import Descriptor
+from dsec.store.layers import Descriptor, LayerStore
+from tests.support.sandboxes import eventually
+from tests.support.stores import folder_store
 
 CONTENTS = [bytes([number]) * 4096 for number in range(200)]
 CHUNKS = tuple(Chunk(digest_of(content), 4096) for content in CONTENTS)
@@ -50,6 +56,22 @@ def test_the_least_recently_used_chunk_goes_and_all_go_when_the_disk_is_short(tm
     cache.set_bounds(3 * 4096, 2**62)
     assert not cache.put(CHUNKS[4], CONTENTS[4])
     assert (cache.size_bytes, list(tmp_path.glob("*/*"))) == (0, [])
+
+
+async def test_a_prefetch_ends_at_a_failure_and_takes_nothing_from_the_next(tmp_path):
+    store, cache = LayerStore(folder_store(tmp_path / "store")), ChunkCache(tmp_path)
+    cache.set_bounds(1 << 20, 0)
+    for number in range(20, 100):
+        put_chunk(store.objects, CHUNKS[number], CONTENTS[number])
+    fetcher = Fetcher(store, cache)
+    fetcher.prefetch(CHUNKS[:40])
+    fetcher.prefetch(CHUNKS[40:100])
+    loaded = await asyncio.gather(fetcher.load(CHUNKS[50]), fetcher.load(CHUNKS[50]))
+    assert [each.content for each in loaded] == [CONTENTS[50]] * 2
+    with pytest.raises(StorageFailed, match="damaged or missing"):
+        await fetcher.load(CHUNKS[0])
+    await eventually(lambda: fetcher.fetched_bytes == 60 * 4096)
+    assert tuple(filter(cache.is_ready, CHUNKS)) == CHUNKS[40:100]
 
 
 def test_waits_count_once_where_they_overlap_and_their_sum_outlives_their_bound(monkeypatch):
