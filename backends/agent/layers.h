@@ -14,8 +14,13 @@ struct layer_files {
     int uses;   // a pipe that does not block
 };
 
-// All of the range, or false.
-bool read_cached(const struct layer_files *files, uint64_t table, uint64_t offset, uint32_t size,
-                 char data[MAX_READ_BYTES]);
+// Anew, if it is the first read of a chunk for a while.
+enum found { MISSED, FOUND, FOUND_ANEW };
+
+// All of the range, or a miss.
+enum found read_cached(const struct layer_files *files, uint64_t table, uint64_t offset,
+                       uint32_t size, char data[MAX_READ_BYTES]);
+// Has the disk begin on the chunk at the offset and on the next few, each in one piece.
+void read_ahead(const struct layer_files *files, uint64_t table, uint64_t offset);
 // Takes the descriptors as text, in the order above.
 _Noreturn void serve_layers(char **fds);
