@@ -15,13 +15,12 @@ from benchmarks.harness import guests, sandboxes
 from benchmarks.harness.cluster import Cluster, private_cluster
 from benchmarks.harness.guests import Memory
 from benchmarks.harness.report import Report, ratios
+from benchmarks.harness.suites import SUITES
 from benchmarks.harness.timing import STEP_TIMEOUT_S, Stopwatch, interleave
 from dsec.units import MIB
 from libdsec import DSecClient, DSecMicroVMRunArgs, Sandbox
 
-ARGS = DSecMicroVMRunArgs(container_image="scipy", memory_limit_mb=512, ttl_running_stop=1800)
-SUITE = ["python3", "-m", "pytest", "-q", "-p", "no:cacheprovider", "--pyargs"]
-SUITE += ["scipy.stats.tests.test_contingency"]
+ARGS = DSecMicroVMRunArgs(container_image="suite", memory_limit_mb=512, ttl_running_stop=1800)
 # What differs from the defaults.
 SETTINGS = {
     "neither": "dax_layer_bytes = 0\nreclaim_after_s = 0",
@@ -65,16 +64,17 @@ def measure_starts(report: Report, image: Path, rounds: int) -> None:
     report.add("Restore, as fast as a boot", "times", ratios(*seconds.values()), at_least=10)
 
 
-async def run_suite(sandbox: Sandbox) -> None:
-    result = await sandbox.exec(SUITE)
+async def run_suite(sandbox: Sandbox, script: str) -> None:
+    result = await sandbox.exec(["sh", "-c", script])
     if result.exit_code or " passed" not in result.stdout:
         raise click.ClickException(f"the suite gave {result.stdout[-2000:]}{result.stderr[-2000:]}")
 
 
-async def memory_through(cluster: Cluster, count: int, wait_s: float) -> list[Memory]:
+async def memory_through(cluster: Cluster, script: str, count: int, wait_s: float) -> list[Memory]:
     """From the start of the suites, until `wait_s` after the last has ended."""
     async with sandboxes.bounded_client(cluster, 4 * STEP_TIMEOUT_S) as client:
-        suites = asyncio.ensure_future(run_suites(await start_guests(client, count), wait_s))
+        started = await start_guests(client, count)
+        suites = asyncio.ensure_future(run_suites(started, script, wait_s))
         samples, due = [], time.monotonic()
         while not suites.done():
             samples.append(await asyncio.to_thread(guests.memory_of, cluster))
@@ -89,16 +89,16 @@ async def start_guests(client: DSecClient, count: int) -> list[Sandbox]:
     return [sandbox async for sandbox in client.run_containers(ARGS, count)]
 
 
-async def run_suites(started: list[Sandbox], wait_s: float) -> None:
-    await asyncio.gather(*map(run_suite, started))
+async def run_suites(started: list[Sandbox], script: str, wait_s: float) -> None:
+    await asyncio.gather(*(run_suite(sandbox, script) for sandbox in started))
     await asyncio.sleep(wait_s)
 
 
-def measure_memory(report: Report, image: Path, count: int, wait_s: float) -> None:
+def measure_memory(report: Report, image: Path, script: str, count: int, wait_s: float) -> None:
     peaks, means = {}, {}
     for name, settings in SETTINGS.items():
         with cluster_with(image, settings) as cluster:
-            samples = asyncio.run(memory_through(cluster, count, wait_s))
+            samples = asyncio.run(memory_through(cluster, script, count, wait_s))
         peak = max(samples, key=sum)
         peaks[name], means[name] = sum(peak), statistics.mean(map(sum, samples))
         report.add(f"With {name}: peak", "MiB", [peaks[name] / MIB])
@@ -113,17 +113,18 @@ def measure_memory(report: Report, image: Path, count: int, wait_s: float) -> No
 
 
 @click.command(context_settings={"show_default": True})
+@click.option("--suite", type=click.Choice(list(SUITES)), default="rust", help="What guests run.")
 @click.option("--guests", "count", type=click.IntRange(1, 64), default=8, help="Guests at once.")
 @click.option("--wait", type=click.FloatRange(0, 600), default=120, help="Idle seconds after.")
 @click.option("--rounds", type=click.IntRange(1, 100), default=5, help="Samples of each start.")
 @click.option("--only", type=click.Choice(["starts", "memory"]), help="Leave out the other.")
-def benchmark(count: int, wait: float, rounds: int, only: str | None) -> Report:
+def benchmark(suite: str, count: int, wait: float, rounds: int, only: str | None) -> Report:
     """MicroVMs' memory with and without DAX and reclaim, and a restore beside a boot."""
     report = Report()
     with tempfile.TemporaryDirectory(prefix="dsec-bench-", dir="/var/tmp") as folder:
-        guests.write_image(image := Path(folder, "root.tar"))
+        SUITES[suite].write_image(image := Path(folder, "root.tar"))
         if only != "memory":
             measure_starts(report, image, rounds)
         if only != "starts":
-            measure_memory(report, image, count, wait)
+            measure_memory(report, image, SUITES[suite].script, count, wait)
     return report

@@ -1,11 +1,10 @@
-"""What microVMs cost the host, and an image for them with a real test suite."""
+"""What microVMs cost the host."""
 
 import ctypes
 import os
 import re
 import stat
 import struct
-import tarfile
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -13,13 +12,10 @@ from typing import NamedTuple
 import click
 
 from benchmarks.harness.cluster import Cluster
-from benchmarks.harness.packages import install_packages
-from benchmarks.harness.timing import run
 from benchmarks.harness.usage import with_descendants
 from dsec.backends.vm.state import Notes
 from dsec.units import KIB
 
-_PACKAGES = "/usr/lib/python3/dist-packages"
 _CACHESTAT = 451
 _libc = ctypes.CDLL(None, use_errno=True)
 # A mapping's inode, its size, and its share of the pages that it has.
@@ -63,23 +59,3 @@ def _cached_bytes(path: Path) -> int:
         if _libc.syscall(_CACHESTAT, file.fileno(), bytes(16), answer, 0):
             raise click.ClickException("counting cached pages takes cachestat, from Linux 6.5")
     return int(struct.unpack_from("Q", answer)[0] * os.sysconf("SC_PAGESIZE"))
-
-
-def write_image(target: Path) -> None:
-    """Debian's Python with SciPy and pytest, from this machine, as a tarball of a root."""
-    wanted = ("scipy", "pytest")
-    if missing := [name for name in wanted if not os.path.exists(f"{_PACKAGES}/{name}")]:
-        install_packages([f"python3-{name}" for name in missing])
-    python = Path("/usr/bin/python3").resolve()
-    programs = [python, *(Path("/usr/bin", name) for name in ("sh", "echo"))]
-    modules = "numpy scipy pytest _pytest pluggy iniconfig packaging attr py"
-    trees = [Path("/usr/lib", python.name)]
-    trees += [path for name in modules.split() for path in Path(_PACKAGES).glob(name)]
-    trees += [*Path(_PACKAGES).glob("py.py"), *Path(_PACKAGES).glob("decorator.py")]
-    linked = [*programs, *(file for tree in trees for file in tree.rglob("*.so"))]
-    libraries = set(re.findall(r"(/\S+) \(0x", run(["ldd", *linked])))
-    with tarfile.open(target, "w", dereference=True) as archive:
-        archive.add(python, "usr/bin/python3")
-        archive.add("/bin/sh")
-        for path in (*programs[1:], *trees, *sorted(libraries)):
-            archive.add(path)
