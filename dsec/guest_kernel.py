@@ -10,11 +10,14 @@ import io
 import lzma
 import os
 import platform
+import re
 import shutil
 import struct
 import subprocess
 import tarfile
 import tempfile
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,18 +28,8 @@ from dsec.store import zstd
 
 # Debian 12's, and then that of later releases.
 _PACKAGES = ("linux-image-6.12-cloud-amd64", "linux-image-cloud-amd64")
-# Each after those that it needs. nd_pmem is last, so that its devices exist once it is loaded.
-MODULES = (
-    *("virtio_blk", "failover", "net_failover", "virtio_net", "virtio_balloon"),
-    *("libcrc32c", "erofs", "overlay"),
-    *("libnvdimm", "nd_virtio", "virtio_pmem", "nd_btt", "nd_pmem"),
-)
-# For a monitor that has neither PCI nor serial ports.
-MMIO_MODULES = (
-    *("virtio_mmio", "vsock"),
-    *("vmw_vsock_virtio_transport_common", "vmw_vsock_virtio_transport"),
-)
 _NEEDED = ("PVH", "VIRTIO_CONSOLE", "VIRTIO_PCI", "EXT4_FS", "FS_DAX", "DAMON_RECLAIM")
+_BUILT_IN = "modules.builtin"
 _AR_MAGIC, _AR_HEADER = b"!<arch>\n", struct.Struct("16s32x10s2x")
 # In a bzImage: its sectors of setup code, and the offset and length of the kernel after those.
 _BOOT_HEADER = struct.Struct("<497xB86xII")
@@ -46,8 +39,11 @@ _ADVICE = "set kernel_package under [vm] to the .deb of Debian's cloud kernel, 6
 
 class Kernel(NamedTuple):
     folder: Path
-    # Its version, and the digest of its package.
-    name: str
+
+    @property
+    def name(self) -> str:
+        """Its version, and the digest of its package."""
+        return self.folder.name
 
     @property
     def image(self) -> Path:
@@ -57,16 +53,32 @@ class Kernel(NamedTuple):
     def package(self) -> Path:
         return self.folder / "package.deb"
 
-    def module(self, name: str) -> bytes | None:
-        """None if it is built in."""
-        path = self.folder / f"{name}.ko"
-        return path.read_bytes() if path.exists() else None
+    def modules(self, wanted: Iterable[str]) -> dict[str, bytes]:
+        """With those that they need, in the order for loading, and without any that is built in."""
+        folder, ordered = _module_folder(self), dict[str, bytes]()
+        built_in = set(map(_module_name, (folder / _BUILT_IN).read_text().split()))
+
+        def add(name: str) -> None:
+            if name in ordered or name in built_in:
+                return
+            if not (folder / name).exists():
+                raise Unsupported(f"the guest kernel lacks the module {name}; {_ADVICE}")
+            data = (folder / name).read_bytes()
+            data = data if data.startswith(b"\x7fELF") else _plain(data)
+            for needed in re.findall(rb"\0depends=([\w,-]+)\0", data):
+                for other in needed.decode().split(","):
+                    add(_module_name(other))
+            ordered[name] = data
+
+        for name in wanted:
+            add(name)
+        return ordered
 
 
 def find(config: VmConfig) -> Kernel | None:
     """The one that was prepared last."""
     link = Path(config.kernel_folder, "current")
-    return Kernel(link.resolve(), link.resolve().name) if link.exists() else None
+    return Kernel(link.resolve()) if link.exists() else None
 
 
 def prepare(config: VmConfig, again: bool = False) -> Kernel:
@@ -88,7 +100,7 @@ def prepare(config: VmConfig, again: bool = False) -> Kernel:
 
 def _add(top: Path, given: str) -> Kernel:
     with tempfile.TemporaryDirectory(prefix=".new-", dir=top) as scratch:
-        new = Kernel(Path(scratch, "kernel"), "")
+        new = Kernel(Path(scratch, "kernel"))
         new.folder.mkdir(mode=0o755)
         shutil.copyfile(given or _download(Path(scratch)), new.package)
         try:
@@ -97,12 +109,13 @@ def _add(top: Path, given: str) -> Kernel:
             raise Unsupported(f"{given or 'the package'} won't do: {error}; {_ADVICE}") from None
         for file in new.folder.iterdir():
             file.chmod(0o644)
+        _module_folder(new)
         name = f"{version}-{hashlib.sha256(new.package.read_bytes()).hexdigest()[:12]}"
         if not (top / name).exists():
             new.folder.rename(top / name)
         (link := Path(scratch, "current")).symlink_to(name)
         link.rename(top / "current")
-    return Kernel(top / name, name)
+    return Kernel(top / name)
 
 
 def _download(folder: Path) -> Path:
@@ -150,23 +163,38 @@ def _unpack(kernel: Kernel) -> str:
     with package_files(kernel.package) as files:
         for member in files:
             name = os.path.basename(member.name)
-            module, suffix, packing = name.partition(".ko")
-            is_wanted = suffix and module in (*MODULES, *MMIO_MODULES)
-            if member.isfile() and (is_wanted or "/boot/" in member.name):
-                file = files.extractfile(member)
-                data = file.read() if file else b""
-                if is_wanted:
-                    (kernel.folder / f"{module}.ko").write_bytes(_plain(data) if packing else data)
-                elif name.startswith("config-"):
-                    settings = data
+            if member.isfile() and "/boot/" in member.name and (file := files.extractfile(member)):
+                if name.startswith("config-"):
+                    settings = file.read()
                 elif name.startswith("vmlinuz-"):
                     version = name.removeprefix("vmlinuz-")
-                    kernel.image.write_bytes(_elf(data))
+                    kernel.image.write_bytes(_elf(file.read()))
     if not version:
         raise ValueError("it holds no kernel")
     if lacking := [name for name in _NEEDED if f"\nCONFIG_{name}=y".encode() not in settings]:
         raise ValueError(f"its kernel {version} lacks {', '.join(lacking)}")
     return version
+
+
+def _module_folder(kernel: Kernel) -> Path:
+    """All of them by name, as the package has them. It is made once."""
+    if not (folder := kernel.folder / "modules").exists():
+        with tempfile.TemporaryDirectory(prefix=".new-", dir=kernel.folder) as scratch:
+            (new := Path(scratch, "modules")).mkdir()
+            with package_files(kernel.package) as files:
+                for member in files:
+                    name = os.path.basename(member.name)
+                    if (".ko" in name or name == _BUILT_IN) and member.isfile():
+                        with files.extractfile(member) or io.BytesIO() as file:
+                            target = new / (name if name == _BUILT_IN else _module_name(name))
+                            target.write_bytes(file.read())
+            with suppress(OSError):  # Another process has made it meanwhile.
+                new.rename(folder)
+    return folder
+
+
+def _module_name(path: str) -> str:
+    return os.path.basename(path).partition(".")[0].replace("-", "_")
 
 
 def _elf(image: bytes) -> bytes:

@@ -34,6 +34,8 @@ bool is_guest;
 static int host = -1, agent = -1, door;
 static pthread_t replying;
 static atomic_bool is_hanging_up;
+// Something has been sent to the agent, so the next connection of the host's needs a new one to it.
+static bool is_used;
 
 static _Noreturn void die(const char *what) {
     fprintf(stderr, "dsec-agent: can't %s: %s\n", what, strerror(errno));
@@ -117,16 +119,15 @@ static void hang_up(void) {
     shutdown(agent, SHUT_RDWR);
     pthread_join(replying, NULL);
     close_keeping_errno(&agent);
-    is_hanging_up = false;
+    is_hanging_up = is_used = false;
 }
 
-static void call_agent(const unsigned char greeting[GREETING_BYTES]) {
+static void call_agent(void) {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
     snprintf(address.sun_path, sizeof address.sun_path, "/proc/self/fd/%d", door);
     agent = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
     if (connect(agent, (struct sockaddr *)&address, sizeof address) < 0)
         die("reach the agent");
-    write_all(host, greeting, GREETING_BYTES);
     if ((errno = pthread_create(&replying, NULL, carry_replies, NULL)))
         die("start a thread");
 }
@@ -143,18 +144,24 @@ static void take(unsigned char *data, size_t length) {
         if ((is_escaped = byte == ESCAPE))
             continue;
         if (was_escaped && byte == RESET) {
-            hang_up();
+            if (is_used)
+                hang_up();
+            // Before the greeting, so that a template can hold a connection that is ready.
+            if (agent < 0)
+                call_agent();
             kept = greeted = 0;
         } else if (greeted == GREETING_BYTES) {
             data[kept++] = was_escaped ? ESCAPE : byte;
         } else {
             greeting[greeted++] = was_escaped ? ESCAPE : byte;
             if (greeted == GREETING_BYTES)
-                call_agent(greeting);
+                write_all(host, greeting, GREETING_BYTES);
         }
     }
-    if (agent >= 0)
+    if (agent >= 0 && kept) {
+        is_used = true;
         write_all(agent, data, kept);
+    }
 }
 
 _Noreturn void run_guest(const char *line, const char *first_plan) {

@@ -126,11 +126,15 @@ int handle_plan(struct reader *request, struct buffer *reply) {
     bool in_fork = read_number(request);
     if (request->bad || !is_guest)
         return request->bad ? EPROTO : ENOSYS;
+    static bool has_streams;
     for (int stream = STDOUT_FILENO; stream <= STDERR_FILENO; stream++) {
+        if (has_streams && lseek(stream, 0, SEEK_END) == 0)
+            continue;
         scoped_fd file = memfd_create("said", MFD_CLOEXEC);
         if (file < 0 || dup2(file, stream) < 0)
             return errno;
     }
+    has_streams = true;
     put_number(reply, in_fork ? run_in_fork(plan) : run_telling(plan));
     put_said(reply, STDOUT_FILENO);
     put_said(reply, STDERR_FILENO);

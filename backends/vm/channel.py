@@ -54,11 +54,17 @@ class GuestChannel(Channel):
         for frame in self._unanswered.values():
             wire.send(frame)
 
-    async def detach(self) -> None:
-        """The agent has first taken all that was sent, and what it still owes can be repeated."""
+    async def detach(self, settle_s: float = 0) -> None:
+        """The agent has first taken all that was sent, and what it still owes can be repeated.
+
+        With `settle_s`, the guest has that long to get ready for the next connection.
+        """
         if self._is_sending:
             taken, self._is_sending = self.ask(Verb.HELLO), False
             await self.in_time(taken)
+        if settle_s and self._wire:
+            self._wire.transport.write(_RESET)
+            await asyncio.sleep(settle_s)
         self._drop_wire()
 
     async def in_time(self, answer: Awaitable[T], patience_s: float = PATIENCE_S) -> T:

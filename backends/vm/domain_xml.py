@@ -4,7 +4,7 @@ from dsec.backends.vm import support
 from dsec.backends.vm.cell import AGENT_SOCKET, FILES, FOLDER, drive_path
 from dsec.backends.vm.monitor import DISK
 from dsec.backends.vm.shape import Shape
-from dsec.hypervisor import LIBVIRT_CPUS, QEMU
+from dsec.hypervisor import QEMU, libvirt_domain
 
 NAME = "sandbox"
 
@@ -12,29 +12,14 @@ NAME = "sandbox"
 def describe(shape: Shape) -> str:
     # QEMU's own network gives DHCP and DNS, and connects from the cell, under the cell's rules.
     forwards = "".join(f",hostfwd=tcp:127.0.0.1:{port}-:{port}" for port in set(shape.vm.ports))
-    network = ("-netdev", f"user,id=net,ipv6=off{forwards}")
-    card = ("-device", "virtio-net-pci,netdev=net,romfile=,bus=pcie.0,addr=0x10")
     drawing = f"<graphics type='egl-headless'><gl rendernode='{shape.render_node}'/></graphics>"
-    return f"""
-    <domain type='{"kvm" if shape.accel == "kvm" else "qemu"}'
-            xmlns:qemu='http://libvirt.org/schemas/domain/qemu/1.0'>
-      <name>{NAME}</name>
-      <memory unit='MiB'>{shape.memory_mib}</memory>
-      <vcpu>{shape.cpus}</vcpu>
-      {LIBVIRT_CPUS[shape.accel]}
-      <os><type arch='x86_64' machine='q35'>hvm</type><boot dev='hd'/></os>
-      <features><acpi/><apic/></features>
-      <!-- An agent would forget its commands, and run them again. -->
-      <on_reboot>{"destroy" if shape.vm.has_agent else "restart"}</on_reboot>
-      <devices>
-        <emulator>{support.program(QEMU)}</emulator>
+    devices = f"""
         <disk type='file' device='disk'>
           <driver name='qemu' type='qcow2' discard='unmap' error_policy='report'/>
           <source file='{FILES}/{DISK}'/>
           {_chain(shape)}
           <target dev='vda' bus='virtio'/>
         </disk>
-        <controller type='usb' model='none'/>
         <channel type='unix'>
           <source mode='bind' path='{FOLDER}/{AGENT_SOCKET}'/>
           <target type='virtio' name='org.dsec.agent'/>
@@ -46,14 +31,19 @@ def describe(shape: Shape) -> str:
             <acceleration accel3d='{"yes" if shape.render_node else "no"}'/>
           </model>
         </video>
-        {drawing if shape.render_node else ""}
-        <rng model='virtio'><backend model='builtin'/></rng>
-        <memballoon model='virtio' freePageReporting='on'/>
-      </devices>
-      <qemu:commandline>
-        {"".join(f"<qemu:arg value='{word}'/>" for word in (*network, *card))}
-      </qemu:commandline>
-    </domain>"""
+        {drawing if shape.render_node else ""}"""
+    return libvirt_domain(
+        NAME,
+        shape.accel,
+        shape.cpus,
+        shape.memory_mib,
+        qemu=support.program(QEMU),
+        network=forwards,
+        boot="<boot dev='hd'/>",
+        # An agent would forget its commands, and run them again.
+        settings=f"<on_reboot>{'destroy' if shape.vm.has_agent else 'restart'}</on_reboot>",
+        devices=devices,
+    )
 
 
 def _chain(shape: Shape) -> str:

@@ -27,7 +27,7 @@ from dsec.backends.vm.drives import Drives
 from dsec.backends.vm.guest import Guest
 from dsec.backends.vm.microvm import MicroVM
 from dsec.backends.vm.monitor import Monitor
-from dsec.backends.vm.shape import Shape
+from dsec.backends.vm.shape import Drive, Shape
 from dsec.backends.vm.state import Inside, Notes, State
 from dsec.backends.vm.support import Support
 from dsec.backends.vm.templates import Manifest, Templates, read_manifest, unpack_machine
@@ -35,7 +35,7 @@ from dsec.config import Config
 from dsec.errors import DSecError, InvalidRequest, StorageFailed, Unsupported
 from dsec.fsmount import host_layer
 from dsec.fsmount.cache import in_thread
-from dsec.fsmount.composition import naming
+from dsec.fsmount.composition import Composition, naming
 from dsec.fsmount.on_demand import Reader
 from dsec.fsmount.trees.model import show_path
 from dsec.home import NodeHome
@@ -84,12 +84,11 @@ class Machines:
         stack = surroundings.stack
         assert stack
         if surroundings.kind == "microvm" and stack.machine:
-            async with self._unpacked(stack.machine[0], await self._manifest(stack.machine[0])):
+            async with self._unpacked(stack.machine[0]):
                 pass
         elif surroundings.kind == "microvm":
             await self._boot_files()
-            composition = await self._stacker.composition(stack, own_network=True)
-            await self._drives.of(composition, surroundings.known_since if stack.on_host else None)
+            await self._compose(surroundings, stack)
 
     async def start(self, spec: SandboxSpec) -> Guest:
         kind, stack = spec.surroundings.kind, spec.surroundings.stack
@@ -117,13 +116,12 @@ class Machines:
 
     async def _start_micro(self, spec: SandboxSpec, stack: Stack) -> MicroVM:
         kernel, archive, boot_digest = await self._boot_files()
-        composition = await self._stacker.composition(stack, own_network=True)
-        since = spec.surroundings.known_since if stack.on_host else None
+        composition, drives = await self._compose(spec.surroundings, stack)
         shape = Shape(
             monitor=self.support.monitor,
             accel=self.support.accel,
             allowance=replace(spec.allowance, shared=False, latency_class="be"),
-            drives=await self._drives.of(composition, since),
+            drives=drives,
             is_restricted=spec.has_file_rules,
             gives_back=bool(self._config.reclaim_after_s),
         )
@@ -147,28 +145,31 @@ class Machines:
             await guest.begin(spec, is_fork=False)
         return guest
 
+    async def _compose(
+        self, surroundings: Surroundings, stack: Stack
+    ) -> tuple[Composition, tuple[Drive, ...]]:
+        composition = await self._stacker.composition(stack, own_network=True)
+        since = surroundings.known_since if stack.on_host else None
+        return composition, await self._drives.of(composition, since)
+
     async def _start_fork(self, spec: SandboxSpec, stack: Stack) -> MicroVM:
-        manifest = await self._manifest(layer := stack.machine[0])
+        with naming(layer := stack.machine[0]):
+            manifest = await in_thread(partial(read_manifest, self._stacker.store, layer))
         self._check_fits(spec, manifest, stack.image)
         guest = self._micro(*await self._new_cell(spec, manifest.shape, manifest.inside))
         async with self._starting(guest, spec, layer):
-            async with self._unpacked(layer, manifest) as template:
+            async with self._unpacked(layer) as template:
                 await asyncio.to_thread(guest.take_template, template)
             await guest.restore()
             await guest.begin(spec, is_fork=True)
         return guest
 
-    async def _manifest(self, layer: str) -> Manifest:
-        with naming(layer):
-            return await in_thread(partial(read_manifest, self._stacker.store, layer))
-
     @asynccontextmanager
-    async def _unpacked(self, layer: str, manifest: Manifest) -> AsyncIterator[Path]:
+    async def _unpacked(self, layer: str) -> AsyncIterator[Path]:
         async with self._templates.turn(layer) as template:
             if template is None:
                 with self._templates.making(layer) as folder, naming(layer):
-                    store = self._stacker.store
-                    await in_thread(partial(unpack_machine, store, layer, manifest, folder))
+                    await in_thread(partial(unpack_machine, self._stacker.store, layer, folder))
             yield self._templates.path(layer)
 
     def _check_fits(self, spec: SandboxSpec, manifest: Manifest, image: str) -> None:

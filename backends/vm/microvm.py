@@ -4,7 +4,6 @@ import asyncio
 import errno
 import os
 import struct
-import subprocess
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, suppress
@@ -17,7 +16,7 @@ from msgspec.structs import replace
 from dsec.backends.agent.channel import GuestDied
 from dsec.backends.interface import SandboxSpec, SnapshotSpec
 from dsec.backends.packing import Copy, explained, store_copy
-from dsec.backends.vm import recipe, sparse, support
+from dsec.backends.vm import recipe, sparse, zero_pages
 from dsec.backends.vm.cell import Cell
 from dsec.backends.vm.guest import Guest
 from dsec.backends.vm.monitor import DISK, INITRAMFS, KERNEL, Monitor
@@ -28,6 +27,7 @@ from dsec.frames import BadFrame
 from dsec.fsmount import host_layer
 from dsec.fsmount.cache import in_thread
 from dsec.fsmount.dropping import rules_for
+from dsec.hypervisor import format_disk
 from dsec.plan import MachinePlan, Plan
 from dsec.stacks import Packed
 from dsec.store.layers import LayerStore
@@ -35,11 +35,11 @@ from dsec.units import GIB, format_size
 
 # Of the sparse file. A larger one is slower to make and to mount.
 DISK_BYTES = 256 * GIB
-_NEW_DISK = """-q -F -t ext4 -m 0 -O ^has_journal,^resize_inode,sparse_super2
-    -E lazy_itable_init=1,nodiscard,num_backup_sb=0"""
 # An honest index is smaller: the agent bounds it by the number of files.
 _INDEX_BYTES_PER_FILE = 1024
 _COPY_PATIENCE_S = 3600
+# For a template's kernel to finish the work that it has put off.
+_SETTLE_S = 0.25
 
 
 class MicroVM(Guest):
@@ -54,10 +54,7 @@ class MicroVM(Guest):
         def make_files() -> None:
             sparse.link(str(kernel), cell.path(KERNEL))
             Path(cell.new_file(INITRAMFS)).write_bytes(initramfs)
-            os.truncate(disk := cell.new_file(DISK), DISK_BYTES)
-            command = [support.program("mke2fs"), *_NEW_DISK.split(), disk]
-            if (done := subprocess.run(command, capture_output=True, check=False)).returncode:
-                raise DSecError(f"can't make its disk: {done.stderr.decode(errors='replace')}")
+            format_disk(cell.new_file(DISK), DISK_BYTES)
 
         await asyncio.to_thread(make_files)
         await self._monitor.boot()
@@ -67,7 +64,15 @@ class MicroVM(Guest):
 
     async def leave_template(self, folder: Path) -> None:
         """After `boot`, and before anything of its task is in it."""
-        async with self._turn, self._halted():
+        await self.agent.run_plan(recipe.settling())
+        async with self._turn:
+            await self._channel.detach(settle_s=_SETTLE_S)
+            await self._save_copy(folder)
+        if self._shape.monitor == "qemu":
+            await asyncio.to_thread(zero_pages.drop, folder / self._monitor.saved_files[0])
+
+    async def _save_copy(self, folder: Path) -> None:
+        async with self._halted():
             await self._save()
             await asyncio.to_thread(self._copy_to, folder)
 
@@ -138,9 +143,7 @@ class MicroVM(Guest):
         if self.guards.disk_bytes() > spec.most_bytes:
             limit = format_size(spec.most_bytes)
             raise LimitExceeded(f"its disk is over the limit of {limit} (limits.snapshot_bytes)")
-        async with self._halted():
-            await self._save()
-            await asyncio.to_thread(self._copy_to, folder)
+        await self._save_copy(folder)
 
     @asynccontextmanager
     async def _room_for_a_copy(self, most_bytes: int) -> AsyncIterator[None]:

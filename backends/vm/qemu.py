@@ -21,6 +21,7 @@ from dsec.units import MIB
 
 # By its version, so that a later QEMU restores what this one saved. `microvm` has no virtio-pmem.
 _MACHINE = "pc-q35-7.2,sata=off,smbus=off,usb=off,vmport=off,smm=off"
+# With less room for translated code a guest is slower: Python's tests three times, with 16 MiB.
 _ACCELS = {"kvm": ("kvm", "host"), "tcg": ("tcg,thread=multi,tb-size=64", EMULATED_CPU)}
 _SANDBOX = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
 _STATE = "state"
@@ -89,7 +90,8 @@ class Qemu:
         )
 
     async def restore(self) -> None:
-        await self._run("-S", "-incoming", "defer")
+        # Its address has not moved, so the guest need not announce it.
+        await self._run("-S", "-incoming", "defer", "-global", "migration.announce-rounds=0")
         await self._cell.unless_it_ends(self._migrate("migrate-incoming", os.O_RDONLY))
 
     async def halt(self) -> None:

@@ -39,14 +39,22 @@ _RECLAIM = {
     "wmarks_high": 1000,
     "wmarks_mid": 1000,
     "wmarks_low": 0,
-    "sample_interval": 100_000,
-    "aggr_interval": 1_000_000,
+    "sample_interval": 500_000,
+    "aggr_interval": 2_000_000,
+    # With fewer, one page in use keeps tens of megabytes around it.
+    "min_nr_regions": 100,
+    "max_nr_regions": 200,
     "quota_ms": 50,
     "quota_sz": 256 * MIB,
     "skip_anon": "Y",
 }
-# Runs of 8 free pages go back to the host. By default only 512 do, which reclaim seldom leaves.
-_REPORTING_ORDER = 3
+_REPORTING = {
+    # Single free pages go back to the host. By default only runs of 512 do, which are seldom left.
+    "/sys/module/page_reporting/parameters/page_reporting_order": 0,
+    # Those that a CPU keeps at hand never do, and by default they are up to 1/8 of all.
+    "/proc/sys/vm/percpu_pagelist_high_fraction": 512,
+}
+_CARRIER_PATIENCE_MS = 5000
 
 
 def microvm_setup(shape: Shape, composition: Composition, reclaim_after_s: float) -> MachinePlan:
@@ -71,10 +79,10 @@ def microvm_setup(shape: Shape, composition: Composition, reclaim_after_s: float
     # Else a request for more than the whole guest would be refused, and not count as OUT_OF_MEMORY.
     plan.write("/proc/sys/vm/overcommit_memory", "1")
     if reclaim_after_s:
-        plan.write(
-            "/sys/module/page_reporting/parameters/page_reporting_order", str(_REPORTING_ORDER)
-        )
-        settings = _RECLAIM | {"min_age": int(reclaim_after_s * 1e6), "enabled": "Y"}
+        for path, number in _REPORTING.items():
+            plan.write(path, str(number))
+        # DAMON's first visit to a page only marks it, and the second drops it if it is unused.
+        settings = _RECLAIM | {"min_age": int(reclaim_after_s / 2 * 1e6), "enabled": "Y"}
         for name, value in settings.items():
             plan.write(f"{_DAMON}/{name}", str(value))
     plan.switch_root(_ROOT)
@@ -157,6 +165,14 @@ def renewal() -> MachinePlan:
     # Its root may have taken that file away.
     plan.write(_BOOT_ID, f"{uuid.uuid4()}\n", harmless=ABSENT)
     plan.extend(bytes(thawing()))
+    return plan
+
+
+def settling() -> MachinePlan:
+    """What a new kernel does once, and would else do in each guest that is restored from it."""
+    plan = renewal()
+    # The read has it take note of the link now, and not within a second.
+    plan.await_text("/sys/class/net/eth0/carrier", "1", _CARRIER_PATIENCE_MS)
     return plan
 
 

@@ -34,14 +34,22 @@ def copy(source_path: str, target_path: str) -> None:
     """Where the filesystem can, the two then share their blocks."""
     with open(source_path, "rb") as source, open(target_path, "wb") as target:
         layout = layout_of(source.fileno())
-        target.truncate(layout.size_bytes)
-        for at, length in layout.extents:
-            end = at + length
-            while at < end:
-                count = os.copy_file_range(source.fileno(), target.fileno(), end - at, at, at)
-                if not count:
-                    raise OSError(errno.EIO, "It shrank while it was copied", source_path)
-                at += count
+        try:
+            _share(source.fileno(), layout, target.fileno())
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            unpack(packed(source.fileno(), layout).read(), layout, target.fileno())
+
+
+def _share(source: int, layout: Layout, target: int) -> None:
+    os.ftruncate(target, layout.size_bytes)
+    for at, length in layout.extents:
+        end = at + length
+        while at < end:
+            if not (count := os.copy_file_range(source, target, end - at, at, at)):
+                raise OSError(errno.EIO, "A file shrank while it was copied")
+            at += count
 
 
 def link(source_path: str, target_path: str) -> None:
@@ -51,9 +59,7 @@ def link(source_path: str, target_path: str) -> None:
     except OSError as error:
         if error.errno not in (errno.EXDEV, errno.EMLINK):
             raise
-        with open(source_path, "rb") as source, open(target_path, "wb") as target:
-            layout = layout_of(source.fileno())
-            unpack(packed(source.fileno(), layout).read(), layout, target.fileno())
+        copy(source_path, target_path)
     os.chmod(target_path, 0o644)
 
 

@@ -35,7 +35,7 @@ class Support:
             "a node with root, whose layers load on demand": serves_layers,
             f"{KVM}, or emulation": self.accel == "tcg" or os.path.exists(KVM),
         }
-        micro = {"mke2fs": program("mke2fs"), "/dev/net/tun": os.path.exists("/dev/net/tun")}
+        micro = {"mke2fs": find_program("mke2fs"), "/dev/net/tun": os.path.exists("/dev/net/tun")}
         if self.monitor == "firecracker":
             micro["Firecracker 1.14 or later, with KVM"] = has_firecracker
         else:

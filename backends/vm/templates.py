@@ -59,10 +59,10 @@ def read_manifest(store: LayerStore, layer: str) -> Manifest:
     return manifest
 
 
-def unpack_machine(store: LayerStore, layer: str, manifest: Manifest, folder: Path) -> None:
+def unpack_machine(store: LayerStore, layer: str, folder: Path) -> None:
     """It blocks."""
     tree = read_tree(store, layer)
-    for name, layout in manifest.files.items():
+    for name, layout in read_manifest(store, layer).files.items():
         with open(folder / os.path.basename(name), "wb") as target:
             sparse.unpack(_file(tree, name.encode()).read(), layout, target.fileno())
 

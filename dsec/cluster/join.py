@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -133,22 +134,38 @@ def _flags(home: Home, choices: Choices) -> list[str]:
 def _wait_until_linked(
     home: Home, credentials: HostCredentials, daemon: programs.Daemon | None
 ) -> None:
-    deadline, cause = time.monotonic() + _READY_TIMEOUT_S, "it has not linked"
-    credentials = briefing.with_known_urls(credentials, home.node(credentials.name))
+    node = home.node(credentials.name)
+    cause = wait_for_link(
+        briefing.with_known_urls(credentials, node),
+        _READY_TIMEOUT_S,
+        check=daemon.check if daemon else lambda: None,
+        is_awaited=lambda pid: pid == pidfile.holder(node.pid_file),
+    )
+    if cause:
+        raise Unavailable(
+            f"{credentials.name} keeps trying, but after {_READY_TIMEOUT_S} seconds {cause}"
+            f" (see {home.logs})"
+        )
+
+
+def wait_for_link(
+    credentials: HostCredentials,
+    timeout_s: float,
+    check: Callable[[], object],
+    is_awaited: Callable[[int], bool] = bool,
+    poll_s: float = _POLL_INTERVAL_S,
+) -> str:
+    """Returns why the node is not linked in time, if so. `check` raises once it never will be."""
+    deadline, cause = time.monotonic() + timeout_s, "it has not linked"
     while time.monotonic() < deadline:
-        if daemon:
-            daemon.check()
+        check()
         try:
-            pid = ask_for_briefing(credentials).linked_pid
-            if pid and pid == pidfile.holder(home.node(credentials.name).pid_file):
-                return
+            if (pid := ask_for_briefing(credentials).linked_pid) and is_awaited(pid):
+                return ""
         except Unavailable as error:
             cause = str(error)
-        time.sleep(_POLL_INTERVAL_S)
-    raise Unavailable(
-        f"{credentials.name} keeps trying, but after {_READY_TIMEOUT_S} seconds {cause}"
-        f" (see {home.logs})"
-    )
+        time.sleep(poll_s)
+    return cause
 
 
 def _last_start(home: Home) -> _Start:

@@ -2,12 +2,14 @@
 
 import asyncio
 import os
+import re
 import signal
 import time
 from pathlib import Path
 
 import pytest
 
+from dsec.units import KIB, MIB
 from libdsec import DSecClient, DSecError, InvalidRequest, SandboxEnded, State, Unsupported
 from tests.backends.images import import_image, sh, sh_in, system_layer
 from tests.backends.machines import folder_of, monitor_of, need_machines, start_microvm
@@ -160,6 +162,21 @@ async def test_layers_are_mapped_from_the_host_and_a_batch_task_runs_on_them(clu
     task = cluster.finish(f"--backend microvm --image {name} --mem 64M", stdin=f"set -e; {script}")
     assert (task["state"], task["exit_code"], task["result"]) == ("FAILED", 3, 7)
     assert task["stdout"] == "1\n1\n"
+
+
+@pytest.mark.slow
+async def test_it_has_room_for_its_kernel_and_gives_cold_files_back_to_the_host(own):
+    def size_of(name, text):
+        return int(re.search(rf"{name}:\s+(\d+)", text)[1]) * KIB
+
+    cluster, client = await own("[vm]\nreclaim_after_s = 8")
+    sandbox = await start_microvm(client)
+    assert size_of("MemTotal", await sh(sandbox, "cat /proc/meminfo")) > (256 + 64) * MIB
+    status = Path(f"/proc/{monitor_of(cluster, sandbox)}/status")
+    written = await sh(sandbox, "yes | head -c 96M | tee /large | cksum; sync /large")
+    full_bytes = size_of("RssAnon", status.read_text())
+    await eventually(lambda: size_of("RssAnon", status.read_text()) < full_bytes - 64 * MIB)
+    assert await sh(sandbox, "cksum </large") == written
 
 
 @pytest.mark.slow

@@ -7,13 +7,12 @@ an id that owns nothing but `FOLDER`.
 import os
 import sys
 import threading
-from html import escape
 from pathlib import Path
 
 from dsec.cluster.worker import guest
 from dsec.cluster.worker.record import Worker
 from dsec.cluster.worker.syscalls import give_up_root
-from dsec.hypervisor import EMULATED_KERNEL_LINE, LIBVIRT_CPUS, LIBVIRT_SETTINGS, QEMU
+from dsec.hypervisor import EMULATED_KERNEL_LINE, LIBVIRT_SETTINGS, QEMU, libvirt_domain
 from dsec.machine import find_program
 from dsec.units import MIB
 
@@ -31,11 +30,9 @@ _KERNEL_LINE = (
 
 def describe(name: str, worker: Worker, tags: list[str]) -> str:
     network = (
-        f"user,id=net,ipv6=off,net={guest.NETWORK},host={guest.HOST},dns={guest.RESOLVER}"
+        f",net={guest.NETWORK},host={guest.HOST},dns={guest.RESOLVER}"
         f",hostfwd=tcp:{worker.host}:{worker.port}-{guest.ADDRESS}:{guest.PORT}"
     )
-    card = "virtio-net-pci,netdev=net,romfile=,bus=pcie.0,addr=0x10"
-    arguments = (f"<qemu:arg value='{word}'/>" for word in ("-netdev", network, "-device", card))
     shares = (
         f"""<filesystem type='mount'>
               <driver type='virtiofs' queue='1024'/>
@@ -44,36 +41,26 @@ def describe(name: str, worker: Worker, tags: list[str]) -> str:
         for tag in tags
     )
     emulated = f" {EMULATED_KERNEL_LINE}" if worker.accel == "tcg" else ""
-    return f"""
-    <domain type='{"kvm" if worker.accel == "kvm" else "qemu"}'
-            xmlns:qemu='http://libvirt.org/schemas/domain/qemu/1.0'>
-      <name>{name[:32]}</name>
-      <memory unit='MiB'>{worker.memory_bytes // MIB}</memory>
-      <memoryBacking><source type='memfd'/><access mode='shared'/></memoryBacking>
-      <vcpu>{worker.cpus}</vcpu>
-      {LIBVIRT_CPUS[worker.accel]}
-      <os>
-        <type arch='x86_64' machine='q35'>hvm</type>
-        <kernel>{KERNEL}</kernel>
-        <cmdline>{_KERNEL_LINE}{emulated}</cmdline>
-      </os>
-      <features><acpi/><apic/></features>
-      <on_reboot>destroy</on_reboot>
-      <devices>
-        <emulator>{escape(find_program(QEMU) or QEMU)}</emulator>
+    devices = f"""
         <!-- No later boot reads this disk, so nothing is flushed. -->
         <disk type='file' device='disk'>
           <driver name='qemu' type='raw' cache='unsafe' discard='unmap' error_policy='report'/>
           <source file='{DISK}'/><target dev='vda' bus='virtio'/>
         </disk>
         {"".join(shares)}
-        <controller type='usb' model='none'/>
-        <serial type='unix'><source mode='connect' path='{CONSOLE}'/></serial>
-        <rng model='virtio'><backend model='builtin'/></rng>
-        <memballoon model='virtio' freePageReporting='on'/>
-      </devices>
-      <qemu:commandline>{"".join(arguments)}</qemu:commandline>
-    </domain>"""
+        <serial type='unix'><source mode='connect' path='{CONSOLE}'/></serial>"""
+    return libvirt_domain(
+        name[:32],
+        worker.accel,
+        worker.cpus,
+        worker.memory_bytes // MIB,
+        qemu=find_program(QEMU) or QEMU,
+        network=network,
+        boot=f"<kernel>{KERNEL}</kernel><cmdline>{_KERNEL_LINE}{emulated}</cmdline>",
+        settings="""<memoryBacking><source type='memfd'/><access mode='shared'/></memoryBacking>
+            <on_reboot>destroy</on_reboot>""",
+        devices=devices,
+    )
 
 
 def main(number: str, xml: str) -> None:

@@ -23,10 +23,10 @@ from dsec.cluster.worker.record import Worker, WorkerHome
 from dsec.cluster.worker.sharing import share
 from dsec.cluster.worker.syscalls import bind, mount
 from dsec.daemon import log_to
-from dsec.errors import DSecError, StorageFailed
+from dsec.errors import DSecError
 from dsec.home import Home
 from dsec.host_credentials import load_credentials
-from dsec.machine import find_program
+from dsec.hypervisor import format_disk
 from dsec.plan import Mount
 
 _DEVICES = ("null", "zero", "random", "urandom")
@@ -150,7 +150,8 @@ def _make_devices(dev: Path, place: WorkerHome, worker: Worker, shares: dict[str
         bind(source, dev / _SHARES.name / tag, Mount.RECURSIVE)
     disk = place.path / "disk"
     try:
-        _format(disk, worker.disk_bytes)
+        disk.touch(0o600)
+        format_disk(str(disk), worker.disk_bytes)
         os.chown(disk, *owner)
         for source, target in ((Path(worker.kernel), domain.KERNEL), (disk, domain.DISK)):
             (folder / target.name).touch()
@@ -159,16 +160,6 @@ def _make_devices(dev: Path, place: WorkerHome, worker: Worker, shares: dict[str
     finally:
         # With no name it lasts as long as this namespace.
         disk.unlink(missing_ok=True)
-
-
-def _format(disk: Path, size_bytes: int) -> None:
-    disk.touch(0o600)
-    os.truncate(disk, size_bytes)
-    command = [find_program("mke2fs") or "mke2fs", "-q", "-F", "-t", "ext4", "-m", "0"]
-    command += ["-O", "^has_journal", "-E", "lazy_itable_init=1", str(disk)]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise StorageFailed(f"can't make the worker's disk: {' '.join(done.stderr.split())}")
 
 
 def _listen(path: Path, worker: Worker) -> socket.socket:

@@ -2,7 +2,6 @@
 
 import os
 import shlex
-import shutil
 import site
 import sys
 from pathlib import Path
@@ -11,7 +10,16 @@ from dsec.cluster.worker import guest
 from dsec.cluster.worker.record import Worker
 from dsec.cluster.worker.view import inside
 from dsec.files import write_file
+from dsec.guest_kernel import Kernel
 from dsec.host_credentials import HostCredentials
+
+# The guest has no way to load one later, so a sandbox can't make it load any.
+MODULES = (
+    *("virtio_rng", "virtio_blk", "virtio_net", "virtio_balloon"),
+    *("overlay", "erofs", "loop"),
+    *("veth", "sch_ingress", "cls_bpf", "tcp_diag", "udp_diag"),
+    *("nft_ct", "nft_masq", "nft_chain_nat", "nft_reject_inet"),
+)
 
 
 def furnish(root: Path, worker: Worker, credentials: HostCredentials) -> None:
@@ -19,7 +27,10 @@ def furnish(root: Path, worker: Worker, credentials: HostCredentials) -> None:
     inside(root, guest.HOME).mkdir()
     if worker.store_folder:
         inside(root, guest.STORE).mkdir()
-    shutil.copytree(worker.modules, inside(root, guest.MODULES))
+    (folder := inside(root, guest.MODULES)).mkdir()
+    modules = Kernel(Path(worker.kernel).parent).modules(MODULES)
+    for number, (name, data) in enumerate(modules.items()):
+        (folder / f"{number:03}-{name}.ko").write_bytes(data)
     write_file(str(inside(root, guest.CREDENTIALS)), credentials.encoded())
     inside(root, guest.CONFIG).write_text(_config(worker))
     inside(root, guest.INIT).write_text(_init(credentials.name, worker))

@@ -24,7 +24,6 @@ class Worker(Struct, frozen=True, kw_only=True):
     port: int
     accel: str
     kernel: str
-    modules: str
     # Empty if the store is in S3.
     store_folder: str
     # No user has this id, or the next.

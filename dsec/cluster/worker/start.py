@@ -17,7 +17,8 @@ from dsec import api, guest_kernel
 from dsec.cluster import programs
 from dsec.cluster.access import Call, exclusive, require_owner
 from dsec.cluster.enrol import check_name, enrol
-from dsec.cluster.worker import modules
+from dsec.cluster.join import wait_for_link
+from dsec.cluster.worker import outfit
 from dsec.cluster.worker.record import Worker, WorkerHome
 from dsec.cluster.worker.sharing import find_virtiofsd
 from dsec.cluster.worker.stop import forget, holds_enrolment
@@ -39,7 +40,7 @@ MAX_CPUS = 255
 _MEMORY_BYTES, _DISK_BYTES = (512 * MIB, 4096 * GIB), (GIB, 15 * 1024 * GIB)
 # Past the ids of sandboxes, and the one by which a node reads the host's files.
 _SPARE_ID_OFFSET = 65537
-_POLL_INTERVAL_S = 0.5
+_POLL_INTERVAL_S, _LINK_POLL_S = 0.05, 0.5
 
 
 class Wishes(NamedTuple):
@@ -118,7 +119,7 @@ def _prepare(
     listen = (last.listen if last else "") if wishes.listen is None else wishes.listen
     address = _settle_address(listen) if listen else None
     kernel = guest_kernel.prepare(config.vm)
-    module_folder = modules.prepare(kernel)
+    kernel.modules(outfit.MODULES)  # One that it lacks is told of here.
     credentials = _given(file, place.name) if file else _enrol(call, place)
     try:
         host, port = address or _settle_address(_address_towards(credentials))
@@ -132,7 +133,6 @@ def _prepare(
             port=port,
             accel=accel,
             kernel=str(kernel.image),
-            modules=str(module_folder),
             store_folder=_store_folder(home, config, credentials),
             spare_id=config.node.first_id + _SPARE_ID_OFFSET,
             is_enrolled_here=not file,
@@ -236,25 +236,20 @@ def _start_keeper(home: Home, place: WorkerHome) -> programs.Daemon:
     with suppress(DSecError):  # The wait for its link reports that.
         while place.pid is None:
             daemon.check()
-            time.sleep(_POLL_INTERVAL_S / 10)
+            time.sleep(_POLL_INTERVAL_S)
     return daemon
 
 
 def _wait_until_linked(place: WorkerHome, daemon: programs.Daemon | None, timeout_s: float) -> None:
-    credentials = load_credentials(place.credentials, "node")
-    deadline, cause = time.monotonic() + timeout_s, "its node has not linked"
-    while time.monotonic() < deadline:
+    def check() -> None:
         if daemon:
             daemon.check()
         elif place.pid is None:
             raise Unavailable(f"{place.name} has ended (see {place.log})")
-        try:
-            if ask_for_briefing(credentials).linked_pid:
-                return
-        except Unavailable as error:
-            cause = str(error)
-        time.sleep(_POLL_INTERVAL_S)
-    raise Unavailable(
-        f"{place.name}: after {timeout_s:g} seconds, which is boot_timeout_s under [vm], {cause}"
-        f" (see {place.log})"
-    )
+
+    credentials = load_credentials(place.credentials, "node")
+    if cause := wait_for_link(credentials, timeout_s, check, poll_s=_LINK_POLL_S):
+        raise Unavailable(
+            f"{place.name}: after {timeout_s:g} seconds, which is boot_timeout_s under [vm],"
+            f" {cause} (see {place.log})"
+        )
