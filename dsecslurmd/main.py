@@ -1,6 +1,7 @@
 """`dsecslurmd`: runs one node, in the foreground."""
 
 import asyncio
+import gc
 import logging
 import os
 import socket
@@ -175,6 +176,8 @@ async def _serve(
             unix_url=f"{UNIX_SCHEME}{node_home.socket}",
             tcp_url=tcp_url,
         )
+        # Else each full collection walks through every module again.
+        gc.freeze()
         await Uplink(node, identity, node_home.identity, reach.dial(home, node_home), hello).run()
 
 

@@ -328,7 +328,7 @@ class ContainerBackend:
         kernel_folders.make_templates(plan, ids.privileged, slot=0)
         plan.umask(0)
         plan.seccomp(syscalls.launcher_filter())
-        plan.seccomp(syscalls.ioctl_filter())
+        plan.seccomp(syscalls.argument_filter())
         launcher = await asyncio.to_thread(Launcher, None if ids.privileged else ids.map_launcher)
         try:
             await launcher.run(plan, inherited=True)

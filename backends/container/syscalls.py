@@ -109,13 +109,25 @@ def launcher_filter() -> bytes:
 
 
 @cache
-def ioctl_filter() -> bytes:
-    """A second one for the launcher. The answer is that of a filesystem which lacks the request."""
+def argument_filter() -> bytes:
+    """A second one for the launcher, with all that no making needs either."""
     seccomp = _library()
     rules = seccomp.SyscallFilter(seccomp.ALLOW)
+    denied, unsupported = seccomp.ERRNO(errno.EPERM), seccomp.ERRNO(errno.EAFNOSUPPORT)
+    # A command could otherwise set limits that kill the agent, and blame the platform.
+    rules.add_rule(denied, "prlimit64", _bits(0, _INT, 1))
     for mask, value in _CLOSED_IOCTLS:
-        request = seccomp.Arg(1, seccomp.MASKED_EQ, mask, value)
-        rules.add_rule(seccomp.ERRNO(errno.ENOTTY), "ioctl", request)
+        # The answer is that of a filesystem which lacks the request.
+        rules.add_rule(seccomp.ERRNO(errno.ENOTTY), "ioctl", _bits(1, mask, value))
+    for request in (termios.TIOCSTI, termios.TIOCLINUX):
+        rules.add_rule(denied, "ioctl", _bits(1, _INT, request))
+    # Rare protocol families are where the kernel's bugs are, and vsock has no namespace.
+    rules.add_rule(unsupported, "socket", seccomp.Arg(0, seccomp.GT, socket.AF_NETLINK))
+    for family in {*range(socket.AF_NETLINK)} - {socket.AF_UNIX, socket.AF_INET, socket.AF_INET6}:
+        rules.add_rule(unsupported, "socket", seccomp.Arg(0, seccomp.EQ, family))
+    # With this answer sudo and su take the kernel to have no auditing, and carry on.
+    audit = (seccomp.Arg(0, seccomp.EQ, socket.AF_NETLINK), _bits(2, _INT, _NETLINK_AUDIT))
+    rules.add_rule(unsupported, "socket", *audit)
     return _compile(rules)
 
 
@@ -123,20 +135,14 @@ def ioctl_filter() -> bytes:
 def sandbox_filter(runs_idle: bool) -> bytes:
     seccomp = _library()
     rules = seccomp.SyscallFilter(seccomp.ALLOW)
-    denied, unsupported = seccomp.ERRNO(errno.EPERM), seccomp.ERRNO(errno.EAFNOSUPPORT)
-
-    def bits(index: int, mask: int, value: int) -> Any:
-        return seccomp.Arg(index, seccomp.MASKED_EQ, mask, value)
-
+    denied = seccomp.ERRNO(errno.EPERM)
     for name in _FOR_MAKING.split():
         rules.add_rule(denied, name)
     # clone3 hides its flags from a filter. The sandbox's limit of no user namespaces covers it.
     for name in ("clone", "unshare"):
-        rules.add_rule(denied, name, bits(0, Namespace.USER, Namespace.USER))
-    # A command could otherwise set limits that kill the agent, and blame the platform.
-    rules.add_rule(denied, "prlimit64", bits(0, _INT, 1))
+        rules.add_rule(denied, name, _bits(0, Namespace.USER, Namespace.USER))
     # A cookie may be read, but not made or passed on. The answer is that of a kernel with none.
-    cookie_change = (bits(0, _INT, _PR_SCHED_CORE), seccomp.Arg(1, seccomp.NE, 0))
+    cookie_change = (_bits(0, _INT, _PR_SCHED_CORE), seccomp.Arg(1, seccomp.NE, 0))
     rules.add_rule(seccomp.ERRNO(errno.EINVAL), "prctl", *cookie_change)
     if runs_idle:
         # The kernel would refuse these, which anyone may ask for elsewhere. Some programs can't
@@ -145,16 +151,7 @@ def sandbox_filter(runs_idle: bool) -> bytes:
         rules.add_rule(ignored, "sched_setattr")
         for policy in (os.SCHED_OTHER, os.SCHED_BATCH):
             mask = _INT & ~os.SCHED_RESET_ON_FORK
-            rules.add_rule(ignored, "sched_setscheduler", bits(1, mask, policy))
-    for request in (termios.TIOCSTI, termios.TIOCLINUX):
-        rules.add_rule(denied, "ioctl", bits(1, _INT, request))
-    # Rare protocol families are where the kernel's bugs are, and vsock has no namespace.
-    rules.add_rule(unsupported, "socket", seccomp.Arg(0, seccomp.GT, socket.AF_NETLINK))
-    for family in {*range(socket.AF_NETLINK)} - {socket.AF_UNIX, socket.AF_INET, socket.AF_INET6}:
-        rules.add_rule(unsupported, "socket", seccomp.Arg(0, seccomp.EQ, family))
-    # With this answer sudo and su take the kernel to have no auditing, and carry on.
-    audit = (seccomp.Arg(0, seccomp.EQ, socket.AF_NETLINK), bits(2, _INT, _NETLINK_AUDIT))
-    rules.add_rule(unsupported, "socket", *audit)
+            rules.add_rule(ignored, "sched_setscheduler", _bits(1, mask, policy))
     return _compile(rules)
 
 
@@ -166,9 +163,14 @@ def call_filter() -> bytes:
     # Without clone3, which hides its flags, the C library uses clone.
     for name in ("shmget", "semget", "msgget", "mq_open", "clone3"):
         rules.add_rule(seccomp.ERRNO(errno.ENOSYS), name)
-    sibling = seccomp.Arg(0, seccomp.MASKED_EQ, _CLONE_PARENT, _CLONE_PARENT)
+    sibling = _bits(0, _CLONE_PARENT, _CLONE_PARENT)
     rules.add_rule(seccomp.ERRNO(errno.EPERM), "clone", sibling)
     return _compile(rules)
+
+
+def _bits(index: int, mask: int, value: int) -> Any:
+    seccomp = _library()
+    return seccomp.Arg(index, seccomp.MASKED_EQ, mask, value)
 
 
 def _library() -> Any:
