@@ -2,7 +2,6 @@
 
 import asyncio
 import statistics
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +14,7 @@ from benchmarks.harness import guests, sandboxes
 from benchmarks.harness.cluster import Cluster, private_cluster
 from benchmarks.harness.guests import Memory
 from benchmarks.harness.report import Report, ratios
+from benchmarks.harness.scratch import scratch
 from benchmarks.harness.suites import SUITES
 from benchmarks.harness.timing import STEP_TIMEOUT_S, Stopwatch, interleave
 from dsec.units import MIB
@@ -121,8 +121,8 @@ def measure_memory(report: Report, image: Path, script: str, count: int, wait_s:
 def benchmark(suite: str, count: int, wait: float, rounds: int, only: str | None) -> Report:
     """MicroVMs' memory with and without DAX and reclaim, and a restore beside a boot."""
     report = Report()
-    with tempfile.TemporaryDirectory(prefix="dsec-bench-", dir="/var/tmp") as folder:
-        SUITES[suite].write_image(image := Path(folder, "root.tar"))
+    with scratch("bench") as folder:
+        SUITES[suite].write_image(image := folder / "root.tar")
         if only != "memory":
             measure_starts(report, image, rounds)
         if only != "starts":

@@ -3,7 +3,6 @@
 import json
 import os
 import sysconfig
-import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import click
 
+from benchmarks.harness.scratch import scratch
 from benchmarks.harness.timing import CPU_COUNT, run, wait_until
 from dsec import api
 from dsec.home import Home
@@ -58,9 +58,8 @@ class Cluster:
 @contextmanager
 def private_cluster(config: str = "") -> Iterator[Cluster]:
     """`config` is the text of its dsec.toml."""
-    # /tmp is often in memory, where a commit to the database would cost nothing.
-    with tempfile.TemporaryDirectory(prefix="dsec-bench-", dir="/var/tmp") as folder:
-        cluster = Cluster(Path(folder))
+    with scratch("bench") as folder:
+        cluster = Cluster(folder)
         if config:
             cluster.home.create()
             cluster.home.config.write_text(config)

@@ -7,7 +7,6 @@ import secrets
 import shutil
 import signal
 import subprocess
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -16,6 +15,7 @@ from typing import Any
 import click
 
 from benchmarks.harness.packages import install_packages, need_module
+from benchmarks.harness.scratch import scratch
 from benchmarks.harness.seaweedfs import free_ports
 from benchmarks.harness.timing import wait_until
 
@@ -115,10 +115,9 @@ class Server:
 def postgres(host: str = "127.0.0.1", wrapper: Sequence[str] = ()) -> Iterator[Server]:
     """It listens on `host`. A `wrapper`, such as `nsenter --net=...`, must exec its command."""
     need_module("psycopg", "psycopg[binary]")
-    # /tmp is often in memory, where a commit would cost nothing.
-    with tempfile.TemporaryDirectory(prefix="dsec-postgres-", dir="/var/tmp") as folder:
+    with scratch("postgres") as folder:
         os.chmod(folder, 0o755)
-        server = Server(Path(folder), host, wrapper)
+        server = Server(folder, host, wrapper)
         try:
             server.create()
             yield server

@@ -5,9 +5,9 @@ namespace ends them all. Neither costs a task anything: the namespaces are made 
 """
 
 import sys
-import tempfile
 from pathlib import Path
 
+from benchmarks.harness.scratch import scratch
 from benchmarks.harness.timing import run
 
 ENCLOSURE = [
@@ -18,6 +18,6 @@ ENCLOSURE = [
 
 def sweep(peer: str, task_count: int) -> float:
     """`peer` is a module here that takes a folder and a count, and prints seconds last."""
-    with tempfile.TemporaryDirectory(prefix=f"bench-{peer}-") as folder:
-        program = [sys.executable, "-m", f"{__package__}.{peer}", folder, str(task_count)]
+    with scratch(peer) as folder:
+        program = [sys.executable, "-m", f"{__package__}.{peer}", str(folder), str(task_count)]
         return float(run([*ENCLOSURE, *program], cwd=Path(__file__).parents[2]).split()[-1])

@@ -18,6 +18,7 @@ import msgspec
 from benchmarks.harness import sandboxes
 from benchmarks.harness.cluster import Cluster, private_cluster
 from benchmarks.harness.report import Report
+from benchmarks.harness.scratch import disk_folder
 from benchmarks.harness.timing import STEP_TIMEOUT_S
 from benchmarks.soak.gauges import read_gauges
 from benchmarks.soak.interactive import RESIDENT
@@ -195,7 +196,7 @@ def benchmark(
         if out is None:
             raise click.ClickException("--judge needs the --out folder of an earlier run")
         return _judge_saved(Path(out))
-    folder = Path(out or tempfile.mkdtemp(prefix="dsec-soak-", dir="/var/tmp"))
+    folder = Path(out or tempfile.mkdtemp(prefix="dsec-soak-", dir=disk_folder()))
     folder.mkdir(parents=True, exist_ok=True)
     if (folder / _SAMPLES).exists():
         raise click.ClickException(f"{folder} has the samples of an earlier run; name another")
