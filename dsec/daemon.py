@@ -12,6 +12,7 @@ from typing import Any
 
 import uvloop
 
+from dsec import heap
 from dsec.errors import DSecError
 from dsec.units import MIB
 
@@ -39,6 +40,7 @@ def run_daemon(name: str, serve: Callable[[], Coroutine[Any, Any, None]]) -> Non
         if not task.cancelled():
             task.result()
 
+    heap.use_one_arena()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     try:

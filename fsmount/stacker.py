@@ -30,7 +30,7 @@ from dsec.plan import Plan, RunPlan
 from dsec.spec import Stack
 from dsec.store.layers import LayerStore
 
-_MAX_COMPOSITIONS = 1024
+_COMPOSITIONS_PER_LAYER = 16
 # What a read gives when the layer server fails it, or has died.
 _FAILED_READS = (errno.EIO, errno.ENOTCONN, errno.ECONNABORTED)
 
@@ -144,7 +144,7 @@ class Stacker:
         if fresh or not found:
             found = await self._composing.run(key, partial(self._compose, stack, files))
         self._compositions[key] = found
-        if len(self._compositions) > _MAX_COMPOSITIONS:
+        if len(self._compositions) > _COMPOSITIONS_PER_LAYER * self._config.mounted_layers:
             del self._compositions[next(iter(self._compositions))]
         return found
 

@@ -3,7 +3,6 @@
 from array import array
 from collections.abc import Collection
 from contextlib import suppress
-from functools import lru_cache
 from typing import NamedTuple
 
 from dsec.errors import NotFound, StorageFailed
@@ -26,15 +25,26 @@ class Room(NamedTuple):
     missing_chunks: int
 
 
+_outlines: dict[tuple[Store, str], Outline] = {}
+
+
 def outline(store: Store, layer: str) -> Outline:
     """A layer that is missing or damaged counts as empty, so that its name is still listed."""
     with suppress(NotFound, StorageFailed):
-        return _outline(store, layer)
+        if (found := _outlines.get((store, layer))) is None:
+            found = _outlines[store, layer] = _read_outline(store, layer)
+        return found
     return Outline(0, array("Q"))
 
 
+def forget_outlines(kept: Collection[str]) -> None:
+    for store, layer in list(_outlines):
+        if layer not in kept:
+            _outlines.pop((store, layer), None)
+
+
 def room(store: Store, layers: Collection[str], others: Collection[str]) -> Room:
-    """Of `layers`. Each of the `others` is read once in the life of the process."""
+    """Of `layers`. Each of the `others` is read once, until it is forgotten."""
     chunks = {chunk for layer in set(layers) for chunk in LayerStore(store).describe(layer).chunks}
     alone = set(map(_fingerprint, chunks))
 
@@ -51,8 +61,7 @@ def room(store: Store, layers: Collection[str], others: Collection[str]) -> Room
     return Room(sum(sizes.values()), sum(shared), len(chunks) - len(sizes))
 
 
-@lru_cache(maxsize=250_000)
-def _outline(store: Store, layer: str) -> Outline:
+def _read_outline(store: Store, layer: str) -> Outline:
     descriptor = LayerStore(store).describe(layer)
     return Outline(descriptor.size_bytes, array("Q", set(map(_fingerprint, descriptor.chunks))))
 

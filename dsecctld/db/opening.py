@@ -24,5 +24,5 @@ def require_psycopg() -> None:
         import psycopg  # noqa: F401
     except ImportError:
         raise Unsupported(
-            "a database in PostgreSQL needs psycopg: pip install 'dsec-cluster[postgres]'"
+            "a database in PostgreSQL needs psycopg: in DSec's folder, pip install '.[postgres]'"
         ) from None

@@ -34,6 +34,7 @@ from dsec.spec import Stack
 from dsec.stacks import Diff, Export
 from dsec.store.claims import lift_notices
 from dsec.store.ownership import adopt, has_adopted
+from dsec.store.sharing import forget_outlines
 from dsec.store.sweep import sweep
 from dsec.store.threads import off_loop
 
@@ -101,6 +102,7 @@ async def collect(ctl: Controller) -> Freed:
             await ctl.database.write(partial(_forget_the_rest, needed, now))
         for layer in ctl.catalog.layer_sizes.keys() - needed.layers:
             del ctl.catalog.layer_sizes[layer]
+        forget_outlines(kept=needed.layers)
         idle_s = now - needed.since
         work = partial(sweep, ctl.store, needed.layers, needed.uploads, idle_s, store_now_ns)
         try:

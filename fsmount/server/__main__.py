@@ -8,9 +8,9 @@ from contextlib import suppress
 
 import uvloop
 
-from dsec import pidfile
+from dsec import heap, pidfile
 from dsec.daemon import log_to
-from dsec.fsmount.server import heap, messages
+from dsec.fsmount.server import messages
 from dsec.fsmount.server.server import Server
 from dsec.home import Home
 from dsec.sidecar import answer_until, serve_and_exit
@@ -41,5 +41,6 @@ async def _serve(home: Home, name: str, program: str) -> None:
 
 
 if __name__ == "__main__":
+    heap.use_one_arena()
     heap.keep_freed_memory()
     uvloop.run(serve_and_exit("the layer server", _serve(Home(sys.argv[1]), *sys.argv[2:])))

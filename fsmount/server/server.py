@@ -10,12 +10,13 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from dsec import heap
 from dsec.config import StoreConfig
 from dsec.errors import DSecError
 from dsec.fsmount.erofs.structures import BLOCK_BYTES
 from dsec.fsmount.erofs.writer import lay_out
 from dsec.fsmount.once import Once
-from dsec.fsmount.server import heap, messages
+from dsec.fsmount.server import messages
 from dsec.fsmount.server.chunk_cache import ChunkCache
 from dsec.fsmount.server.fetcher import Fetcher, patiently
 from dsec.fsmount.server.fuse import CACHED, Read, Session
