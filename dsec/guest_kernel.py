@@ -1,4 +1,4 @@
-"""The microVMs' kernel: Debian's cloud build, unpacked from its package. All of it blocks.
+"""The kernel of microVMs and workers: Debian's cloud build, unpacked from its package. All of it blocks.
 
 From 6.12 on that build has all that a guest needs, DAMON included, so nothing is compiled.
 """
@@ -84,7 +84,7 @@ def find(config: VmConfig) -> Kernel | None:
 def prepare(config: VmConfig, again: bool = False) -> Kernel:
     """Earlier ones stay, for the nodes that use them. Any number of processes may ask at once."""
     if platform.machine() != "x86_64":
-        raise Unsupported("microVMs need an x86-64 host")
+        raise Unsupported("microVMs and worker VMs need an x86-64 host")
     if not again and (kernel := find(config)):
         return kernel
     top = Path(config.kernel_folder)

@@ -5,6 +5,7 @@
 // shared memory file: the number of chunks, the offset at which each ends, and the digest of each.
 #include <inttypes.h>
 #include <linux/fuse.h>
+#include <linux/openat2.h>
 #include <poll.h>
 #include <pthread.h>
 #include <sched.h>
@@ -14,6 +15,7 @@
 #include <string.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <sys/uio.h>
 #include <time.h>
 
@@ -35,7 +37,7 @@ static uint64_t now_ns(void) {
 }
 
 // One thread takes the requests and answers them, since waking another costs more than most do.
-// It hands over before it waits for a chunk's content or for Python, and when requests queue up.
+// It hands over before it waits for the disk or for Python, and when requests queue up.
 static pthread_mutex_t lead = PTHREAD_MUTEX_INITIALIZER;
 static _Thread_local bool is_leading;
 
@@ -43,6 +45,17 @@ static void hand_over(void) {
     if (is_leading)
         pthread_mutex_unlock(&lead);
     is_leading = false;
+}
+
+static int open_chunk(int folder, const char *name) {
+    struct open_how how = {.flags = O_RDONLY | O_CLOEXEC, .resolve = RESOLVE_CACHED};
+    if (is_leading) {
+        int file = syscall(SYS_openat2, folder, name, &how, sizeof how);
+        if (file >= 0 || errno == ENOENT)
+            return file;
+    }
+    hand_over();
+    return openat(folder, name, how.flags);
 }
 
 static bool read_chunk(int file, char *data, size_t length, uint64_t offset) {
@@ -128,7 +141,7 @@ static bool move_to_chunk(const struct layer_files *files, uint64_t table, uint6
     if (!find_chunk(files->tables, table, offset, &last.chunk))
         return false;
     last.table = table;
-    last.file = openat(files->chunks, last.chunk.name, O_RDONLY | O_CLOEXEC);
+    last.file = open_chunk(files->chunks, last.chunk.name);
     return true;
 }
 

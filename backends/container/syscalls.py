@@ -110,7 +110,7 @@ def launcher_filter() -> bytes:
 
 @cache
 def argument_filter() -> bytes:
-    """A second one for the launcher, with all that no making needs either."""
+    """The launcher's second: the rules on arguments that are the same for every sandbox."""
     seccomp = _library()
     rules = seccomp.SyscallFilter(seccomp.ALLOW)
     denied, unsupported = seccomp.ERRNO(errno.EPERM), seccomp.ERRNO(errno.EAFNOSUPPORT)
@@ -125,6 +125,7 @@ def argument_filter() -> bytes:
     rules.add_rule(unsupported, "socket", seccomp.Arg(0, seccomp.GT, socket.AF_NETLINK))
     for family in {*range(socket.AF_NETLINK)} - {socket.AF_UNIX, socket.AF_INET, socket.AF_INET6}:
         rules.add_rule(unsupported, "socket", seccomp.Arg(0, seccomp.EQ, family))
+    rules.add_rule(unsupported, "socketpair", seccomp.Arg(0, seccomp.NE, socket.AF_UNIX))
     # With this answer sudo and su take the kernel to have no auditing, and carry on.
     audit = (seccomp.Arg(0, seccomp.EQ, socket.AF_NETLINK), _bits(2, _INT, _NETLINK_AUDIT))
     rules.add_rule(unsupported, "socket", *audit)

@@ -9,8 +9,6 @@ import struct
 from collections.abc import Iterator
 from pathlib import Path
 
-from dsec.files import replace_file
-
 _WORD = struct.Struct(">Q")
 _PAGE_BYTES = 4096
 # A record starts with a word: the offset of a page, and in its low bits what follows.
@@ -23,11 +21,13 @@ _EMPTY_RUN = re.compile(rb"(?:.{7}\x22\x00){1,4096}", re.DOTALL)
 
 def drop(path: Path) -> None:
     """For a machine that was halted before it was saved, so each page is listed once. It blocks."""
-    state, parts, start = path.read_bytes(), [], 0
-    for first, end in _empty_runs(state):
-        parts.append(state[start:first])
-        start = end
-    replace_file(str(path), b"".join([*parts, state[start:]]))
+    state, start, draft = path.read_bytes(), 0, path.with_suffix(".new")
+    draft.touch(0o600)
+    with draft.open("wb") as kept:
+        for first, end in (*_empty_runs(state), (len(state), len(state))):
+            kept.write(memoryview(state)[start:first])
+            start = end
+    draft.replace(path)
 
 
 def _empty_runs(state: bytes) -> Iterator[tuple[int, int]]:

@@ -173,6 +173,19 @@ print(errno.errorcode.get(ctypes.get_errno()))
     assert sealed(script)["stdout"] == "ENOSPC\n"
 
 
+def test_a_pair_of_sockets_is_unix_or_never_reaches_its_protocol(sealed):
+    script = """#!/usr/bin/python3
+import errno, socket
+socket.socketpair()
+try:
+    socket.socketpair(socket.AF_INET)
+except OSError as error:
+    print(errno.errorcode[error.errno])
+"""
+    # IP itself would answer that it makes no pairs.
+    assert sealed(script)["stdout"] == "EAFNOSUPPORT\n"
+
+
 def test_it_works_as_a_normal_machine(sealed):
     script = """#!/usr/bin/python3
 import multiprocessing, os, pty, socket

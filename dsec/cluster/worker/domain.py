@@ -40,7 +40,8 @@ def describe(name: str, worker: Worker, tags: list[str]) -> str:
             </filesystem>"""
         for tag in tags
     )
-    emulated = f" {EMULATED_KERNEL_LINE}" if worker.accel == "tcg" else ""
+    # An emulated guest on a busy host can look locked up when it is only slow.
+    last_words = EMULATED_KERNEL_LINE if worker.accel == "tcg" else "softlockup_panic=1"
     devices = f"""
         <!-- No later boot reads this disk, so nothing is flushed. -->
         <disk type='file' device='disk'>
@@ -56,7 +57,7 @@ def describe(name: str, worker: Worker, tags: list[str]) -> str:
         worker.memory_bytes // MIB,
         qemu=find_program(QEMU) or QEMU,
         network=network,
-        boot=f"<kernel>{KERNEL}</kernel><cmdline>{_KERNEL_LINE}{emulated}</cmdline>",
+        boot=f"<kernel>{KERNEL}</kernel><cmdline>{_KERNEL_LINE} {last_words}</cmdline>",
         settings="""<memoryBacking><source type='memfd'/><access mode='shared'/></memoryBacking>
             <on_reboot>destroy</on_reboot>""",
         devices=devices,

@@ -70,7 +70,7 @@ def main(home: str, name: str) -> None:
         pidfile.claim(place.pid_file)
         log_to(place.log)
         reason = _keep(place)
-    except DSecError as error:
+    except (DSecError, SystemExit) as error:
         reason = str(error)
     except OSError as error:
         reason = f"{error.filename}: {error.strerror}"

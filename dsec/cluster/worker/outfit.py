@@ -45,9 +45,12 @@ def _config(worker: Worker) -> str:
 
 def python_variables() -> dict[str, str]:
     """With these alone, a Python finds the modules that this one does."""
+    # The keeper runs in /, where an empty or relative entry would have all of the host shown.
+    entries = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    folders = [path for path in entries if os.path.isabs(path) and os.path.realpath(path) != "/"]
     return {
         "PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
-        "PYTHONPATH": os.environ.get("PYTHONPATH", ""),
+        "PYTHONPATH": os.pathsep.join(folders),
         "PYTHONUSERBASE": site.getuserbase(),
     }
 

@@ -19,6 +19,7 @@ _REFUSED_CALLS = (
 )
 # Older releases of libseccomp have no name for it.
 _FCHMODAT2 = 452
+_RENAME_WHITEOUT = 4
 
 
 def find_virtiofsd() -> str | None:
@@ -52,4 +53,8 @@ def allow_only_plain_files() -> None:
     for call, mode_at in (("openat", 3), ("open", 2), ("creat", 1)):
         for bit in (stat.S_ISUID, stat.S_ISGID):
             rules.add_rule(refuse, call, pyseccomp.Arg(mode_at, pyseccomp.MASKED_EQ, bit, bit))
+    # It hides its mode from a filter. Without it virtiofsd uses openat.
+    rules.add_rule(pyseccomp.ERRNO(errno.ENOSYS), "openat2")
+    whiteout = pyseccomp.Arg(4, pyseccomp.MASKED_EQ, _RENAME_WHITEOUT, _RENAME_WHITEOUT)
+    rules.add_rule(refuse, "renameat2", whiteout)
     rules.load()

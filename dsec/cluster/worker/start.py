@@ -7,6 +7,7 @@ import socket
 import sys
 import time
 from contextlib import suppress
+from ctypes.util import find_library
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
@@ -100,6 +101,7 @@ def _check_host(accel: str) -> None:
         f"{KVM} or DSEC_VM_ACCEL=tcg": accel == "tcg" or os.path.exists(KVM),
         **{name: find_program(name) for name in (QEMU, "mke2fs", "unshare", "ip")},
         "virtiofsd": find_virtiofsd(),
+        "libseccomp": find_library("seccomp"),
         "libvirt-python (in DSec's clone, pip install '.[vm]')": find_spec("libvirt"),
     }
     if missing := [name for name, found in needs.items() if not found]:
@@ -223,15 +225,10 @@ def _settle_address(listen: str) -> tuple[str, int]:
 
 def _start_keeper(home: Home, place: WorkerHome) -> programs.Daemon:
     """Returns once it holds its pid file, by which others see and stop it."""
-    command = [find_program("unshare") or "unshare", "--pid", "--mount-proc", "--kill-child"]
-    command += [
-        sys.executable,
-        "-P",
-        "-m",
-        "dsec.cluster.worker.keeper",
-        str(home.path),
-        place.name,
-    ]
+    command = ["env", f"PYTHONPATH={outfit.python_variables()['PYTHONPATH']}"]
+    command += [find_program("unshare") or "unshare", "--pid", "--mount-proc", "--kill-child"]
+    command += [sys.executable, "-P", "-m", "dsec.cluster.worker.keeper"]
+    command += [str(home.path), place.name]
     daemon = programs.Daemon(home, place.name, command, place.pid_file)
     with suppress(DSecError):  # The wait for its link reports that.
         while place.pid is None:
@@ -249,7 +246,8 @@ def _wait_until_linked(place: WorkerHome, daemon: programs.Daemon | None, timeou
 
     credentials = load_credentials(place.credentials, "node")
     if cause := wait_for_link(credentials, timeout_s, check, poll_s=_LINK_POLL_S):
+        hint = "" if daemon else f"; if it hangs, `dsec vm worker stop {place.name} --force`"
         raise Unavailable(
             f"{place.name}: after {timeout_s:g} seconds, which is boot_timeout_s under [vm],"
-            f" {cause} (see {place.log})"
+            f" {cause} (see {place.log}){hint}"
         )

@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from dsec.cluster.worker import outfit
+
 _READ = """
 import json, sys
 from pathlib import Path
@@ -31,8 +33,10 @@ print(json.dumps([[outcome(path, mode) for mode in "ra"] for path in paths]))
 """
 
 _WRITE = """
-import os
+import ctypes, os, struct
 from dsec.cluster.worker.sharing import allow_only_plain_files
+
+libc, HERE, OPENAT2, WHITEOUT = ctypes.CDLL(None), -100, 437, 4
 
 allow_only_plain_files()
 os.mkdir("folder")
@@ -50,6 +54,8 @@ for attempt in (
         attempt()
     except PermissionError:
         print("refused")
+libc.syscall(OPENAT2, HERE, b"hidden", struct.pack("3Q", os.O_CREAT, 0o4755, 0), ctypes.c_long(24))
+libc.renameat2(HERE, b"folder/file", HERE, b"moved", WHITEOUT)
 """
 
 
@@ -75,3 +81,8 @@ def test_virtiofsd_can_make_only_folders_and_plain_files(tmp_path):
     said = subprocess.check_output([sys.executable, "-c", _WRITE], cwd=tmp_path, text=True)
     assert said.split() == ["refused"] * 6
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["file", "folder"]
+
+
+def test_no_entry_of_pythonpath_stands_for_the_whole_host(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", ":.:src:/:/usr/..:/opt/libs")
+    assert outfit.python_variables()["PYTHONPATH"] == "/opt/libs"
