@@ -1,4 +1,4 @@
-"""The kernel of microVMs and workers: Debian's cloud build, unpacked from its package. All of it blocks.
+"""The kernel of microVMs and workers: Debian's cloud build, from its package. All of it blocks.
 
 From 6.12 on that build has all that a guest needs, DAMON included, so nothing is compiled.
 """

@@ -8,7 +8,9 @@ import math
 import os
 import resource
 from collections import Counter
+from contextlib import suppress
 from functools import cache, lru_cache
+from pathlib import Path
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -24,6 +26,8 @@ SLOTS_USED = 4
 # The kernel's default period, which a quota is a share of.
 _PERIOD_US = 100_000
 _MAX_PIDS = 4_194_304
+# The kernel kills for no more than 8 pages, and a limit is rounded down to a page.
+_LARGEST_CHARGE_BYTES = 9 * resource.getpagesize()
 _DEFAULTS = {("cpu.weight", 100), ("cpu.shares", 1024)}
 
 
@@ -123,6 +127,18 @@ class Limits(Struct, frozen=True):
             return read_counters(folder, "memory.events").get("oom", 0)
         return sum(read_number(folder, f"memory.{kind}failcnt") or 0 for kind in ("", "memsw."))
 
+    def take_peak(self) -> bool:
+        """On v1, whether it has been at its limit since the last call.
+
+        Linux 6.15, and some later releases, count no hit of the limit on memory with swap.
+        """
+        folder, file = self.cgroups.get("memory"), "memory.memsw.max_usage_in_bytes"
+        if self.version == 2 or (peak_bytes := read_number(folder, file)) is None:
+            return False
+        with suppress(OSError):
+            Path(f"{folder}/{file}").write_text("0")
+        return peak_bytes > self.allowance.memory_bytes - _LARGEST_CHARGE_BYTES
+
 
 class OomWatch:
     """Tells whose limit each kill in a sandbox was for. The kernel counts them all alike."""
@@ -139,8 +155,9 @@ class OomWatch:
         new = self._limits.oom_kill_count() - sum(self._kills)
         if new > 0 or self._pool.last_shortages != self._shortages:
             hits, shortages = self._limits.limit_hits(), self._pool.shortages()
+            was_full = self._limits.take_peak() or hits > self._hits
             # Where both ran out, the task has the benefit of the doubt.
-            is_own = hits > self._hits and shortages == self._shortages
+            is_own = was_full and shortages == self._shortages
             own, node = self._kills
             self._kills = OomKills(own + new, node) if is_own else OomKills(own, node + new)
             self._hits, self._shortages = hits, shortages
