@@ -50,7 +50,8 @@ def _traces(pid):
     with suppress(OSError):
         # Were the host's own mounts to count, one stray mount would accuse every process.
         if (table := Path(f"/proc/{pid}/mountinfo").read_bytes()) != _own_mounts():
-            yield table
+            # Without Landlock, another cluster's host job covers this one's sockets.
+            yield from (line for line in table.splitlines() if line.split()[3] != b"/dev/null")
     with suppress(OSError):
         for link in ("cwd", *(f"fd/{number}" for number in os.listdir(f"/proc/{pid}/fd"))):
             with suppress(OSError):
