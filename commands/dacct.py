@@ -33,7 +33,7 @@ _DEFAULT_COLUMNS = (
 _MAX_CELL_WIDTH = 100
 
 
-@command("dacct")
+@command("dacct", context_settings={"allow_extra_args": True})
 @selection.jobs_option
 @selection.user_option
 @selection.list_option("--name", "names", metavar="NAMES", help="Only jobs with these names.")
@@ -98,6 +98,13 @@ def main(
       dacct -j 12 --columns task_id,passed
       dacct -j 12 --summary --group-by model
     """
+    if extra := click.get_current_context().args:
+        hint = (
+            f"name a job with -j {extra[0]}"
+            if extra[0][:1].isdigit()
+            else "join a list with commas"
+        )
+        raise click.UsageError(f"unexpected argument {extra[0]!r}; {hint}")
     chosen = fields + chosen
     summary = summary or bool(group_by)
     if as_csv and as_json:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shlex
 from contextlib import aclosing, suppress
 from functools import partial
 
@@ -33,6 +34,7 @@ _SHELL = 'exec "${BASH:-/bin/sh}"'
 _PATIENCE_S = 10**9
 # Between passing a signal on and killing the command.
 _GRACE_S = 2
+_NOT_FOUND = 127
 
 
 @command("dexec", context_settings={"allow_interspersed_args": False})
@@ -86,7 +88,11 @@ def main(
             info = live_task(connection, task_id)
         if notice := wait_notice(info):
             complain("dexec", notice)
-        return run_in_foreground(partial(_run, info, start))
+        status = run_in_foreground(partial(_run, info, start))
+    if status == _NOT_FOUND and len(argv) == 1 and " " in argv[0]:
+        line = shlex.join(["dexec", task_id, "--", "sh", "-c", argv[0]])
+        complain("dexec", f"CMD is one program's name; for a shell's command line, run: {line}")
+    return status
 
 
 def _variable(text: str) -> tuple[str, str]:

@@ -40,3 +40,18 @@ def test_dcp_fails_while_tasks_are_unfinished_and_still_fetches_the_rest(cluster
     done = cluster.run(f"dcp {job}: out", check=False)
     assert (done.returncode, (cluster.folder / "out/0/a").read_text()) == (1, "1\n")
     cluster.run(f"dcancel {job}")
+
+
+def test_a_stray_argument_of_dacct_is_told_its_place(new_terminal):
+    terminal = new_terminal()
+    assert "name a job with -j 12_3" in terminal.refused("dacct 12_3")
+    assert "with commas" in terminal.refused("dacct --columns id state")
+
+
+def test_a_command_line_quoted_as_for_ssh_is_told_to_use_a_shell(cluster):
+    job = cluster.submit("--image host --wrap 'sleep 600'")
+    cluster.wait_for_state(job, "RUNNING")
+    advice = cluster.refused(f"dexec {job} 'echo 1 | wc -l'").rpartition("run: ")[2]
+    assert cluster.output(advice) == "1\n"
+    assert "sh -c" not in cluster.refused(f"dexec {job} no-such-program")
+    cluster.run(f"dcancel {job}")
