@@ -8,6 +8,7 @@ import gzip
 import importlib.util
 import json
 import math
+import re
 import subprocess
 import sysconfig
 import tempfile
@@ -17,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from dsec import api
 from dsec.commands.waiting import wait_for_job
@@ -34,6 +36,7 @@ TIME_LIMIT = "10s"
 MEMORY = "256M"
 # The folders of the node that the `host` image shows.
 VISIBLE_FOLDERS = ("/usr", "/etc", "/opt")
+FENCE = re.compile(r"^[ \t]*```", re.MULTILINE)
 
 Row = dict[str, Any]
 # An object of `dacct --json`.
@@ -61,16 +64,24 @@ def reference_completions(problems: Mapping[str, Row]) -> list[Row]:
 
 
 def read_completions(path: Path, problems: Mapping[str, Row]) -> list[Row]:
-    completions = []
+    completions, fenced_lines = [], []
     for line, data in read_file(str(path), COLUMNS, warn):
         try:
             completions.append(checked_completion(json.loads(data), problems))
         except ValueError as error:
             raise click.ClickException(f"{path} line {line}: {error}") from None
+        if FENCE.search(completions[-1]["completion"]):
+            fenced_lines.append(line)
     if not completions:
         raise click.ClickException(f"{path} has no rows")
     if not any(row["completion"].strip() for row in completions):
         warn(f"every completion in {path} is empty, and so is wrong")
+    if fenced_lines:
+        warn(
+            f"{len(fenced_lines)} of {len(completions)} completions have a Markdown fence (```), "
+            f"the first at {path} line {fenced_lines[0]}. They run as they are, and a fence is a "
+            "SyntaxError; keep only the code inside it"
+        )
     return completions
 
 
@@ -107,7 +118,8 @@ def group_name(value: object) -> str:
 def require_scorable(rows: Sequence[Row], ks: Sequence[int], by: str | None) -> None:
     """Grading may take long, so what could not be reported afterwards is refused first."""
     if by is not None and all(row.get(by) is None for row in rows):
-        raise click.ClickException(f"--by: no row has a column {by!r}")
+        present = ", ".join(map(repr, list(rows[0])[:20]))
+        raise click.ClickException(f"--by: no row has a column {by!r}; the first has {present}")
     samples = Counter((row["task_id"], by and group_name(row.get(by))) for row in rows)
     (task_id, group), fewest = samples.most_common()[-1]
     if (k := max(ks, default=1)) > fewest:
@@ -184,6 +196,11 @@ def read_tasks(job_id: int, by: str | None = None, with_completions: bool = Fals
     return tasks
 
 
+def require_humaneval(tasks: Sequence[Task]) -> None:
+    if not all(isinstance(task["columns"]["task_id"], str) for task in tasks):
+        raise click.ClickException(f"job {tasks[0]['job_id']} is not a HumanEval job")
+
+
 def verdict(task: Task) -> bool | None:
     """Whether the completion passed, or None if the task does not tell."""
     state, exit_code, result = task["state"], task["exit_code"], task["result"]
@@ -218,7 +235,8 @@ def require_verdicts(tasks: Sequence[Task]) -> None:
             f"({', '.join(f'{count} {state}' for state, count in states.items())}), "
             "which does not make them wrong.\n"
             f"See why with `dctl show {first}` and `dlog --stderr {first}`. Run them again with "
-            f"`dctl retry {job_id} --state STATE`, and then score them with `--job {job_id}`."
+            f"`dctl retry {job_id} --state {','.join(states)}`, "
+            f"and then score them with `--job {job_id}`."
         )
 
 
@@ -253,8 +271,6 @@ def print_score(tasks: Sequence[Task], ks: Sequence[int] = (), indent: str = "")
     require_verdicts(tasks)
     verdicts: dict[str, list[bool]] = defaultdict(list)
     for task in tasks:
-        if not isinstance(task["columns"]["task_id"], str):
-            raise click.ClickException(f"job {task['job_id']} is not a HumanEval job")
         verdicts[task["columns"]["task_id"]].append(bool(verdict(task)))
     counts = [(len(passes), sum(passes)) for passes in verdicts.values()]
     lines = [f"{sum(passed for _, passed in counts)} of {len(tasks)} completions passed"]
@@ -266,6 +282,17 @@ def print_score(tasks: Sequence[Task], ks: Sequence[int] = (), indent: str = "")
             mean = sum(pass_at_k(*count, k) for count in counts) / len(counts)
             lines.append(f"pass@{k} = {mean:.4f} over {len(counts)} problem(s)")
     click.echo("\n".join(indent + line for line in lines))
+
+
+def refuse_new_limits() -> None:
+    """With --job they would do nothing, and the old score would pass for a new one."""
+    source = click.get_current_context().get_parameter_source
+    for name, flag in (("time_limit", "--time"), ("memory", "--mem"), ("backend", "--backend")):
+        if source(name) is not ParameterSource.DEFAULT:
+            raise click.UsageError(
+                f"--job runs nothing again, so {flag} can't apply; "
+                f"write the failures with --save-failed FILE, then grade FILE with {flag}"
+            )
 
 
 @click.command(context_settings={"show_default": True})
@@ -296,6 +323,8 @@ def main(
     """Grade COMPLETIONS, a file with the columns task_id and completion, and print pass@k."""
     if completions and failed and completions.resolve() == failed.resolve():
         raise click.UsageError(f"--save-failed would overwrite {completions}; name another file")
+    if failed and not failed.parent.is_dir():
+        raise click.UsageError(f"--save-failed: there is no folder {failed.parent}")
     try:
         if completions is not None and job_id is None:
             problems = load_problems()
@@ -305,12 +334,14 @@ def main(
                 warn(f"a completion can read {path}; install it under your home folder instead")
             job_id = run_job(rows, time_limit, memory, backend)
         elif completions is None and job_id is not None:
+            refuse_new_limits()
             wait_until_ended(job_id)
         else:
             raise click.UsageError("give a file of completions, or --job, but not both")
     except DSecError as error:
         raise click.ClickException(str(error)) from None
     tasks = read_tasks(job_id, by, with_completions=failed is not None)
+    require_humaneval(tasks)
     if failed is not None:
         save_failed(tasks, failed)
     print_scores(tasks, ks, by)

@@ -76,9 +76,9 @@ def test_a_job_with_ungraded_tasks_has_no_score_until_they_have_run_again(cluste
     job = cluster.submit(f"--hold --manifest rows.jsonl {evaluate.GRADER}")
     cluster.run(f"dcancel {job}_1 && dctl release {job}")
     cluster.wait(job)
-    assert "1 of 2 completions were not graded (1 CANCELLED)" in cluster.refused(
-        f"{EVALUATE} --job {job}"
-    )
+    refusal = cluster.refused(f"{EVALUATE} --job {job}")
+    assert "1 of 2 completions were not graded (1 CANCELLED)" in refusal
+    assert f"`dctl retry {job} --state CANCELLED`" in refusal
 
     cluster.run(f"dctl retry {job} --state CANCELLED")
     assert "2 of 2 completions passed" in cluster.output(f"{EVALUATE} --job {job}")
@@ -110,12 +110,38 @@ echo '{"passed": true}' >$DSEC_RESULT""",
 
 
 @pytest.mark.parametrize(
-    ("flags", "cause"), [("-k 2", "HumanEval/23 has 1"), ("--by model", "no row has a column")]
+    ("flags", "cause"),
+    [
+        ("-k 2", "HumanEval/23 has 1"),
+        ("--by model", "no row has a column 'model'; the first has 'task_id'"),
+        ("--save-failed lost/failed.jsonl", "there is no folder lost"),
+    ],
 )
 def test_a_score_that_cannot_be_given_is_refused_before_grading(new_terminal, flags, cause):
     terminal = new_terminal()
     terminal.write("samples.jsonl", json_lines(RIGHT, LENGTH, WRONG))
     assert cause in terminal.refused(f"{EVALUATE} samples.jsonl {flags}")
+
+
+@pytest.mark.parametrize("flag", ["--time 10s", "--mem 1G", "--backend fncall"])
+def test_an_earlier_job_takes_no_new_limits(new_terminal, flag):
+    assert f"{flag.split()[0]} can't apply" in new_terminal().refused(f"{EVALUATE} --job 1 {flag}")
+
+
+def test_another_kind_of_job_is_named_as_such_even_if_it_was_cancelled(cluster):
+    job = cluster.submit("--hold --wrap true")
+    cluster.run(f"dcancel {job}")
+    assert "is not a HumanEval job" in cluster.refused(f"{EVALUATE} --job {job}")
+
+
+def test_markdown_fences_get_a_warning_and_stay(tmp_path, capsys):
+    fenced = RIGHT | {"completion": "Here:\r\n```python\r\n    return number % 1\r\n```"}
+    rows = [RIGHT | {"completion": "    return number % 1  # ```\n"}, fenced, fenced]
+    (path := tmp_path / "samples.jsonl").write_text("\n" + json_lines(*rows))
+    assert evaluate.read_completions(path, evaluate.load_problems()) == rows
+    warning = capsys.readouterr().err
+    assert "2 of 3 completions have a Markdown fence" in warning
+    assert "samples.jsonl line 3" in warning
 
 
 def test_null_completions_under_capital_names_are_wrong_and_get_a_warning(cluster):
