@@ -27,6 +27,8 @@ _SECTOR_BYTES = 512
 _QCOW2 = struct.Struct(">4sIQ8xQI36xQ")
 _QCOW2_MAGIC, _EXTERNAL_DATA = b"QFI\xfb", 4
 _OTHER_MAGICS = (b"KDMV", b"vhdxfile", b"conectix", b"<<< Oracle", b"\x3a\xff\x26\xed")
+# A BIOS boots no disk whose first sector ends otherwise.
+_BOOT_MARK = b"\x55\xaa"
 _CONVERT = "convert it with `qemu-img convert -O qcow2`"
 
 
@@ -48,7 +50,7 @@ def find_chain(store: LayerStore, layers: Sequence[str], image: str) -> tuple[li
     for name in (*changes, *bases):
         file = files[name]
         layer = next(key for key, tree in trees.items() if find(tree, (_FOLDER, name)) is file)
-        head = store.open(layer).read(file.offset, min(file.size_bytes, _QCOW2.size))
+        head = store.open(layer).read(file.offset, min(file.size_bytes, _SECTOR_BYTES))
         is_qcow2, size_bytes = _examine(head, file.size_bytes, image)
         drives.append(
             Drive(
@@ -62,11 +64,16 @@ def find_chain(store: LayerStore, layers: Sequence[str], image: str) -> tuple[li
 
 
 def _examine(head: bytes, file_bytes: int, image: str) -> tuple[bool, int]:
-    if head.startswith(_OTHER_MAGICS) or len(head) < _QCOW2.size:
+    if head.startswith(_OTHER_MAGICS):
         raise InvalidRequest(f"the disk of {image} is neither raw nor qcow2; {_CONVERT}")
-    magic, version, backing, size_bytes, is_encrypted, features = _QCOW2.unpack(head)
-    if magic != _QCOW2_MAGIC:
+    if len(head) < _QCOW2.size or not head.startswith(_QCOW2_MAGIC):
+        if head[_SECTOR_BYTES - len(_BOOT_MARK) :] != _BOOT_MARK:
+            raise InvalidRequest(
+                f"the file in {image} is not qcow2, nor a raw disk with a boot sector; import a "
+                "whole disk, and unpack it first if it is compressed"
+            )
         return False, file_bytes
+    _, version, backing, size_bytes, is_encrypted, features = _QCOW2.unpack_from(head)
     if backing or is_encrypted or (version > 2 and features & _EXTERNAL_DATA):
         raise InvalidRequest(f"the disk of {image} needs another file or a key; {_CONVERT}")
     return True, size_bytes

@@ -298,4 +298,5 @@ class Machines:
             waited_s = await self._stacker.on_demand.waited_s(spec.name, began, time.time())
             if template or waited_s > limit_s / 2:
                 raise DSecError(late) from None
-            raise InvalidRequest(f"{late}; if the disk has none, say has_agent=False") from None
+            hint = "with has_agent=False it needs none, and a screenshot shows how far it boots"
+            raise InvalidRequest(f"{late}; {hint}") from None

@@ -8,6 +8,7 @@ from contextlib import suppress
 import pytest
 from PIL import Image
 
+from dsec.backends.vm import disks
 from libdsec import DSecClient, InvalidRequest, SandboxEnded, State, Unsupported
 from tests.backends.images import sh
 from tests.backends.machines import monitor_of, need_machines, start_vm
@@ -115,11 +116,18 @@ def test_one_that_never_boots_can_be_cancelled(cluster, name):
     wait_until(lambda: not list(sandboxes.glob(f"{job}_0.*")), "its cell to go")
 
 
+def test_a_raw_disk_with_a_boot_sector_is_taken_at_its_own_size():
+    sector = bytes(510) + b"\x55\xaa"
+    assert disks._examine(sector, 1 << 30, "own") == (False, 1 << 30)
+
+
 @pytest.mark.parametrize(
     ("making", "cause"),
     [
         ("qemu-img create -qf vmdk d 1M", "neither raw nor qcow2"),
         ("qemu-img create -qf qcow2 -u -b /etc/shadow -F raw d 1M", "needs another file"),
+        ("seq 1000 | gzip >d", "nor a raw disk with a boot sector"),
+        ("printf 'QFI\\373' >d", "nor a raw disk with a boot sector"),
     ],
 )
 def test_a_disk_that_will_not_do_says_why(cluster, name, making, cause):
