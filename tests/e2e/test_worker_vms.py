@@ -174,6 +174,8 @@ def test_a_start_that_is_refused_or_fails_says_why_and_leaves_nothing(new_cluste
     assert "run `dsec up`" in plain.refused(START)
     plain.up("--nodes 0")
     assert "tls_on_loopback" in plain.refused(START)
+    plain.home.config.write_text(TLS)
+    assert "has changed since the controller started" in plain.refused(START)
 
     cluster = new_cluster(config=f"{TLS}[vm]\nboot_timeout_s = 1\n")
     cluster.run("dsec enrol taken")

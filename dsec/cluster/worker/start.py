@@ -42,6 +42,7 @@ _MEMORY_BYTES, _DISK_BYTES = (512 * MIB, 4096 * GIB), (GIB, 15 * 1024 * GIB)
 # Past the ids of sandboxes, and the one by which a node reads the host's files.
 _SPARE_ID_OFFSET = 65537
 _POLL_INTERVAL_S, _LINK_POLL_S = 0.05, 0.5
+_RESTART = "run `dsec down && dsec up`"
 
 
 class Wishes(NamedTuple):
@@ -122,7 +123,7 @@ def _prepare(
     address = _settle_address(listen) if listen else None
     kernel = guest_kernel.prepare(config.vm)
     kernel.modules(outfit.MODULES)  # One that it lacks is told of here.
-    credentials = _given(file, place.name) if file else _enrol(call, place)
+    credentials = _given(file, place.name) if file else _enrol(home, call, place)
     try:
         host, port = address or _settle_address(_address_towards(credentials))
         worker = Worker(
@@ -160,16 +161,23 @@ def _check_controller(home: Home, config: Config) -> None:
     if not needs_tls(config.controller.listen, on_loopback=config.controller.tls_on_loopback):
         raise InvalidRequest(
             'a worker VM reaches the controller by TLS; set `listen = "127.0.0.1:6817"` and'
-            f" `tls_on_loopback = true` under [controller] in {home.config}, and restart it"
+            f" `tls_on_loopback = true` under [controller] in {home.config}, and {_RESTART}"
         )
 
 
-def _enrol(call: Call, place: WorkerHome) -> HostCredentials:
+def _enrol(home: Home, call: Call, place: WorkerHome) -> HostCredentials:
     """Replacing has the tasks of a guest that crashed requeued at once."""
     try:
         return enrol(call, place.name, replace=holds_enrolment(call, place))
     except Conflict:
         raise Conflict(f"another node is called {place.name}; choose another name") from None
+    except InvalidRequest:
+        # The controller would ask for settings that are in the file already.
+        if home.socket.stat().st_mtime_ns < home.config.stat().st_mtime_ns:
+            raise InvalidRequest(
+                f"{home.config} has changed since the controller started; {_RESTART}"
+            ) from None
+        raise
 
 
 def _given(file: Path, name: str) -> HostCredentials:
