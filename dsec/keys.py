@@ -1,5 +1,6 @@
 """The keys of a full VM's keyboard, by QEMU's names. The layout is the American one."""
 
+import re
 from string import ascii_lowercase, digits
 
 from dsec.errors import InvalidRequest
@@ -47,6 +48,7 @@ _SYNONYMS = {
     "pagedown": "pgdn",
     "page_up": "pgup",
     "page_down": "pgdn",
+    **{f"arrow{way}": way for way in ("up", "down", "left", "right")},
 }
 
 
@@ -59,7 +61,8 @@ def chords_of_text(text: str) -> list[tuple[str, ...]]:
 def parse_chord(text: str) -> tuple[str, ...]:
     """Such as "enter" or "ctrl+alt+t"."""
     names: list[str] = []
-    for part in text.lower().split("+") if len(text) > 1 else [text]:
+    # A plus sign that comes first, or after another, is the key of that name.
+    for part in re.split(r"(?<=[^+])\+", text.lower()) if len(text) > 1 else [text]:
         if (name := _SYNONYMS.get(part, part)) in KEYS:
             names.append(name)
         elif part in _CHORDS:
