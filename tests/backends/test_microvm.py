@@ -201,12 +201,14 @@ async def test_it_lives_through_restarts_of_its_daemon_running_or_asleep(own):
 async def test_a_layer_that_cannot_be_read_is_the_platforms_failure(own):
     cluster, client = await own("[node]\nstore_timeout_s = 1")
     before = set(cluster.home.store.glob("chunks/*/*"))
-    content = os.urandom(8 << 20)
+    # So large that its end is not read ahead when the guest mounts it.
+    content = os.urandom(48 << 20)
     import_image(cluster, "large", system_layer(), tar(member("data", content)))
     sandbox = await start_microvm(client, "large")
-    for chunk in set(cluster.home.store.glob("chunks/*/*")) - before:
-        if content[6 << 20 :][:32] in chunk.read_bytes():
-            chunk.unlink()
+    chunks = set(cluster.home.store.glob("chunks/*/*")) - before
+    (last,) = (chunk for chunk in chunks if content[-4096:][:32] in chunk.read_bytes())
+    assert not list(cluster.home.nodes.rglob(f"*{last.name}*"))
+    last.unlink()
     with pytest.raises(SandboxEnded, match="NODE_FAIL"):
         await sandbox.run_shell("cat /data >/copy; true")
 
