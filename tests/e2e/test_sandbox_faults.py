@@ -102,7 +102,7 @@ async def test_a_node_whose_memory_is_in_use_admits_no_more_until_it_frees(new_c
         args = DSecContainerRunArgs(memory_limit_mb=512)
         first = await client.run_container(args)
         assert (await first.run_shell("head -c 240M /dev/zero > /dev/shm/held")).exit_code == 0
-        await asyncio.sleep(0.1)  # A measurement may be half as old.
+        await asyncio.sleep(0.6)  # On a calm node, a measurement serves for half a second.
         second = asyncio.create_task(client.run_container(args))
         while "Pressure" not in await asyncio.to_thread(cluster.output, "dq"):
             assert not second.done()
