@@ -9,8 +9,9 @@ def replace_file(path: str, data: bytes) -> None:
     os.rename(f"{path}.new", path)
 
 
-def write_file(path: str, data: bytes) -> None:
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+def write_file(path: str, data: bytes, mode: int = 0o600) -> None:
+    """With the fewest system calls, since each lets go of the GIL and waits for it again."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode)
     try:
         while data:
             data = data[os.write(descriptor, data) :]

@@ -11,6 +11,7 @@ from collections import OrderedDict
 from contextlib import suppress
 from pathlib import Path
 
+from dsec.files import write_file
 from dsec.store.chunks import Chunk
 from dsec.store.keys import digest_of
 
@@ -81,7 +82,7 @@ class ChunkCache:
                 return False
             self.size_bytes += _room_bytes(name)
         try:
-            _write(partial := f"{self.folder}/{name}.partial", content)
+            write_file(partial := f"{self.folder}/{name}.partial", content, mode=0o666)
             os.rename(partial, f"{self.folder}/{name}")
         except OSError:
             with self._lock, suppress(OSError):
@@ -119,17 +120,6 @@ class ChunkCache:
                 os.unlink(f"{folder}/{name}")
         with suppress(OSError):
             os.rmdir(folder)
-
-
-def _write(path: str, content: bytes) -> None:
-    """With the fewest system calls, since each lets go of the GIL and waits for it again."""
-    file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
-    try:
-        left = memoryview(content)
-        while left:
-            left = left[os.write(file, left) :]
-    finally:
-        os.close(file)
 
 
 def _name(chunk: Chunk) -> str:
