@@ -61,6 +61,8 @@ class Outfit(Struct, frozen=True):
     for_calls: bool = False
     # Files of the host, each with its path below /dev.
     devices: tuple[tuple[str, str], ...] = ()
+    # A mapping in /dev/shm gets huge pages if it asks for them, where the host has any.
+    has_huge_shm: bool = False
 
 
 class SandboxSpec(Struct, frozen=True, kw_only=True):

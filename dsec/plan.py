@@ -106,6 +106,7 @@ class _Op(IntEnum):
     SAY_FILE = auto()
     MOUNT_DEVICE = auto()
     SYNC = auto()
+    COPY_MEMORY = auto()
 
 
 _NUMBERS = struct.Struct("<5q")
@@ -366,13 +367,18 @@ class Plan:
 
 
 class MachinePlan(Plan):
-    """With the steps for a virtual machine: `offer` for its monitor, the rest for its guest."""
+    """With the steps for a virtual machine: two for its monitor, and the rest for its guest."""
 
     __slots__ = ()
 
     def offer(self, slot: int, path: str) -> None:
         """Keep a descriptor for the program that is executed, which finds it at `path`."""
         self._add(_Op.OFFER, f"make {path}", slot, path=path)
+
+    def copy_memory(self, path: str, file: str, saves: bool) -> None:
+        """Fill a guest's memory, which is at `path`, from a file that exists; or the other way."""
+        purpose = f"{'save' if saves else 'load'} the guest's memory"
+        self._add(_Op.COPY_MEMORY, purpose, saves, path=path, other=file)
 
     def load_module(self, path: str) -> None:
         self._add(_Op.LOAD_MODULE, f"load {path}", path=path)

@@ -1,4 +1,4 @@
-// The steps that run a virtual machine: one for its monitor, and the rest for its guest.
+// The steps that run a virtual machine: two for its monitor, and the rest for its guest.
 #include <linux/netlink.h>
 #include <linux/random.h>
 #include <stdio.h>
@@ -8,6 +8,7 @@
 #include <sys/mman.h>
 #include <sys/mount.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <time.h>
 
@@ -21,6 +22,33 @@ int step_offer(const struct step *step) {
     snprintf(target, sizeof target, "/proc/%d/fd/%d", getpid(), slot_fd(step->a));
     unlink(step->path);
     return fcntl(slot_fd(step->a), F_SETFD, 0) < 0 ? -1 : symlink(target, step->path);
+}
+
+// Between a guest's memory in `path` and the file `other`, which with `a` is the target. Holes stay.
+int step_copy_memory(const struct step *step) {
+    bool saves = step->a;
+    struct stat status;
+    scoped_fd memory = open(step->path, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+    scoped_fd file = memory < 0 ? -1 : open(step->other, (saves ? O_WRONLY : O_RDONLY) | O_CLOEXEC);
+    int source = saves ? memory : file;
+    if (file < 0 || fstat(source, &status) < 0 || ftruncate(saves ? file : memory, status.st_size) < 0)
+        return -1;
+    // Only a mapping can ask for huge pages. It goes when the program is executed.
+    char *pages = mmap(NULL, status.st_size, PROT_READ | PROT_WRITE, MAP_SHARED, memory, 0);
+    if (pages == MAP_FAILED)
+        return -1;
+    madvise(pages, status.st_size, MADV_HUGEPAGE);
+    for (off_t at = 0; (at = lseek(source, at, SEEK_DATA)) >= 0;) {
+        off_t end = lseek(source, at, SEEK_HOLE);
+        if (end < 0)
+            return -1;
+        for (ssize_t count; at < end; at += count) {
+            count = saves ? pwrite(file, pages + at, end - at, at) : pread(file, pages + at, end - at, at);
+            if (count <= 0)
+                return count < 0 ? -1 : (errno = EIO, -1);
+        }
+    }
+    return errno == ENXIO ? 0 : -1;
 }
 
 int step_load_module(const struct step *step) {

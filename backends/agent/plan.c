@@ -218,7 +218,7 @@ static step_function *const STEPS[] = {
     step_enter_folder,   step_netlink,
     step_set_clock,      step_reseed,
     step_say_file,       step_mount_device,
-    step_sync,
+    step_sync,           step_copy_memory,
 };
 
 int run_plan(struct text plan, struct text *failed) {

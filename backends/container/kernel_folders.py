@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from dsec.backends.interface import Outfit
 from dsec.plan import Mount, Plan
 
 INERT = Mount.NO_SUID | Mount.NO_DEVICES | Mount.NO_EXEC
@@ -18,6 +19,7 @@ DEVICE_LINKS = {
     "stderr": "/proc/self/fd/2",
     "ptmx": "pts/ptmx",
 }
+_HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 # All of /sys that a sandbox sees: what runtimes read to size their threads and pages.
 _SYS_FOLDERS = ("devices/system/cpu", "devices/system/node", "kernel/mm/transparent_hugepage")
 # These tell about the host or its other sandboxes, change the host, or have crashed kernels.
@@ -48,13 +50,15 @@ def make_templates(plan: Plan, privileged: bool, slot: int) -> None:
 
 
 def mount_kernel_folders(
-    plan: Plan, templates: str, root: str, shm_bytes: int, has_own_dev: bool
+    plan: Plan, templates: str, root: str, shm_bytes: int, outfit: Outfit
 ) -> None:
-    for name in ("sys",) if has_own_dev else ("dev", "sys"):
+    for name in ("sys",) if outfit.devices else ("dev", "sys"):
         plan.mount(f"{templates}/{name}", f"{root}/{name}", Mount.BIND | Mount.RECURSIVE)
     terminals = "newinstance,ptmxmode=0666,mode=0620,max=256"
     plan.mount("devpts", f"{root}/dev/pts", Mount.NO_SUID | Mount.NO_EXEC, terminals)
     shared_memory = f"mode=1777,size={shm_bytes}"
+    if outfit.has_huge_shm and _HUGE_PAGES.exists() and "[never]" not in _HUGE_PAGES.read_text():
+        shared_memory += ",huge=advise"
     plan.mount("tmpfs", f"{root}/dev/shm", Mount.NO_SUID | Mount.NO_DEVICES, shared_memory)
     plan.mount("proc", f"{root}/proc", INERT)
 

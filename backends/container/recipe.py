@@ -127,7 +127,7 @@ def isolation_steps(
         maps = site.ids.host_job_maps(account)
     if outfit.devices:
         kernel_folders.mount_own_dev(plan, MOUNTS, _ROOT, _SCRATCH, outfit.devices)
-    kernel_folders.mount_kernel_folders(plan, MOUNTS, _ROOT, memory_bytes, bool(outfit.devices))
+    kernel_folders.mount_kernel_folders(plan, MOUNTS, _ROOT, memory_bytes, outfit)
     size_bytes = memory_bytes + _PLATFORM_FILES_BYTES
     mode = 1777 if outfit.for_calls else 755
     options = f"mode={mode},uid={owner[0]},gid={owner[1]},size={size_bytes}"

@@ -9,6 +9,7 @@ import errno
 import os
 import socket
 import termios
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
@@ -73,6 +74,7 @@ _CLOSED_IOCTLS = (
 )
 _NETLINK_AUDIT = 9
 _PR_SCHED_CORE = 62
+_MADV_HUGEPAGE = 14
 _INT = 0xFFFFFFFF
 
 _CAPABILITIES = {
@@ -166,6 +168,16 @@ def call_filter() -> bytes:
         rules.add_rule(seccomp.ERRNO(errno.ENOSYS), name)
     sibling = _bits(0, _CLONE_PARENT, _CLONE_PARENT)
     rules.add_rule(seccomp.ERRNO(errno.EPERM), "clone", sibling)
+    return _compile(rules)
+
+
+def small_pages_filter(sizes_bytes: Iterable[int]) -> bytes:
+    """Ignores a request for huge pages in a mapping of one of these sizes."""
+    seccomp = _library()
+    rules = seccomp.SyscallFilter(seccomp.ALLOW)
+    for size_bytes in sizes_bytes:
+        request = (seccomp.Arg(1, seccomp.EQ, size_bytes), _bits(2, _INT, _MADV_HUGEPAGE))
+        rules.add_rule(seccomp.ERRNO(0), "madvise", *request)
     return _compile(rules)
 
 

@@ -27,10 +27,12 @@ from dsec.units import KIB
 # Inside. The monitor's sockets are there too.
 FOLDER = "/dev/shm"
 FILES = f"{FOLDER}/files"
+# A guest's memory, if its monitor keeps that in a file. It is emptied when the monitor is ended.
+LIVE_MEMORY = f"{FOLDER}/memory"
 AGENT_SOCKET, CONTROL_SOCKET = "agent", "control"
 
 # Longer than any that a client can name.
-_KEY = "monitor".ljust(300)
+_KEY, _COPY_KEY = "monitor".ljust(300), "copy".ljust(300)
 _FILES_SLOT = 32
 _KEPT_BYTES = 2 * KIB
 _LOOK_S = 0.003
@@ -82,30 +84,56 @@ class Cell:
     async def put(self, path: str, text: str) -> None:
         await self._agent.write_file(path, text.encode(), 0o644, CALL_USER.owner)
 
-    async def run(self, *argv: str, env: dict[str, str] | None = None) -> None:
-        """Start the monitor, in the place of any earlier one."""
+    async def run(self, *argv: str, env: dict[str, str] | None = None, rules: bytes = b"") -> None:
+        """Start the monitor, in the place of any earlier one. `rules` is a seccomp filter."""
         await self.end()
-        confinement, plan = self.container.confinement(CALL_USER, FOLDER), MachinePlan()
-        plan.extend(confinement.plan)
+        plan = MachinePlan()
         for name in (AGENT_SOCKET, CONTROL_SOCKET):
             plan.remove_tree(f"{FOLDER}/{name}")
         plan.offer(_FILES_SLOT, FILES)
         for number in range(self._drive_count):
             plan.offer(_FILES_SLOT + 1 + number, drive_path(number))
+        await self._spawn(_KEY, argv, env or {}, rules, plan)
+
+    async def copy_memory(self, name: str, saves: bool) -> None:
+        """Between `LIVE_MEMORY` and a file in `FILES`. It is done inside, to be charged there."""
+        await self._end(_COPY_KEY)
+        plan = MachinePlan()
+        plan.enter_folder(_FILES_SLOT)
+        plan.copy_memory(LIVE_MEMORY, name, saves)
+        await self._spawn(_COPY_KEY, ("true",), {}, b"", plan)
+        ended = await self._agent.wait(_COPY_KEY)
+        self._agent.release(_COPY_KEY)
+        if ended.code or ended.setup_error:
+            raise ended.setup_error or DSecError("the copying of the guest's memory was killed")
+
+    async def end(self) -> None:
+        await self._end(_COPY_KEY)
+        await self._end(_KEY)
+
+    async def _end(self, key: str) -> None:
+        if await self._agent.has(key):
+            self._agent.stop(key)
+            await self._agent.wait(key)
+            if key == _KEY:
+                await self.put(LIVE_MEMORY, "")
+            self._agent.release(key)
+
+    async def _spawn(
+        self, key: str, argv: Sequence[str], env: dict[str, str], rules: bytes, last: MachinePlan
+    ) -> None:
+        confinement, plan = self.container.confinement(CALL_USER, FOLDER), MachinePlan()
+        if rules:
+            plan.seccomp(rules)
+        plan.extend(confinement.plan + bytes(last))
         spawn = Spawn(
-            programs=argv[:1],
-            arguments=argv[1:],
-            env={"PATH": "/usr/local/bin:/usr/bin:/bin:/usr/sbin", **(env or {})},
+            programs=(argv[0],),
+            arguments=tuple(argv[1:]),
+            env={"PATH": "/usr/local/bin:/usr/bin:/bin:/usr/sbin", **env},
             confinement=replace(confinement, plan=bytes(plan)),
             bounds=Bounds(head_bytes=1, tail_bytes=_KEPT_BYTES),
         )
-        await self._agent.spawn(_KEY, spawn)
-
-    async def end(self) -> None:
-        if await self._agent.has(_KEY):
-            self._agent.stop(_KEY)
-            await self._agent.wait(_KEY)
-            self._agent.release(_KEY)
+        await self._agent.spawn(key, spawn)
 
     async def loss(self) -> AgentLost:
         """Why a monitor that ends with its guest has hung up."""

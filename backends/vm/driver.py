@@ -226,7 +226,7 @@ class Machines:
                 allowance=replace(
                     spec.allowance, memory_bytes=memory_bytes, processes=_MONITOR_THREADS
                 ),
-                outfit=Outfit(devices=self._host_devices(shape)),
+                outfit=Outfit(devices=self._host_devices(shape), has_huge_shm=True),
                 first_steps=cells.first_steps([device.path for device in devices]),
             )
         )

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from dsec.backends.agent.channel import GuestDied
 from dsec.backends.interface import SandboxSpec, SnapshotSpec
 from dsec.backends.packing import Copy, explained, store_copy
-from dsec.backends.vm import recipe, sparse, zero_pages
+from dsec.backends.vm import recipe, sparse
 from dsec.backends.vm.cell import Cell
 from dsec.backends.vm.guest import Guest
 from dsec.backends.vm.monitor import DISK, INITRAMFS, KERNEL, Monitor
@@ -68,8 +68,6 @@ class MicroVM(Guest):
         async with self._turn:
             await self._channel.detach(settle_s=_SETTLE_S)
             await self._save_copy(folder)
-        if self._shape.monitor == "qemu":
-            await asyncio.to_thread(zero_pages.drop, folder / self._monitor.saved_files[0])
 
     async def _save_copy(self, folder: Path) -> None:
         async with self._halted():

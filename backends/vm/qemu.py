@@ -10,8 +10,17 @@ from typing import Any
 from qemu.qmp import ExecuteError, QMPClient, QMPError
 
 from dsec.backends.agent.channel import AgentLost
+from dsec.backends.container.syscalls import small_pages_filter
 from dsec.backends.vm import network, support
-from dsec.backends.vm.cell import AGENT_SOCKET, CONTROL_SOCKET, FILES, FOLDER, Cell, drive_path
+from dsec.backends.vm.cell import (
+    AGENT_SOCKET,
+    CONTROL_SOCKET,
+    FILES,
+    FOLDER,
+    LIVE_MEMORY,
+    Cell,
+    drive_path,
+)
 from dsec.backends.vm.initramfs import command_line
 from dsec.backends.vm.monitor import DISK, INITRAMFS, KERNEL
 from dsec.backends.vm.shape import Shape
@@ -21,21 +30,26 @@ from dsec.units import MIB
 
 # By its version, so that a later QEMU restores what this one saved. `microvm` has no virtio-pmem.
 _MACHINE = "pc-q35-7.2,sata=off,smbus=off,usb=off,vmport=off,smm=off"
-# With less room for translated code a guest is slower: Python's tests three times, with 16 MiB.
+# With less room for translated code a guest is slower: gcc takes half as long again with 48 MiB.
 _ACCELS = {"kvm": ("kvm", "host"), "tcg": ("tcg,thread=multi,tb-size=64", EMULATED_CPU)}
 _SANDBOX = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
-_STATE = "state"
+_STATE, _MEMORY = "state", "memory"
 _LOOK_S = 0.003
 
 # It logs every connection that ends as an error.
 logging.getLogger("qemu.qmp").setLevel(logging.CRITICAL)
 
 
-def arguments(shape: Shape) -> list[str]:
+def arguments(shape: Shape, skips_cache: bool) -> list[str]:
     accel, cpu = _ACCELS[shape.accel]
     mapped_mib = sum(drive.size_bytes for drive in shape.drives if drive.is_mapped) // MIB
+    # In a file, which a restore can fill while QEMU is still starting.
+    ram = f"memory-backend-file,id=ram,mem-path={LIVE_MEMORY},size={shape.memory_mib}M,share=on"
+    # Nothing in a sandbox outlives its host, so nothing is flushed.
+    caching = f"cache.no-flush=on,cache.direct={'on' if skips_cache else 'off'}"
     options = [
-        ("machine", _MACHINE),
+        ("object", f"{ram},align=2M"),
+        ("machine", f"{_MACHINE},memory-backend=ram"),
         ("accel", accel),
         ("cpu", cpu),
         ("smp", shape.cpus),
@@ -50,8 +64,7 @@ def arguments(shape: Shape) -> list[str]:
         ("device", f"virtio-balloon-pci,free-page-reporting={'on' if shape.gives_back else 'off'}"),
         ("netdev", f"tap,id=net,ifname={network.TAP},script=no,downscript=no"),
         ("device", f"virtio-net-pci,netdev=net,mac={network.MAC},romfile="),
-        # Nothing in a sandbox outlives its host, so nothing is flushed.
-        *_disk("disk", f"{FILES}/{DISK}", "cache.no-flush=on,discard=unmap"),
+        *_disk("disk", f"{FILES}/{DISK}", f"{caching},discard=unmap"),
     ]
     for number, drive in enumerate(shape.drives):
         name, path = f"drive{number}", drive_path(number)
@@ -73,8 +86,16 @@ def _disk(name: str, path: str, how: str) -> list[tuple[str, str]]:
     ]
 
 
+def _has_direct_io(path: str) -> bool:
+    try:
+        os.close(os.open(path, os.O_RDONLY | os.O_DIRECT))
+    except OSError:
+        return False
+    return True
+
+
 class Qemu:
-    saved_files = (_STATE,)
+    saved_files = (_STATE, _MEMORY)
 
     def __init__(self, cell: Cell, shape: Shape) -> None:
         self._cell = cell
@@ -92,6 +113,7 @@ class Qemu:
     async def restore(self) -> None:
         # Its address has not moved, so the guest need not announce it.
         await self._run("-S", "-incoming", "defer", "-global", "migration.announce-rounds=0")
+        await self._cell.copy_memory(_MEMORY, saves=False)
         await self._cell.unless_it_ends(self._migrate("migrate-incoming", os.O_RDONLY))
 
     async def halt(self) -> None:
@@ -100,6 +122,7 @@ class Qemu:
     async def save(self) -> None:
         await self._ask("migrate-set-parameters", {"max-bandwidth": 2**50})
         await self._migrate("migrate", os.O_WRONLY)
+        await self._cell.copy_memory(_MEMORY, saves=True)
 
     async def resume(self) -> None:
         if not (await self._ask("query-status"))["running"]:
@@ -123,10 +146,16 @@ class Qemu:
 
     async def _run(self, *more: str) -> None:
         await self.close()
-        await self._cell.run(support.program(QEMU), *arguments(self._shape), *more)
+        shape = self._shape
+        # QEMU asks for huge pages everywhere. In a layer, each fault would then read 4M of it.
+        sizes = {drive.size_bytes for drive in shape.drives if drive.is_mapped}
+        rules = small_pages_filter(sizes - {shape.memory_mib * MIB})
+        # The guest caches its own disk, so the host need not.
+        usual = arguments(shape, skips_cache=_has_direct_io(self._cell.path(DISK)))
+        await self._cell.run(support.program(QEMU), *usual, *more, rules=rules)
 
     async def _migrate(self, command: str, access: int) -> None:
-        # The layers are shared memory, which both sides have anyway.
+        # That leaves the devices alone, since the layers and the guest's memory are files.
         skip = {"capability": "x-ignore-shared", "state": True}
         await self._ask("migrate-set-capabilities", {"capabilities": [skip]})
         assert self._socket
@@ -142,8 +171,11 @@ class Qemu:
 
     async def _await_migration(self, has_begun: bool = False) -> Any:
         ends = ("completed", "failed", "cancelled", *(() if has_begun else (None,)))
-        while (found := await self._ask("query-migrate")).get("status") not in ends:  # noqa: ASYNC110
-            await asyncio.sleep(_LOOK_S)
+        # While QEMU loads it answers nothing, so by the second question it has most often ended.
+        pause_s = 0.0
+        while (found := await self._ask("query-migrate")).get("status") not in ends:
+            await asyncio.sleep(pause_s)
+            pause_s = _LOOK_S
         return found
 
     async def _ask(self, command: str, given: dict[str, object] | None = None) -> Any:

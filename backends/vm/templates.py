@@ -23,7 +23,7 @@ from dsec.fsmount.trees.model import IMPLIED, Children, File, Folder
 from dsec.fsmount.trees.stored import put_tree, read_tree
 from dsec.store.layers import LayerStore
 
-_FORMAT = 1
+_FORMAT = 2
 _MANIFEST = b"manifest"
 _NEW = ".new-"
 
@@ -52,19 +52,22 @@ def store_machine(store: LayerStore, manifest: Manifest, paths: Sequence[str]) -
 
 def read_manifest(store: LayerStore, layer: str) -> Manifest:
     """It blocks."""
-    data = b"".join(_file(read_tree(store, layer), _MANIFEST).read())
-    manifest = msgspec.json.decode(data, type=Manifest)
-    if manifest.format != _FORMAT:
-        raise Unsupported("the snapshot's memory was saved by a newer release of DSec")
-    return manifest
+    return _manifest_in(read_tree(store, layer))
 
 
 def unpack_machine(store: LayerStore, layer: str, folder: Path) -> None:
     """It blocks."""
     tree = read_tree(store, layer)
-    for name, layout in read_manifest(store, layer).files.items():
+    for name, layout in _manifest_in(tree).files.items():
         with open(folder / os.path.basename(name), "wb") as target:
             sparse.unpack(_file(tree, name.encode()).read(), layout, target.fileno())
+
+
+def _manifest_in(tree: Folder) -> Manifest:
+    manifest = msgspec.json.decode(b"".join(_file(tree, _MANIFEST).read()), type=Manifest)
+    if manifest.format != _FORMAT:
+        raise Unsupported("the snapshot's memory was saved by another release of DSec")
+    return manifest
 
 
 def _file(tree: Folder, name: bytes) -> File:

@@ -5,6 +5,7 @@ import os
 import re
 import stat
 import struct
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -13,15 +14,14 @@ import click
 
 from benchmarks.harness.cluster import Cluster
 from benchmarks.harness.usage import with_descendants
+from dsec.backends.vm.cell import LIVE_MEMORY
 from dsec.backends.vm.state import Notes
 from dsec.units import KIB
 
 _CACHESTAT = 451
 _libc = ctypes.CDLL(None, use_errno=True)
-# A mapping's inode, its size, and its share of the pages that it has.
-_MAPPING = re.compile(r"^\S+-\S+ \S+ \S+ \S+ (\d+).*\nSize: +(\d+)(?:.*\n)+?Pss: +(\d+)", re.M)
-# The guest's memory is one anonymous mapping, larger than any other.
-_LEAST_GUEST_KIB = 256 * KIB
+# A mapping's device and inode, and its share of the pages that it has.
+_MAPPING = re.compile(r"^\S+-\S+ \S+ \S+ (\w+):(\w+) (\d+).*\n(?:.*\n)+?Pss: +(\d+)", re.M)
 
 
 class Memory(NamedTuple):
@@ -36,21 +36,25 @@ class Memory(NamedTuple):
 
 def memory_of(cluster: Cluster) -> Memory:
     guests = monitors = 0
-    cached: dict[int, int] = {}
+    # By device and inode.
+    cached: dict[tuple[int, int], int] = {}
+    for pid in _monitors(cluster):
+        for link in Path(f"/proc/{pid}/fd").iterdir():
+            with suppress(FileNotFoundError):
+                if stat.S_ISREG((status := link.stat()).st_mode) and status.st_size:
+                    size_bytes = cached[status.st_dev, status.st_ino] = _cached_bytes(link)
+                    guests += size_bytes if os.readlink(link) == LIVE_MEMORY else 0
+        smaps = Path(f"/proc/{pid}/smaps").read_text()
+        for major, minor, inode, pss_kib in _MAPPING.findall(smaps):
+            if (os.makedev(int(major, 16), int(minor, 16)), int(inode)) not in cached:
+                monitors += int(pss_kib) * KIB
+    return Memory(guests, monitors, sum(cached.values()) - guests)
+
+
+def _monitors(cluster: Cluster) -> Iterator[int]:
     for folder in cluster.home.node("node1").sandboxes.iterdir():
         if notes := Notes.load(str(folder)):
-            for pid in with_descendants([notes.state.reader.agent_pid])[1:]:
-                for link in Path(f"/proc/{pid}/fd").iterdir():
-                    with suppress(FileNotFoundError):
-                        if stat.S_ISREG((status := link.stat()).st_mode) and status.st_size:
-                            cached[status.st_ino] = _cached_bytes(link)
-                for found in _MAPPING.findall(Path(f"/proc/{pid}/smaps").read_text()):
-                    inode, size_kib, pss_kib = map(int, found)
-                    if not inode and size_kib >= _LEAST_GUEST_KIB:
-                        guests += pss_kib * KIB
-                    elif inode not in cached:
-                        monitors += pss_kib * KIB
-    return Memory(guests, monitors, sum(cached.values()))
+            yield from with_descendants([notes.state.reader.agent_pid])[1:]
 
 
 def _cached_bytes(path: Path) -> int:

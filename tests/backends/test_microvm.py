@@ -4,11 +4,13 @@ import asyncio
 import os
 import re
 import signal
+import subprocess
 import time
 from pathlib import Path
 
 import pytest
 
+from dsec.backends.vm.cell import LIVE_MEMORY
 from dsec.units import KIB, MIB
 from libdsec import DSecClient, DSecError, InvalidRequest, SandboxEnded, State, Unsupported
 from tests.backends.images import import_image, sh, sh_in, system_layer
@@ -77,14 +79,33 @@ async def test_its_monitor_is_nobody_in_a_container_and_ends_with_a_pause(cluste
     assert not (monitor / "root" / str(cluster.home.path)[1:]).exists()
     files = os.readlink(monitor / "root/dev/shm/files").rpartition("/")[2]
     assert os.listdir(f"{monitor}/fd/{files}/..") == ["disk"]
+    memory = Path(f"/proc/{status['PPid']}/root{LIVE_MEMORY}")
+    assert memory.stat().st_blocks
 
     waiting = await sandbox.start("until [ -e /go ]; do sleep 0.1; done; echo done")
     await sandbox.pause()
-    await eventually(lambda: monitor_of(cluster, sandbox) is None)
+    await eventually(lambda: monitor_of(cluster, sandbox) is None and not memory.stat().st_blocks)
     assert await sandbox.state() is State.PAUSED
     assert await sh(sandbox, f"{COUNT}; touch /go") == "1\n"
     assert (await waiting.wait()).stdout == "done\n"
     assert sorted(os.listdir(folder_of(cluster, sandbox) / "files")) == ["disk"]
+
+
+async def test_a_mapped_layer_is_not_read_in_huge_pages(cluster, client, name):
+    import_image(cluster, name, system_layer())
+    sandbox = await start_microvm(client, name)
+    smaps = Path(f"/proc/{monitor_of(cluster, sandbox)}/smaps").read_text()
+    flags = re.findall(r" r--s .*\n(?:.*\n)+?VmFlags:(.*)", smaps)
+    assert flags
+    assert not any("hg" in each.split() for each in flags)
+
+
+async def test_the_host_does_not_cache_its_disk_a_second_time(cluster, client):
+    sandbox = await start_microvm(client)
+    await sh(sandbox, "yes | head -c 16M >/large; sync")
+    disk = folder_of(cluster, sandbox) / "files/disk"
+    cached = subprocess.check_output(["fincore", "--bytes", "--noheadings", "-o", "RES", disk])
+    assert int(cached) < 8 * MIB < 512 * disk.stat().st_blocks
 
 
 @pytest.mark.slow
@@ -172,10 +193,10 @@ async def test_it_has_room_for_its_kernel_and_gives_cold_files_back_to_the_host(
     cluster, client = await own("[vm]\nreclaim_after_s = 8")
     sandbox = await start_microvm(client)
     assert size_of("MemTotal", await sh(sandbox, "cat /proc/meminfo")) > (256 + 64) * MIB
-    status = Path(f"/proc/{monitor_of(cluster, sandbox)}/status")
+    memory = Path(f"/proc/{monitor_of(cluster, sandbox)}/root{LIVE_MEMORY}")
     written = await sh(sandbox, "yes | head -c 96M | tee /large | cksum; sync /large")
-    full_bytes = size_of("RssAnon", status.read_text())
-    await eventually(lambda: size_of("RssAnon", status.read_text()) < full_bytes - 64 * MIB)
+    full_bytes = 512 * memory.stat().st_blocks
+    await eventually(lambda: 512 * memory.stat().st_blocks < full_bytes - 64 * MIB)
     assert await sh(sandbox, "cksum </large") == written
 
 
