@@ -35,6 +35,8 @@ _ACCELS = {"kvm": ("kvm", "host"), "tcg": ("tcg,thread=multi,tb-size=64", EMULAT
 _SANDBOX = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
 _STATE, _MEMORY = "state", "memory"
 _LOOK_S = 0.003
+# The room that QEMU maps for its ACPI tables, of which it uses three pages.
+_ROM_BYTES = 2 * MIB
 
 # It logs every connection that ends as an error.
 logging.getLogger("qemu.qmp").setLevel(logging.CRITICAL)
@@ -148,7 +150,7 @@ class Qemu:
         await self.close()
         shape = self._shape
         # QEMU asks for huge pages everywhere. In a layer, each fault would then read 4M of it.
-        sizes = {drive.size_bytes for drive in shape.drives if drive.is_mapped}
+        sizes = {_ROM_BYTES, *(drive.size_bytes for drive in shape.drives if drive.is_mapped)}
         rules = small_pages_filter(sizes - {shape.memory_mib * MIB})
         # The guest caches its own disk, so the host need not.
         usual = arguments(shape, skips_cache=_has_direct_io(self._cell.path(DISK)))
