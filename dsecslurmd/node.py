@@ -45,7 +45,7 @@ from dsec.units import format_size
 # Past this many sandboxes that have ended and are not yet gone, no more start.
 _MAX_ENDED_SANDBOXES = 1024
 # Making a sandbox is mostly waiting for the kernel, so that is done while others have the CPUs.
-_MAX_PREPARED = 16
+_PREPARED_PER_CPU, _MAX_PREPARED = 8, 32
 # More would only queue for the swap device.
 _MAX_RECLAIMING = 2
 _RECOVERY_PATIENCE_S = 5
@@ -75,7 +75,7 @@ class Node:
         self._lives: dict[str, asyncio.Task[None]] = {}
         self._prepared: set[AttemptId] = set()
         self._cpus = math.ceil(capacity.cpu_millis / 1000)
-        self._most_prepared = min(2 * self._cpus, _MAX_PREPARED)
+        self._most_prepared = min(_PREPARED_PER_CPU * self._cpus, _MAX_PREPARED)
         self._jobs: dict[int, Job] = {}
         self._admission = Admission(
             capacity._replace(

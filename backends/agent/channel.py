@@ -64,6 +64,20 @@ class Channel(asyncio.Protocol):
         self._write(HEADER.pack(len(fields), self._last_id, verb, wait_ms) + fields)
         return reply
 
+    def ask_together(self, *requests: tuple[int, bytes]) -> list[asyncio.Future[Fields]]:
+        """In one write, so that the agent wakes once."""
+        frames: list[bytes] = []
+        write, self._write = self._write, frames.append
+        try:
+            replies = [self.ask(verb, fields) for verb, fields in requests]
+        finally:
+            self._write = write
+        if frames:
+            (self._held.extend if write == self._held.append else self._transport.writelines)(
+                frames
+            )
+        return replies
+
     def tell(self, verb: int, fields: bytes = b"") -> None:
         """Send a request whose answer does not matter."""
         abandon(self.ask(verb, fields))

@@ -92,24 +92,27 @@ static int remove_entry(int folder, const char *name, bool maybe_file, int top, 
     return 0;
 }
 
+// Without readdir, which takes three more system calls and fresh pages for each folder.
 static int empty_folder(int parent, const char *name, int top, int depth) {
-    int fd = openat(parent, name, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
-    DIR *listing = fd < 0 ? NULL : fdopendir(fd);
-    if (!listing)
-        return -1;
-    int result = 0, removed = 0;
-    for (struct dirent *entry; result == 0 && (entry = readdir(listing));) {
-        if (!strcmp(entry->d_name, ".") || !strcmp(entry->d_name, ".."))
-            continue;
-        result = remove_entry(fd, entry->d_name, entry->d_type != DT_DIR, depth ? top : fd,
-                              depth + 1);
-        removed++;
-    }
-    int error = result < 0 ? errno : ENOTEMPTY;
-    closedir(listing);
-    return result < 0 || !removed ? (errno = error, -1) : 0;
+    scoped_fd fd = openat(parent, name, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+    _Alignas(struct dirent64) char entries[2048];
+    int removed = 0;
+    ssize_t length = -1;
+    while (fd >= 0 && (length = syscall(SYS_getdents64, fd, entries, sizeof entries)) > 0)
+        for (ssize_t at = 0; at < length;) {
+            const struct dirent64 *entry = (void *)(entries + at);
+            at += entry->d_reclen;
+            if (!strcmp(entry->d_name, ".") || !strcmp(entry->d_name, ".."))
+                continue;
+            if (remove_entry(fd, entry->d_name, entry->d_type != DT_DIR, depth ? top : fd, depth + 1) < 0)
+                return -1;
+            removed++;
+        }
+    return length < 0 ? -1 : removed ? 0 : (errno = ENOTEMPTY, -1);
 }
 
 int remove_tree(const char *path) {
+    // So it is freed only at the close, and not while its parent is locked. Freeing may wait for the disk.
+    scoped_fd held = open(path, O_PATH | O_NOFOLLOW | O_CLOEXEC);
     return remove_entry(AT_FDCWD, path, true, -1, 0);
 }

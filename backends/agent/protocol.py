@@ -133,8 +133,9 @@ class Agent:
         file: str = "",
     ) -> Exit:
         """`spawn` and then `wait`, in one exchange."""
-        started = self.channel.ask(Verb.SPAWN, pack(key) + bytes(spawn))
-        ended = self.channel.ask(Verb.WAIT, pack(key, output_bytes, file))
+        started, ended = self.channel.ask_together(
+            (Verb.SPAWN, pack(key) + bytes(spawn)), (Verb.WAIT, pack(key, output_bytes, file))
+        )
         try:
             on_start(await self._parsed(started, messages.read_time))
         except BaseException:

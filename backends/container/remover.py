@@ -5,8 +5,9 @@ import asyncio
 from dsec.plan import Plan, RunPlan
 from dsec.qos.freezer import Freezer, thaw_in
 
-# Sandboxes that end within this time share one fork of the launcher.
-_GATHER_S = 0.06
+# Sandboxes that end within this time of each other share one fork of the launcher. Removing many in
+# a row also costs the kernel less than removing each among the starts of others.
+_GATHER_S, _MAX_ROUNDS = 0.06, 5
 # A cgroup is busy until its last process has finished dying.
 _CGROUP_PATIENCE_MS = 10_000
 
@@ -43,7 +44,7 @@ class Remover:
         succeeded = False
         try:
             try:
-                await asyncio.sleep(_GATHER_S)
+                await self._gather(names)
             finally:
                 self._gathering = None
             await self._run(self._plan(names))
@@ -53,6 +54,14 @@ class Remover:
         finally:
             removed.set_result(succeeded)
         return succeeded
+
+    async def _gather(self, names: list[str]) -> None:
+        """For as long as more keep coming, and others are left."""
+        for _ in range(_MAX_ROUNDS):
+            count = len(names)
+            await asyncio.sleep(_GATHER_S)
+            if len(names) == count or len(names) >= len(self._known):
+                return
 
     def _plan(self, names: list[str]) -> Plan:
         plan = Plan()
