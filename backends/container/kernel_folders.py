@@ -41,11 +41,15 @@ def make_templates(plan: Plan, privileged: bool, slot: int) -> None:
     for name, target in DEVICE_LINKS.items():
         plan.make_symlink(f"dev/{name}", target)
     plan.umask(0o022)
-    for name in filter(lambda name: Path("/sys", name).is_dir(), _SYS_FOLDERS):
-        plan.make_folders(f"sys/{name}")
-        plan.mount(f"/sys/{name}", f"sys/{name}", Mount.BIND | Mount.RECURSIVE)
+    shown = [f"sys/{name}" for name in _SYS_FOLDERS if Path("/sys", name).is_dir()]
+    for path in shown:
+        plan.make_folders(path)
+        plan.mount(f"/{path}", path, Mount.BIND | Mount.RECURSIVE)
     for name in ("dev", "sys", "empty"):
         plan.clone_tree(slot, name, Mount.RECURSIVE | Mount.READ_ONLY | Mount.NO_SUID)
+        # Every sandbox would copy the mounts that the clone covers.
+        for path in shown if name == "sys" else ():
+            plan.unmount(path)
         plan.attach(slot, name)
 
 

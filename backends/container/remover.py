@@ -7,7 +7,7 @@ from dsec.qos.freezer import Freezer, thaw_in
 
 # Sandboxes that end within this time of each other share one fork of the launcher. Removing many in
 # a row also costs the kernel less than removing each among the starts of others.
-_GATHER_S, _MAX_ROUNDS = 0.06, 5
+_GATHER_S, _LONGEST_S, _LOOK_S = 0.06, 0.3, 0.01
 # A cgroup is busy until its last process has finished dying.
 _CGROUP_PATIENCE_MS = 10_000
 
@@ -56,11 +56,12 @@ class Remover:
         return succeeded
 
     async def _gather(self, names: list[str]) -> None:
-        """For as long as more keep coming, and others are left."""
-        for _ in range(_MAX_ROUNDS):
-            count = len(names)
-            await asyncio.sleep(_GATHER_S)
-            if len(names) == count or len(names) >= len(self._known):
+        """For as long as more keep coming, and until the last of several has."""
+        count, quiet_s = 1, 0.0
+        for _ in range(round(_LONGEST_S / _LOOK_S)):
+            await asyncio.sleep(_LOOK_S)
+            count, quiet_s = len(names), quiet_s + _LOOK_S if len(names) == count else 0
+            if quiet_s >= _GATHER_S or count >= max(len(self._known), 2):
                 return
 
     def _plan(self, names: list[str]) -> Plan:
