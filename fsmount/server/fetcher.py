@@ -25,10 +25,12 @@ _MAX_IN_MEMORY = 32
 T = TypeVar("T")
 
 
-class Loaded(NamedTuple):
-    content: bytes
-    fetched_bytes: int
-    is_cached: bool
+class Loading(NamedTuple):
+    """All who want the chunk share these, so none may cancel them."""
+
+    content: asyncio.Future[bytes]
+    # It follows, once the cache has had its chance to keep the chunk. It never fails.
+    end: asyncio.Future[None]
 
 
 class Fetcher:
@@ -40,8 +42,8 @@ class Fetcher:
         self._cache = cache
         self._loop = asyncio.get_running_loop()
         self._threads = ThreadPoolExecutor(_THREADS, "fetch")
-        self._loading: dict[Chunk, asyncio.Future[Loaded]] = {}
-        self._in_memory: dict[Chunk, asyncio.Future[Loaded]] = {}
+        self._loading: dict[Chunk, Loading] = {}
+        self._in_memory: dict[Chunk, Loading] = {}
         # What is left of each prefetch. They take turns.
         self._prefetches: deque[deque[Chunk]] = deque()
         self._free_turns = _PREFETCHES_AT_ONCE
@@ -49,12 +51,12 @@ class Fetcher:
     async def in_thread(self, work: Callable[[], T]) -> T:
         return await self._loop.run_in_executor(self._threads, work)
 
-    def load(self, chunk: Chunk) -> asyncio.Future[Loaded]:
-        """One try. All who want the chunk share it, so none may cancel it."""
+    def load(self, chunk: Chunk) -> Loading:
+        """One try."""
         if (loading := self._loading.get(chunk) or self._in_memory.get(chunk)) is None:
-            loading = self._loop.run_in_executor(self._threads, self._load, chunk)
-            loading.add_done_callback(partial(self._note, chunk))
+            loading = Loading(self._loop.create_future(), self._loop.create_future())
             self._loading[chunk] = loading
+            self._threads.submit(self._load, chunk)
         return loading
 
     def prefetch(self, chunks: Iterable[Chunk]) -> None:
@@ -69,26 +71,44 @@ class Fetcher:
                 chunk = left.popleft()
                 if chunk not in self._loading and not self._cache.is_ready(chunk):
                     self._free_turns -= 1
-                    self.load(chunk).add_done_callback(partial(self._end_turn, left))
+                    content, end = self.load(chunk)
+                    end.add_done_callback(partial(self._end_turn, left, content))
 
-    def _end_turn(self, left: deque[Chunk], loading: asyncio.Future[Loaded]) -> None:
-        if loading.exception():
+    def _end_turn(self, left: deque[Chunk], content: asyncio.Future[bytes], _: object) -> None:
+        if content.exception():
             left.clear()
         self._free_turns += 1
         self._take_turns()
 
-    def _load(self, chunk: Chunk) -> Loaded:
-        if (content := self._cache.get(chunk)) is not None:
-            return Loaded(content, 0, is_cached=True)
-        content = self.store.read_chunk(chunk)
-        return Loaded(content, len(content), self._cache.put(chunk, content))
-
-    def _note(self, chunk: Chunk, loading: asyncio.Future[Loaded]) -> None:
-        del self._loading[chunk]
-        if loading.exception():
+    def _load(self, chunk: Chunk) -> None:
+        """In a thread. Readers get the content before the cache does."""
+        tell, is_cached = self._loop.call_soon_threadsafe, False
+        try:
+            cached = self._cache.get(chunk)
+            content = self.store.read_chunk(chunk) if cached is None else cached
+        except Exception as error:  # noqa: BLE001 (its readers raise it)
+            tell(self._fail, chunk, error)
             return
-        self.fetched_bytes += loading.result().fetched_bytes
-        if not loading.result().is_cached:
+        tell(self._hand_out, chunk, content, cached is None)
+        try:
+            is_cached = cached is not None or self._cache.put(chunk, content)
+        finally:
+            tell(self._end, chunk, is_cached)
+
+    def _fail(self, chunk: Chunk, error: Exception) -> None:
+        content, end = self._loading.pop(chunk)
+        content.set_exception(error)
+        content.exception()  # Its readers may all have left.
+        end.set_result(None)
+
+    def _hand_out(self, chunk: Chunk, content: bytes, was_fetched: bool) -> None:
+        self.fetched_bytes += len(content) if was_fetched else 0
+        self._loading[chunk].content.set_result(content)
+
+    def _end(self, chunk: Chunk, is_cached: bool) -> None:
+        loading = self._loading.pop(chunk)
+        loading.end.set_result(None)
+        if not is_cached:
             self._in_memory[chunk] = loading
             if len(self._in_memory) > _MAX_IN_MEMORY:
                 del self._in_memory[next(iter(self._in_memory))]

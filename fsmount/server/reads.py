@@ -70,10 +70,10 @@ class Reads:
 
     async def _get(self, read: Read, layer: Layer) -> list[memoryview]:
         pieces, parts = layer.pieces(read.offset, read.size_bytes), []
-        for loading, part in [(self.fetcher.load(layer.chunks[i]), part) for i, part in pieces]:
-            while not loading.done() and (await asyncio.wait([loading], timeout=_LOOK_S))[1]:
+        for (content, _), part in [(self.fetcher.load(layer.chunks[i]), p) for i, p in pieces]:
+            while not content.done() and (await asyncio.wait([content], timeout=_LOOK_S))[1]:
                 self._check_wanted(read, layer)
-            parts.append(memoryview(loading.result().content)[part])
+            parts.append(memoryview(content.result())[part])
         if read.file & CACHED:
             parts.append(memoryview(bytes(read.size_bytes - sum(map(len, parts)))))
         return parts

@@ -146,11 +146,14 @@ class Server:
             self.used(layer.file, index)
 
     async def keep_house(self) -> None:
+        trimmed_at_bytes = 0
         while True:
             fetched_bytes = self._fetcher.fetched_bytes
             await asyncio.sleep(_ROUND_S)
-            if self._fetcher.fetched_bytes == fetched_bytes:
+            # Once, when a burst is over.
+            if trimmed_at_bytes != fetched_bytes == self._fetcher.fetched_bytes:
                 heap.return_freed_memory()
+                trimmed_at_bytes = fetched_bytes
             self.session.check()
             self._reads.forget_the_dead()
             for layer in self._files.values():
@@ -200,7 +203,9 @@ class Server:
 
     async def _bring(self, chunk: Chunk) -> None:
         """Without holding on to its content."""
-        await asyncio.shield(self._fetcher.load(chunk))
+        content, end = self._fetcher.load(chunk)
+        await asyncio.shield(end)
+        content.result()
 
     async def _describe(self, digest: str) -> Layer:
         descriptor = await self._fetcher.in_thread(partial(self._store.describe, digest))

@@ -1,6 +1,7 @@
 """What the layer server reads ahead, remembers, evicts and counts as waiting."""
 
 import asyncio
+import threading
 
 import pytest
 
@@ -66,12 +67,30 @@ async def test_a_prefetch_ends_at_a_failure_and_takes_nothing_from_the_next(tmp_
     fetcher = Fetcher(store, cache)
     fetcher.prefetch(CHUNKS[:40])
     fetcher.prefetch(CHUNKS[40:100])
-    loaded = await asyncio.gather(fetcher.load(CHUNKS[50]), fetcher.load(CHUNKS[50]))
-    assert [each.content for each in loaded] == [CONTENTS[50]] * 2
+    loaded = await asyncio.gather(*(fetcher.load(CHUNKS[50]).content for _ in range(2)))
+    assert loaded == [CONTENTS[50]] * 2
     with pytest.raises(StorageFailed, match="damaged or missing"):
-        await fetcher.load(CHUNKS[0])
-    await eventually(lambda: fetcher.fetched_bytes == 60 * 4096)
-    assert tuple(filter(cache.is_ready, CHUNKS)) == CHUNKS[40:100]
+        await fetcher.load(CHUNKS[0]).content
+    await eventually(lambda: tuple(filter(cache.is_ready, CHUNKS)) == CHUNKS[40:100])
+    assert fetcher.fetched_bytes == 60 * 4096
+
+
+async def test_a_reader_does_not_wait_for_the_cache_and_the_chunk_is_fetched_once(tmp_path):
+    class SlowCache(ChunkCache):
+        def put(self, chunk, content):
+            assert disk.wait(60)
+            return super().put(chunk, content)
+
+    disk, store = threading.Event(), LayerStore(folder_store(tmp_path / "store"))
+    (cache := SlowCache(tmp_path)).set_bounds(1 << 20, 0)
+    put_chunk(store.objects, CHUNKS[0], CONTENTS[0])
+    fetcher = Fetcher(store, cache)
+    assert [await fetcher.load(CHUNKS[0]).content for _ in range(2)] == [CONTENTS[0]] * 2
+    assert not cache.is_ready(CHUNKS[0])
+    end = fetcher.load(CHUNKS[0]).end
+    disk.set()
+    await end
+    assert (cache.is_ready(CHUNKS[0]), fetcher.fetched_bytes) == (True, 4096)
 
 
 def test_waits_count_once_where_they_overlap_and_their_sum_outlives_their_bound(monkeypatch):
