@@ -9,7 +9,7 @@ from typing import IO
 
 import click
 
-from dsec import api
+from dsec import api, disk_files
 from dsec.commands import names
 from dsec.commands.asking import ask
 from dsec.commands.display import inert, print_json
@@ -112,6 +112,10 @@ def disk(file: str, name: str, project: str | None, as_json: bool) -> None:
     Example:
       dimage disk desktop.qcow2 desktop
     """
+    if not os.path.isfile(file):
+        raise InvalidRequest(f"{file} is not a regular file; copy it into one first")
+    with open(file, "rb") as opened:
+        disk_files.examine(opened.read(disk_files.SECTOR_BYTES), os.path.getsize(file), file)
     _import_folder(project, name, file, "/disk", "Import", as_json)
 
 

@@ -14,7 +14,7 @@ from dsec.qos.cgroups import BEST_EFFORT, SENSITIVE
 # The CPUs of each core.
 Cores = list[tuple[int, ...]]
 
-_PR_SCHED_CORE = 62
+PR_SCHED_CORE = 62
 
 
 def own_cores() -> Cores:
@@ -28,7 +28,7 @@ def own_cores() -> Cores:
 def has_core_scheduling() -> bool:
     """A kernel that is built with it still refuses where cores have one thread."""
     zero, cookie = ctypes.c_ulong(0), ctypes.c_uint64()
-    return not ctypes.CDLL(None).prctl(_PR_SCHED_CORE, zero, zero, zero, ctypes.byref(cookie))
+    return not ctypes.CDLL(None).prctl(PR_SCHED_CORE, zero, zero, zero, ctypes.byref(cookie))
 
 
 def divide(cores: Cores, sensitive_millis: int) -> tuple[set[int], set[int]]:

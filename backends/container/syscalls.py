@@ -15,6 +15,7 @@ from typing import Any
 
 from dsec.errors import Unsupported
 from dsec.plan import Namespace
+from dsec.qos.siblings import PR_SCHED_CORE
 
 # Left out on purpose: bpf, io_uring, keyrings, perf events, userfaultfd, file handles, modules,
 # clocks, quotas and swap. A call that is not here fails with ENOSYS, so libraries fall back.
@@ -73,7 +74,6 @@ _CLOSED_IOCTLS = (
     (0xFFFF, 0x6611),  # EXT4_IOC_SWAP_BOOT
 )
 _NETLINK_AUDIT = 9
-_PR_SCHED_CORE = 62
 _MADV_HUGEPAGE = 14
 _INT = 0xFFFFFFFF
 
@@ -145,7 +145,7 @@ def sandbox_filter(runs_idle: bool) -> bytes:
     for name in ("clone", "unshare"):
         rules.add_rule(denied, name, _bits(0, Namespace.USER, Namespace.USER))
     # A cookie may be read, but not made or passed on. The answer is that of a kernel with none.
-    cookie_change = (_bits(0, _INT, _PR_SCHED_CORE), seccomp.Arg(1, seccomp.NE, 0))
+    cookie_change = (_bits(0, _INT, PR_SCHED_CORE), seccomp.Arg(1, seccomp.NE, 0))
     rules.add_rule(seccomp.ERRNO(errno.EINVAL), "prctl", *cookie_change)
     if runs_idle:
         # The kernel would refuse these, which anyone may ask for elsewhere. Some programs can't

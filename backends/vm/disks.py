@@ -5,13 +5,13 @@ All of it blocks.
 """
 
 import os
-import struct
 import subprocess
 from collections.abc import Sequence
 from functools import partial
 
 from dsec.backends.vm import support
 from dsec.backends.vm.shape import Drive
+from dsec.disk_files import SECTOR_BYTES, examine
 from dsec.errors import DSecError, InvalidRequest, LimitExceeded
 from dsec.fsmount.erofs.reader import StoredFile
 from dsec.fsmount.trees.depth import add_layer
@@ -22,14 +22,6 @@ from dsec.store.layers import LayerStore
 
 _FOLDER, _CHANGES = b"disk", b".changes-"
 _MAX_CHAIN = 64
-_SECTOR_BYTES = 512
-# The magic, where the name of a backing file is, the size, encryption, and features it can't lack.
-_QCOW2 = struct.Struct(">4sIQ8xQI36xQ")
-_QCOW2_MAGIC, _EXTERNAL_DATA = b"QFI\xfb", 4
-_OTHER_MAGICS = (b"KDMV", b"vhdxfile", b"conectix", b"<<< Oracle", b"\x3a\xff\x26\xed")
-# A BIOS boots no disk whose first sector ends otherwise.
-_BOOT_MARK = b"\x55\xaa"
-_CONVERT = "convert it with `qemu-img convert -O qcow2`"
 
 
 def find_chain(store: LayerStore, layers: Sequence[str], image: str) -> tuple[list[Drive], int]:
@@ -50,33 +42,17 @@ def find_chain(store: LayerStore, layers: Sequence[str], image: str) -> tuple[li
     for name in (*changes, *bases):
         file = files[name]
         layer = next(key for key, tree in trees.items() if find(tree, (_FOLDER, name)) is file)
-        head = store.open(layer).read(file.offset, min(file.size_bytes, _SECTOR_BYTES))
-        is_qcow2, size_bytes = _examine(head, file.size_bytes, image)
+        head = store.open(layer).read(file.offset, min(file.size_bytes, SECTOR_BYTES))
+        kind, size_bytes = examine(head, file.size_bytes, f"the disk of {image}")
         drives.append(
             Drive(
                 layer=layer,
                 offset=file.offset,
-                size_bytes=file.size_bytes + -file.size_bytes % _SECTOR_BYTES,
-                format="qcow2" if is_qcow2 else "raw",
+                size_bytes=file.size_bytes + -file.size_bytes % SECTOR_BYTES,
+                format=kind,
             )
         )
     return drives, size_bytes
-
-
-def _examine(head: bytes, file_bytes: int, image: str) -> tuple[bool, int]:
-    if head.startswith(_OTHER_MAGICS):
-        raise InvalidRequest(f"the disk of {image} is neither raw nor qcow2; {_CONVERT}")
-    if len(head) < _QCOW2.size or not head.startswith(_QCOW2_MAGIC):
-        if head[_SECTOR_BYTES - len(_BOOT_MARK) :] != _BOOT_MARK:
-            raise InvalidRequest(
-                f"the file in {image} is not qcow2, nor a raw disk with a boot sector; import a "
-                "whole disk, and unpack it first if it is compressed"
-            )
-        return False, file_bytes
-    _, version, backing, size_bytes, is_encrypted, features = _QCOW2.unpack_from(head)
-    if backing or is_encrypted or (version > 2 and features & _EXTERNAL_DATA):
-        raise InvalidRequest(f"the disk of {image} needs another file or a key; {_CONVERT}")
-    return True, size_bytes
 
 
 def make_top(path: str, size_bytes: int) -> None:

@@ -3,9 +3,10 @@
 import fcntl
 import importlib.util
 import os
+import re
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import click
@@ -68,3 +69,8 @@ def need_module(module: str, *pip_args: str) -> None:
         click.echo(f"installing {module}", err=True)
         run([sys.executable, "-m", "pip", "install", *pip_args])
         importlib.invalidate_caches()
+
+
+def libraries_of(programs: Iterable[str | Path]) -> list[str]:
+    """The paths of those that they load."""
+    return re.findall(r"(/\S+) \(0x", run(["ldd", *programs]))

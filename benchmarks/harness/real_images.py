@@ -4,7 +4,6 @@ import hashlib
 import io
 import os
 import random
-import re
 import shutil
 import stat
 import tarfile
@@ -16,7 +15,7 @@ from typing import NamedTuple
 
 import click
 
-from benchmarks.harness.timing import run
+from benchmarks.harness.packages import libraries_of
 from dsec.units import MIB, format_size
 
 # It is run in the image's root, and fails unless it reads the right bytes.
@@ -107,5 +106,4 @@ def _a_tenth(files: list[File], by_folder: bool, rng: random.Random) -> list[Fil
 def _programs() -> dict[str, str]:
     """With their libraries: the path on this machine, by the path in the image."""
     paths = {f"/bin/{name}": str(shutil.which(name)) for name in _PROGRAMS}
-    libraries = re.findall(r"(/\S+) \(0x", run(["ldd", *paths.values()]))
-    return paths | {path: path for path in libraries}
+    return paths | {path: path for path in libraries_of(paths.values())}

@@ -1,13 +1,12 @@
 """Real test suites for microVMs to run, each with an image made from this machine's packages."""
 
 import os
-import re
 import tarfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.harness.packages import install_packages
+from benchmarks.harness.packages import install_packages, libraries_of
 from benchmarks.harness.timing import run
 
 _PYTHON_PACKAGES = Path("/usr/lib/python3/dist-packages")
@@ -47,7 +46,7 @@ def _write_rust(target: Path) -> None:
 def _write_root(target: Path, programs: Iterable[Path], trees: Iterable[Path]) -> None:
     """With a shell, and the libraries that the programs load."""
     programs = [Path("/bin/sh"), Path("/usr/bin/echo"), *programs]
-    libraries = map(Path, re.findall(r"(/\S+) \(0x", run(["ldd", *programs])))
+    libraries = map(Path, libraries_of(programs))
     paths = {*programs, *libraries, *(path for tree in trees for path in (tree, *tree.rglob("*")))}
     paths.add(Path("/tmp"))
     with tarfile.open(target, "w", dereference=True) as archive:

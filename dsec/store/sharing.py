@@ -25,6 +25,8 @@ class Room(NamedTuple):
     missing_chunks: int
 
 
+# Past this many, the rest are read each time.
+_MAX_OUTLINES = 250_000
 _outlines: dict[tuple[Store, str], Outline] = {}
 
 
@@ -32,7 +34,9 @@ def outline(store: Store, layer: str) -> Outline:
     """A layer that is missing or damaged counts as empty, so that its name is still listed."""
     with suppress(NotFound, StorageFailed):
         if (found := _outlines.get((store, layer))) is None:
-            found = _outlines[store, layer] = _read_outline(store, layer)
+            found = _read_outline(store, layer)
+            if len(_outlines) < _MAX_OUTLINES:
+                _outlines[store, layer] = found
         return found
     return Outline(0, array("Q"))
 

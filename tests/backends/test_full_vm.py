@@ -8,7 +8,7 @@ from contextlib import suppress
 import pytest
 from PIL import Image
 
-from dsec.backends.vm import disks
+from dsec import disk_files
 from libdsec import DSecClient, InvalidRequest, SandboxEnded, State, Unsupported
 from tests.backends.images import sh
 from tests.backends.machines import monitor_of, need_machines, start_vm
@@ -118,7 +118,7 @@ def test_one_that_never_boots_can_be_cancelled(cluster, name):
 
 def test_a_raw_disk_with_a_boot_sector_is_taken_at_its_own_size():
     sector = bytes(510) + b"\x55\xaa"
-    assert disks._examine(sector, 1 << 30, "own") == (False, 1 << 30)
+    assert disk_files.examine(sector, 1 << 30, "own") == ("raw", 1 << 30)
 
 
 @pytest.mark.parametrize(
@@ -132,6 +132,8 @@ def test_a_raw_disk_with_a_boot_sector_is_taken_at_its_own_size():
 )
 def test_a_disk_that_will_not_do_says_why(cluster, name, making, cause):
     need_machines(cluster)
-    cluster.run(f"{making}; dimage disk d {name}")
+    cluster.run(making)
+    assert cause in cluster.refused(f"dimage disk d {name}")
+    cluster.run(f"mkdir top; mv d top; dimage pack top {name} --at /disk")
     task = cluster.finish(f"--backend vm --image {name} --wrap true")
     assert (task["state"], cause in task["reason"]) == ("BOOT_FAIL", True)
