@@ -101,7 +101,9 @@ async def warm_reads(client: DSecClient, cluster: Cluster, report: Report, round
             await expect(sandbox, f"cd {folder} && {_READ_ALL}")
         return 1000 * watch.seconds
 
-    for source, from_disk in (("the page cache", False), ("the node's disk", True)):
+    # In this order, so that both have come into the page cache by being read. Files that were just
+    # written lie there in larger folios.
+    for source, from_disk in (("the node's disk", True), ("the page cache", False)):
         contenders = {
             "a layer": partial(sample_ms, "/layer", from_disk),
             "a local folder": partial(sample_ms, "/local", from_disk),
