@@ -7,6 +7,7 @@ A failed test shows what the daemons logged, and a traceback there fails a test 
 """
 
 import os
+import signal
 from contextlib import ExitStack
 
 import pytest
@@ -23,6 +24,8 @@ from tests.support.waiting import TIME_SCALE, wait_until
 
 # /dev/kvm may exist where guests don't run on it.
 os.environ.setdefault("DSEC_VM_ACCEL", "tcg")
+# A shell's background job ignores Ctrl-C, and so would every program that a test sends it to.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _LOG_WATCHES = pytest.StashKey[list[LogWatch]]()
 

@@ -72,10 +72,10 @@ class Channel(asyncio.Protocol):
             replies = [self.ask(verb, fields) for verb, fields in requests]
         finally:
             self._write = write
-        if frames:
-            (self._held.extend if write == self._held.append else self._transport.writelines)(
-                frames
-            )
+        if write == self._held.append:
+            self._held.extend(frames)
+        elif frames:
+            self._transport.writelines(frames)
         return replies
 
     def tell(self, verb: int, fields: bytes = b"") -> None:

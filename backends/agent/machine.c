@@ -14,7 +14,10 @@
 
 #include "agent.h"
 #include "kernel.h"
+#include "paths.h"
 #include "plan.h"
+
+enum { PAGE_BYTES = 4096 };
 
 // By its pid, so that the link also leads there for what it starts.
 int step_offer(const struct step *step) {
@@ -24,11 +27,32 @@ int step_offer(const struct step *step) {
     return fcntl(slot_fd(step->a), F_SETFD, 0) < 0 ? -1 : symlink(target, step->path);
 }
 
+static bool is_empty(const char *page) {
+    static const char zeros[PAGE_BYTES];
+    return !memcmp(page, zeros, PAGE_BYTES);
+}
+
+// A huge page counts as data throughout, so its empty parts are left out here.
+static bool save_pages(int file, const char *pages, off_t at, off_t end) {
+    for (off_t stop; at < end; at = stop + PAGE_BYTES) {
+        for (stop = at; stop < end && !is_empty(pages + stop);)
+            stop += PAGE_BYTES;
+        if (stop > at && (lseek(file, at, SEEK_SET) < 0 || !write_all(file, pages + at, stop - at)))
+            return false;
+    }
+    return true;
+}
+
+static bool load_pages(int file, char *pages, off_t at, off_t end) {
+    return lseek(file, at, SEEK_SET) >= 0 && read_exactly(file, pages + at, end - at);
+}
+
 // Between a guest's memory in `path` and the file `other`, which with `a` is the target. Holes stay.
 int step_copy_memory(const struct step *step) {
     bool saves = step->a;
     struct stat status;
-    scoped_fd memory = open(step->path, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+    // The monitor owns that name, and a link could lead through this process's descriptors.
+    scoped_fd memory = open_regular(step->path, O_RDWR | O_CREAT, 0600, NO_SYMLINKS);
     scoped_fd file = memory < 0 ? -1 : open(step->other, (saves ? O_WRONLY : O_RDONLY) | O_CLOEXEC);
     int source = saves ? memory : file;
     if (file < 0 || fstat(source, &status) < 0 || ftruncate(saves ? file : memory, status.st_size) < 0)
@@ -38,16 +62,10 @@ int step_copy_memory(const struct step *step) {
     if (pages == MAP_FAILED)
         return -1;
     madvise(pages, status.st_size, MADV_HUGEPAGE);
-    for (off_t at = 0; (at = lseek(source, at, SEEK_DATA)) >= 0;) {
-        off_t end = lseek(source, at, SEEK_HOLE);
-        if (end < 0)
+    for (off_t at, end = 0; (at = lseek(source, end, SEEK_DATA)) >= 0;)
+        if ((end = lseek(source, at, SEEK_HOLE)) < 0 ||
+            !(saves ? save_pages(file, pages, at, end) : load_pages(file, pages, at, end)))
             return -1;
-        for (ssize_t count; at < end; at += count) {
-            count = saves ? pwrite(file, pages + at, end - at, at) : pread(file, pages + at, end - at, at);
-            if (count <= 0)
-                return count < 0 ? -1 : (errno = EIO, -1);
-        }
-    }
     return errno == ENXIO ? 0 : -1;
 }
 

@@ -27,12 +27,12 @@ from dsec.units import KIB
 # Inside. The monitor's sockets are there too.
 FOLDER = "/dev/shm"
 FILES = f"{FOLDER}/files"
-# A guest's memory, if its monitor keeps that in a file. It is emptied when the monitor is ended.
+# A guest's memory, if its monitor keeps that in a file. It is removed when the monitor is ended.
 LIVE_MEMORY = f"{FOLDER}/memory"
 AGENT_SOCKET, CONTROL_SOCKET = "agent", "control"
 
 # Longer than any that a client can name.
-_KEY, _COPY_KEY = "monitor".ljust(300), "copy".ljust(300)
+_KEY, _CHORE_KEY = "monitor".ljust(300), "chore".ljust(300)
 _FILES_SLOT = 32
 _KEPT_BYTES = 2 * KIB
 _LOOK_S = 0.003
@@ -97,27 +97,36 @@ class Cell:
 
     async def copy_memory(self, name: str, saves: bool) -> None:
         """Between `LIVE_MEMORY` and a file in `FILES`. It is done inside, to be charged there."""
-        await self._end(_COPY_KEY)
         plan = MachinePlan()
         plan.enter_folder(_FILES_SLOT)
         plan.copy_memory(LIVE_MEMORY, name, saves)
-        await self._spawn(_COPY_KEY, ("true",), {}, b"", plan)
-        ended = await self._agent.wait(_COPY_KEY)
-        self._agent.release(_COPY_KEY)
-        if ended.code or ended.setup_error:
-            raise ended.setup_error or DSecError("the copying of the guest's memory was killed")
+        await self._run_chore(plan)
+
+    async def end_chore(self) -> None:
+        """One that its caller gave up on, or that an earlier daemon began."""
+        if await self._stop(_CHORE_KEY):
+            self._agent.release(_CHORE_KEY)
 
     async def end(self) -> None:
-        await self._end(_COPY_KEY)
-        await self._end(_KEY)
+        if await self._stop(_KEY):
+            (plan := MachinePlan()).remove_tree(LIVE_MEMORY)
+            await self._run_chore(plan)
+            self._agent.release(_KEY)
 
-    async def _end(self, key: str) -> None:
-        if await self._agent.has(key):
+    async def _stop(self, key: str) -> bool:
+        if is_there := await self._agent.has(key):
             self._agent.stop(key)
             await self._agent.wait(key)
-            if key == _KEY:
-                await self.put(LIVE_MEMORY, "")
-            self._agent.release(key)
+        return is_there
+
+    async def _run_chore(self, plan: MachinePlan) -> None:
+        """Beside the monitor, and with no more rights."""
+        await self.end_chore()
+        await self._spawn(_CHORE_KEY, ("true",), {}, b"", plan)
+        ended = await self._agent.wait(_CHORE_KEY)
+        self._agent.release(_CHORE_KEY)
+        if ended.code or ended.setup_error:
+            raise ended.setup_error or DSecError("the work on the guest's memory was killed")
 
     async def _spawn(
         self, key: str, argv: Sequence[str], env: dict[str, str], rules: bytes, last: MachinePlan

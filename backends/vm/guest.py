@@ -211,8 +211,8 @@ class Guest(ABC):
                 AgentLost(f"the virtual machine can't go on: {str(error) or 'it hangs'}")
             )
             raise self._channel.loss() from None
+        self._cell.discard(*self._monitor.saved_files)
         if was_asleep:
-            self._cell.discard(*self._monitor.saved_files)
             (plan := MachinePlan()).set_clock(time.time_ns())
             with suppress(OSError):
                 await self.agent.run_plan(plan)

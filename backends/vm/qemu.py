@@ -89,11 +89,12 @@ def _disk(name: str, path: str, how: str) -> list[tuple[str, str]]:
 
 
 def _has_direct_io(path: str) -> bool:
+    """Only on a plain block device. On Btrfs a page that changes in flight gets a bad checksum."""
     try:
         os.close(os.open(path, os.O_RDONLY | os.O_DIRECT))
     except OSError:
         return False
-    return True
+    return os.major(os.stat(path).st_dev) != 0
 
 
 class Qemu:
@@ -128,6 +129,7 @@ class Qemu:
 
     async def resume(self) -> None:
         if not (await self._ask("query-status"))["running"]:
+            await self._cell.end_chore()
             await self._ask("migrate_cancel")
             await self._await_migration()
             await self._ask("cont")
@@ -157,7 +159,7 @@ class Qemu:
         await self._cell.run(support.program(QEMU), *usual, *more, rules=rules)
 
     async def _migrate(self, command: str, access: int) -> None:
-        # That leaves the devices alone, since the layers and the guest's memory are files.
+        # Only the devices are left to move, since the layers and the guest's memory are files.
         skip = {"capability": "x-ignore-shared", "state": True}
         await self._ask("migrate-set-capabilities", {"capabilities": [skip]})
         assert self._socket

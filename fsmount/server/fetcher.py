@@ -37,7 +37,7 @@ class Fetcher:
     """It makes no tasks, which would cost a small chunk more than its bytes do."""
 
     def __init__(self, store: LayerStore, cache: ChunkCache) -> None:
-        self.fetched_bytes = 0
+        self.fetched_bytes = self.job_count = 0
         self.store = store
         self._cache = cache
         self._loop = asyncio.get_running_loop()
@@ -49,6 +49,7 @@ class Fetcher:
         self._free_turns = _PREFETCHES_AT_ONCE
 
     async def in_thread(self, work: Callable[[], T]) -> T:
+        self.job_count += 1
         return await self._loop.run_in_executor(self._threads, work)
 
     def load(self, chunk: Chunk) -> Loading:
@@ -56,6 +57,7 @@ class Fetcher:
         if (loading := self._loading.get(chunk) or self._in_memory.get(chunk)) is None:
             loading = Loading(self._loop.create_future(), self._loop.create_future())
             self._loading[chunk] = loading
+            self.job_count += 1
             self._threads.submit(self._load, chunk)
         return loading
 

@@ -146,14 +146,14 @@ class Server:
             self.used(layer.file, index)
 
     async def keep_house(self) -> None:
-        trimmed_at_bytes = 0
+        trimmed_at = 0
         while True:
-            fetched_bytes = self._fetcher.fetched_bytes
+            job_count = self._fetcher.job_count
             await asyncio.sleep(_ROUND_S)
             # Once, when a burst is over.
-            if trimmed_at_bytes != fetched_bytes == self._fetcher.fetched_bytes:
+            if trimmed_at != job_count == self._fetcher.job_count:
                 heap.return_freed_memory()
-                trimmed_at_bytes = fetched_bytes
+                trimmed_at = job_count
             self.session.check()
             self._reads.forget_the_dead()
             for layer in self._files.values():

@@ -84,11 +84,22 @@ async def test_its_monitor_is_nobody_in_a_container_and_ends_with_a_pause(cluste
 
     waiting = await sandbox.start("until [ -e /go ]; do sleep 0.1; done; echo done")
     await sandbox.pause()
-    await eventually(lambda: monitor_of(cluster, sandbox) is None and not memory.stat().st_blocks)
+    await eventually(lambda: monitor_of(cluster, sandbox) is None and not memory.exists())
     assert await sandbox.state() is State.PAUSED
     assert await sh(sandbox, f"{COUNT}; touch /go") == "1\n"
     assert (await waiting.wait()).stdout == "done\n"
     assert sorted(os.listdir(folder_of(cluster, sandbox) / "files")) == ["disk"]
+
+
+async def test_a_link_in_the_place_of_its_memory_is_not_followed(cluster, client):
+    sandbox = await start_microvm(client)
+    memory = Path(f"/proc/{monitor_of(cluster, sandbox)}/root{LIVE_MEMORY}")
+    memory.rename(memory.with_name("moved"))
+    memory.symlink_to("moved")
+    with pytest.raises(DSecError, match="symbolic links"):
+        await sandbox.fork(1)
+    assert await sh(sandbox, "echo alive") == "alive\n"
+    assert os.listdir(folder_of(cluster, sandbox) / "files") == ["disk"]
 
 
 async def test_a_mapped_layer_is_not_read_in_huge_pages(cluster, client, name):
