@@ -41,8 +41,8 @@ _ASYNC_READ, _ASYNC_DIRECT_IO, _MAX_PAGES = 1, 1 << 15, 1 << 22
 # Data skips this file's page cache, since EROFS has its own. So each read is in its reader's name.
 _DIRECT_IO, _KEEP_CACHE = 1, 2
 _ROOT, _FOR_EVER_S, _MANY, _MAX_REQUEST_BYTES, _MAX_READ_BYTES = 1, 2**31, 0xFFFF, 8192, 1 << 20
-# Only of the files that are cached.
-_READ_AHEAD_BYTES = 128 << 10
+# Only of the files that are cached. A guest's fault maps no more than this of what is read for it.
+_READ_AHEAD_BYTES = 64 << 10
 # Uses are gathered for this long, so that warm reads seldom wake Python.
 _USES_PAUSE_S = 0.005
 
