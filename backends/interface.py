@@ -10,7 +10,7 @@ from dsec.backends.agent.messages import Confinement
 from dsec.backends.agent.protocol import Agent
 from dsec.calls import InputEvent
 from dsec.fsmount.stacker import Stacker
-from dsec.plan import Owner
+from dsec.plan import NO_READINGS, Owner, Readings
 from dsec.qos.limits import Allowance, OomKills, Usage
 from dsec.qos.network.client import GatewayClient
 from dsec.qos.pool import Pool
@@ -74,6 +74,8 @@ class SandboxSpec(Struct, frozen=True, kw_only=True):
     output_files: OutputFiles = OutputFiles()
     # Small files for the platform's folder: each path, with its content and mode.
     files: tuple[tuple[str, bytes, int], ...] = ()
+    # It ends with one script, so its agent can say then what it has used.
+    runs_script: bool = False
     # A client waits for it, and is likely to ask for another like it.
     is_awaited: bool = False
     # Only then is root in a microVM kept from its kernel.
@@ -167,8 +169,11 @@ class Sandbox(Protocol):
 
     def confinement(self, user: User, workdir: str) -> Confinement: ...
 
-    async def count(self) -> None:
-        """Bring `usage` and `oom_kills` up to date, where that takes a question."""
+    async def count(self, final: Readings = NO_READINGS) -> None:
+        """Bring `usage` and `oom_kills` up to date, where that takes a question.
+
+        `final` came with its script's end, and stands from now on.
+        """
 
     def usage(self) -> Usage: ...
 

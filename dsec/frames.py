@@ -45,12 +45,6 @@ class Fields:
     def __bool__(self) -> bool:
         return self._at < len(self._data)
 
-    def _take(self, length: int) -> bytes:
-        start, self._at = self._at, self._at + length
-        if self._at > len(self._data):
-            raise BadFrame("a frame ends in the middle of a field")
-        return self._data[start : self._at]
-
     def number(self) -> int:
         try:
             number: int = _NUMBER.unpack_from(self._data, self._at)[0]
@@ -66,9 +60,13 @@ class Fields:
         return number
 
     def data(self) -> bytes:
-        data = self._take(int.from_bytes(self._take(4), "little"))
-        self._take(1)
-        return data
+        start = self._at + _LENGTH.size
+        end = start + int.from_bytes(self._data[self._at : start], "little")
+        # A NUL follows.
+        self._at = end + 1
+        if self._at > len(self._data):
+            raise BadFrame("a frame ends in the middle of a field")
+        return self._data[start:end]
 
     def text(self) -> str:
         return self.data().decode(errors="surrogateescape")

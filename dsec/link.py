@@ -38,7 +38,7 @@ VERSION = 1
 # Kept output up to this size rides in the attempt's row. More goes to the store.
 INLINE_OUTPUT_BYTES = 16 * 1024
 # A node hands back a task that it could not start in this time.
-HOLD_S = 0.5
+HOLD_S = 1
 # How many of its layers a node tells of.
 MAX_WARM_LAYERS = 4096
 # A larger frame ends the link. It has room for the largest result that `[limits]` can allow.

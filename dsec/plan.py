@@ -6,7 +6,7 @@ hand descriptors to later ones in numbered slots. `plan.c` is the other side.
 
 import errno
 import struct
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from enum import IntEnum, IntFlag, auto
 
 from dsec.frames import pack, string_list
@@ -18,6 +18,9 @@ ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.EACCES)
 
 Owner = tuple[int, int]
 _UNCHANGED: Owner = (-1, -1)
+# What the files of `Plan.gauge` held once nothing could change them, by the path that it was given.
+Readings = Mapping[str, bytes]
+NO_READINGS: Readings = {}
 
 
 class Mount(IntFlag):
@@ -30,6 +33,7 @@ class Mount(IntFlag):
     NO_EXEC = 8
     REMOUNT = 1 << 5
     BIND = 1 << 12
+    MOVE = 1 << 13
     RECURSIVE = 1 << 14
     PRIVATE = 1 << 18
     SLAVE = 1 << 19
@@ -107,6 +111,8 @@ class _Op(IntEnum):
     MOUNT_DEVICE = auto()
     SYNC = auto()
     COPY_MEMORY = auto()
+    ENTER_NEW_FOLDER = auto()
+    GAUGE = auto()
 
 
 _NUMBERS = struct.Struct("<5q")
@@ -156,6 +162,10 @@ class Plan:
         """Write to a file that exists. With `slot`, `path` starts there, or is empty."""
         purpose = f"write {text} to {path or 'a cgroup'}"
         self._add(_Op.WRITE, purpose, slot, path=path, text=text, harmless=harmless)
+
+    def gauge(self, path: str) -> None:
+        """Open a file, if there is one, whose start the agent reports with its script's end."""
+        self._add(_Op.GAUGE, f"open {path}", path=path, harmless=ABSENT)
 
     def make_file(self, path: str, data: bytes, mode: int, owner: Owner = _UNCHANGED) -> None:
         self._add(_Op.MAKE_FILE, f"make {path}", mode, *owner, path=path, text=data)
@@ -225,6 +235,9 @@ class Plan:
 
     def chdir(self, path: str) -> None:
         self._add(_Op.CHDIR, f"enter the folder {path}", path=path)
+
+    def enter_new_folder(self, path: str) -> None:
+        self._add(_Op.ENTER_NEW_FOLDER, f"make {path}", path=path)
 
     def remove_tree(self, path: str) -> None:
         self._add(_Op.REMOVE_TREE, f"remove {path}", path=path)

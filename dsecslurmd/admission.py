@@ -114,11 +114,13 @@ class Admission:
         self._holding[attempt] = demand
         self._take(demand, 1)
 
-    def release(self, attempt: AttemptId) -> None:
+    def release(self, attempt: AttemptId) -> bool:
+        """Whether it still held anything."""
         if demand := self._holding.pop(attempt, None):
             self._take(demand, -1)
             self._paused.pop(attempt, None)
             self._waking.pop(attempt, None)
+        return demand is not None
 
     def _take(self, demand: Demand, times: int) -> None:
         self._cpu_millis -= times * demand.cpu_millis

@@ -373,6 +373,7 @@ class Attempt(ABC):
             outfit=Outfit(self.job.for_calls, self._node.gpus.hardware.files_for(self._gpus)),
             output_files=output_files(self.job, self.id.task_index),
             files=self._first_files(),
+            runs_script=not (self.job.spec.interactive or self.job.for_calls),
             is_awaited=self.job.spec.interactive and not self.job.for_calls,
             has_file_rules=bool(rules.protect or rules.hide),
             vm=interactive.vm if interactive else USUAL_VM,

@@ -174,7 +174,7 @@ class BatchAttempt(Attempt):
 
     async def _harvest(self, sandbox: Sandbox, ended: Exit) -> Outcome:
         """It can be done again, by the next daemon, with the same answer."""
-        await sandbox.count()
+        await sandbox.count(ended.readings)
         job, agent, usage = self.job, sandbox.agent, self._usage(sandbox)
         cpu_seconds = ended.cpu_seconds if usage.cpu_seconds is None else usage.cpu_seconds
         verdict = judge_exit(ended, cpu_seconds, sandbox.oom_kills(), self.allowance)

@@ -382,8 +382,8 @@ class Node:
             del self._lives[name]
 
     def _release(self, key: AttemptId) -> None:
-        self._admission.release(key)
-        self._admit()
+        if self._admission.release(key):
+            self._admit()
 
     def _report(self, report: link.Report) -> None:
         if self._send:

@@ -18,6 +18,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from dsec.machine import own_cgroups
+from dsec.plan import NO_READINGS, Readings
 
 V2_CONTROLLERS = ("cpu", "memory", "pids")
 V1_CONTROLLERS = ("cpu", "cpuacct", "memory", "pids")
@@ -189,8 +190,10 @@ def _leave_v2(top: Path) -> None:
         (top.parent / "cgroup.procs").write_text("0")
 
 
-def _read(folder: str | None, file: str) -> list[bytes]:
+def _read(folder: str | None, file: str, taken: Readings) -> list[bytes]:
     """Empty where there is no such cgroup, or the kernel is too old for the file."""
+    if file in taken:
+        return taken[file].split()
     if folder is None:
         return []
     try:
@@ -203,11 +206,11 @@ def _read(folder: str | None, file: str) -> list[bytes]:
         os.close(descriptor)
 
 
-def read_number(folder: str | None, file: str) -> int | None:
-    words = _read(folder, file)
+def read_number(folder: str | None, file: str, taken: Readings = NO_READINGS) -> int | None:
+    words = _read(folder, file, taken)
     return int(words[0]) if words else None
 
 
-def read_counters(folder: str | None, file: str) -> dict[str, int]:
-    words = _read(folder, file)
+def read_counters(folder: str | None, file: str, taken: Readings = NO_READINGS) -> dict[str, int]:
+    words = _read(folder, file, taken)
     return {key.decode(): int(value) for key, value in zip(words[::2], words[1::2], strict=True)}

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from dsec.plan import ABSENT, NO_SLOT, Plan
+from dsec.plan import ABSENT, NO_SLOT, Plan, Readings
 from dsec.qos.cgroups import BEST_EFFORT, SENSITIVE, SHARED, CgroupTree, read_counters, read_number
 from dsec.qos.pool import Pool
 from dsec.spec import LatencyClass
@@ -29,6 +29,18 @@ _MAX_PIDS = 4_194_304
 # The kernel kills for no more than 8 pages, and a limit is rounded down to a page.
 _LARGEST_CHARGE_BYTES = 9 * resource.getpagesize()
 _DEFAULTS = {("cpu.weight", 100), ("cpu.shares", 1024)}
+
+
+class _Gauges(NamedTuple):
+    """The files that say what a sandbox has used."""
+
+    cpu: str
+    peak: str
+    kills: str
+
+
+_V1_GAUGES = _Gauges("cpuacct.usage", "memory.max_usage_in_bytes", "memory.oom_control")
+_V2_GAUGES = _Gauges("cpu.stat", "memory.peak", "memory.events")
 
 
 class Allowance(Struct, frozen=True, kw_only=True):
@@ -63,7 +75,7 @@ class Limits(Struct, frozen=True):
     # The CPUs that stand in for a quota.
     cpus: tuple[int, ...] = ()
 
-    def create(self, plan: Plan) -> None:
+    def create(self, plan: Plan, is_gauged: bool = False) -> None:
         """Steps that make the cgroups, and leave the agent the means to put commands there.
 
         They change the current folder.
@@ -75,10 +87,10 @@ class Limits(Struct, frozen=True):
         # Only the name differs among sandboxes, so all the other steps are written once.
         name = next(iter(self.cgroups.values())).rpartition("/")[2]
         enter = Plan()
-        enter.make_folder(name)
-        enter.chdir(name)
+        enter.enter_new_folder(name)
         parents = tuple((key, folder[: -len(name)]) for key, folder in self.cgroups.items())
-        plan.extend(bytes(enter).join(_setup_steps(self.allowance, self.version, parents)))
+        steps = _setup_steps(self.allowance, self.version, parents, is_gauged)
+        plan.extend(bytes(enter).join(steps))
 
     @property
     def folders(self) -> list[str]:
@@ -103,22 +115,20 @@ class Limits(Struct, frozen=True):
         if self.cpus:
             plan.affinity(self.cpus)
 
-    def cpu_seconds(self) -> float | None:
-        folder = self.cgroups.get("cpuacct")
+    def usage(self, taken: Readings) -> Usage:
+        folder, gauges = self.cgroups.get("cpuacct"), _gauges(self.version)
         if self.version == 2:
-            used_us = read_counters(folder, "cpu.stat").get("usage_usec")
-            return None if used_us is None else used_us / 1e6
-        used_ns = read_number(folder, "cpuacct.usage")
-        return None if used_ns is None else used_ns / 1e9
+            used, per_second = read_counters(folder, gauges.cpu, taken).get("usage_usec"), 1e6
+        else:
+            used, per_second = read_number(folder, gauges.cpu, taken), 1e9
+        return Usage(
+            cpu_seconds=None if used is None else used / per_second,
+            max_memory_bytes=read_number(self.cgroups.get("memory"), gauges.peak, taken),
+        )
 
-    def usage(self) -> Usage:
-        peak = "memory.peak" if self.version == 2 else "memory.max_usage_in_bytes"
-        peak_bytes = read_number(self.cgroups.get("memory"), peak)
-        return Usage(cpu_seconds=self.cpu_seconds(), max_memory_bytes=peak_bytes)
-
-    def oom_kill_count(self) -> int:
-        events = "memory.events" if self.version == 2 else "memory.oom_control"
-        return read_counters(self.cgroups.get("memory"), events).get("oom_kill", 0)
+    def oom_kill_count(self, taken: Readings) -> int:
+        events = _gauges(self.version).kills
+        return read_counters(self.cgroups.get("memory"), events, taken).get("oom_kill", 0)
 
     def limit_hits(self) -> int:
         """On v1 this also counts the times that dropping cached files was enough."""
@@ -150,9 +160,9 @@ class OomWatch:
         self._hits = 0
         self._shortages = pool.last_shortages
 
-    def kills(self) -> OomKills:
+    def kills(self, taken: Readings) -> OomKills:
         """Ask after each shortage on the node too, so that it is not held against later kills."""
-        new = self._limits.oom_kill_count() - sum(self._kills)
+        new = self._limits.oom_kill_count(taken) - sum(self._kills)
         if new > 0 or self._pool.last_shortages != self._shortages:
             hits, shortages = self._limits.limit_hits(), self._pool.shortages()
             was_full = self._limits.take_peak() or hits > self._hits
@@ -164,6 +174,10 @@ class OomWatch:
         return self._kills
 
 
+def _gauges(version: int) -> _Gauges:
+    return _V2_GAUGES if version == 2 else _V1_GAUGES
+
+
 @cache
 def _oom_steps(score: int) -> bytes:
     plan = Plan()
@@ -173,7 +187,7 @@ def _oom_steps(score: int) -> bytes:
 
 @lru_cache(maxsize=64)
 def _setup_steps(
-    allowance: Allowance, version: int, parents: tuple[tuple[str, str], ...]
+    allowance: Allowance, version: int, parents: tuple[tuple[str, str], ...], is_gauged: bool
 ) -> list[bytes]:
     """Between each two of these, a sandbox's cgroup is made and entered."""
     plans = [Plan()]
@@ -188,6 +202,9 @@ def _setup_steps(
         for controller, file, value, harmless in _settings(allowance, version):
             if (controller, parent) in parents and (file, value) not in _DEFAULTS:
                 plan.write(file, str(value), harmless=harmless)
+        for controller, file in zip(("cpuacct", "memory", "memory"), _gauges(version), strict=True):
+            if is_gauged and (controller, parent) in parents:
+                plan.gauge(file)
     return [bytes(plan) for plan in plans]
 
 

@@ -8,12 +8,14 @@ from dsec.link import Outcome
 from dsec.scheduler.decisions import Decision, Recall
 from dsec.scheduler.model import Job, Needs, Node
 
-# A task is short if it takes less than this, and a backlog is about this much work.
+# A task is short if it takes less than this.
 SHORT_S = 0.2
+# A backlog is about this much work. Half of it must outlast the way of a report and its answer.
+_BACKLOG_S = 0.4
 # So many short tasks in a row, and the job's next ones are taken to be short as well.
 PROOF_TASKS = 3
 # A sandbox costs time that its script doesn't show, so tiny times are not taken at their word.
-MAX_PER_SLOT = 32
+MAX_PER_SLOT = 64
 # How far the newest task moves the estimate.
 _WEIGHT = 0.25
 
@@ -32,7 +34,7 @@ def depth(job: Job) -> float:
     # A lost node would fail the whole backlog of a job that may not be requeued.
     if job.short_streak < PROOF_TASKS or not job.requeue or job.needs.shared or job.needs.gres:
         return 0
-    return SHORT_S / max(job.task_s, SHORT_S / MAX_PER_SLOT)
+    return _BACKLOG_S / max(job.task_s, _BACKLOG_S / MAX_PER_SLOT)
 
 
 def backlog_after(node: Node, needs: Needs) -> float:

@@ -20,6 +20,7 @@ handler handle_write_file, handle_read_file, handle_list_folder, handle_stat, ha
 handler handle_pause, handle_resume, handle_rest, handle_await_dsnap, handle_answer_dsnap;
 handler handle_plan;
 
+void put_readings(struct buffer *reply);
 void continue_processes(void);
 // The program's other life, as a command inside a sandbox.
 int run_dsnap(int argc, char **argv);

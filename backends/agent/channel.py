@@ -41,9 +41,11 @@ class Channel(asyncio.Protocol):
         self._asked: dict[int, asyncio.Future[Fields]] = {}
         self._last_id = 0
         self._held: list[bytes] = []
-        self._write: Callable[[bytes], None] = self._held.append
+        self._is_held = False
         self._lost: AgentLost | None = None
         self.closed = asyncio.Event()
+        # This side closed it, so the agent may live on.
+        self.was_given_up = False
         self.on_closed: Callable[[AgentLost], None] | None = None
 
     @classmethod
@@ -61,22 +63,18 @@ class Channel(asyncio.Protocol):
             return reply
         self._last_id = self._last_id % 0xFFFFFFFF + 1
         self._asked[self._last_id] = reply
-        self._write(HEADER.pack(len(fields), self._last_id, verb, wait_ms) + fields)
+        write = self._held.append if self._is_held else self._transport.write
+        write(HEADER.pack(len(fields), self._last_id, verb, wait_ms) + fields)
         return reply
 
     def ask_together(self, *requests: tuple[int, bytes]) -> list[asyncio.Future[Fields]]:
         """In one write, so that the agent wakes once."""
-        frames: list[bytes] = []
-        write, self._write = self._write, frames.append
+        was_held, self._is_held = self._is_held, True
         try:
-            replies = [self.ask(verb, fields) for verb, fields in requests]
+            return [self.ask(verb, fields) for verb, fields in requests]
         finally:
-            self._write = write
-        if write == self._held.append:
-            self._held.extend(frames)
-        elif frames:
-            self._transport.writelines(frames)
-        return replies
+            if not was_held:
+                self._send_held()
 
     def tell(self, verb: int, fields: bytes = b"") -> None:
         """Send a request whose answer does not matter."""
@@ -84,17 +82,22 @@ class Channel(asyncio.Protocol):
 
     def hold(self) -> None:
         """Keep later requests back, in order."""
-        self._write = self._held.append
+        self._is_held = True
 
     def release(self, first: int) -> asyncio.Future[Fields]:
         """Ask `first`, and then send what was held."""
-        held, self._held, self._write = self._held, [], self._transport.write
+        self._is_held = False
         reply = self.ask(first)
-        if not self._transport.is_closing():
-            self._transport.writelines(held)
+        self._send_held()
         return reply
 
+    def _send_held(self) -> None:
+        held, self._held, self._is_held = self._held, [], False
+        if not self._transport.is_closing():
+            self._transport.writelines(held)
+
     def close(self) -> None:
+        self.was_given_up = True
         self._transport.abort()
 
     def loss(self) -> AgentLost:
@@ -103,7 +106,6 @@ class Channel(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._write = self._transport.write
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.closed.set()

@@ -7,12 +7,13 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from dsec.frames import BadFrame, Fields, pack, string_list
-from dsec.plan import NO_SLOT
+from dsec.plan import NO_SLOT, Readings
 from dsec.spec import Terminal
 
 VERSION = 1
 # Fewer say nothing: a timeout of a few milliseconds allows no more.
 _MIN_SAMPLES = 8
+_MAX_GAUGES = 8
 
 
 class Kind(IntEnum):
@@ -145,6 +146,8 @@ class Exit(Struct, frozen=True, kw_only=True):
     stderr: Chunk
     # About the file that the request named.
     file_is_missing: bool
+    # A script's, unless its agent is of an earlier release.
+    readings: Readings = {}
 
 
 class Resting(NamedTuple):
@@ -219,7 +222,18 @@ def read_exit(fields: Fields) -> Exit:
         stdout=read_chunk(fields),
         stderr=read_chunk(fields),
         file_is_missing=bool(fields.number()),
+        readings=_readings(fields),
     )
+
+
+def _readings(fields: Fields) -> Readings:
+    readings: dict[str, bytes] = {}
+    while fields and len(readings) < _MAX_GAUGES:
+        path = fields.text()
+        if path in readings:
+            raise BadFrame("it reports a gauge twice")
+        readings[path] = fields.data()
+    return readings
 
 
 def _share(samples: int, count: int, unknown: float) -> float:

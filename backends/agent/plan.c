@@ -92,6 +92,10 @@ static int step_chdir(const struct step *step) {
     return fd < 0 ? -1 : fchdir(fd);
 }
 
+static int step_enter_new_folder(const struct step *step) {
+    return mkdir(step->path, 0755) < 0 ? -1 : chdir(step->path);
+}
+
 static int step_remove_tree(const struct step *step) {
     return remove_tree(step->path);
 }
@@ -219,6 +223,7 @@ static step_function *const STEPS[] = {
     step_set_clock,      step_reseed,
     step_say_file,       step_mount_device,
     step_sync,           step_copy_memory,
+    step_enter_new_folder, step_gauge,
 };
 
 int run_plan(struct text plan, struct text *failed) {

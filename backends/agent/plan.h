@@ -26,7 +26,7 @@ int fill_slot(int64_t slot, int fd);
 typedef int step_function(const struct step *step);
 step_function step_mount, step_clone_tree, step_attach, step_unmount, step_pivot;
 step_function step_enter_mounts, step_pin, step_measure, step_check_unused, step_check_links;
-step_function step_mount_image, step_copy_out, step_hasten_ends;
+step_function step_mount_image, step_copy_out, step_hasten_ends, step_gauge;
 step_function step_offer, step_load_module, step_switch_root, step_enter_folder, step_netlink,
     step_set_clock, step_reseed, step_say_file, step_mount_device, step_sync, step_copy_memory;
 step_function step_new_userns, step_enter_userns, step_act_as, step_become, step_capabilities,

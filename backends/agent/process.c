@@ -344,8 +344,8 @@ int handle_signal(struct reader *request, struct buffer *reply) {
     return 0;
 }
 
-// Answers with the status, the start of each stream, and whether a file is missing. For most
-// commands that is all there is to ask.
+// Answers with the status, the start of each stream, whether a file is missing, and for a script
+// the gauges. For most commands that is all there is to ask.
 int handle_wait(struct reader *request, struct buffer *reply) {
     struct process *process = read_key(request);
     uint64_t most = read_number(request);
@@ -371,6 +371,8 @@ int handle_wait(struct reader *request, struct buffer *reply) {
         output_read(&process->outputs[i], 0, most, reply);
     put_number(reply, *file && faccessat(AT_FDCWD, file, F_OK, AT_SYMLINK_NOFOLLOW | AT_EACCESS) < 0 &&
                           errno == ENOENT);
+    if (process->kind == SCRIPT)
+        put_readings(reply);
     return 0;
 }
 

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -18,7 +19,7 @@ from dsec.backends.container.recipe import command_steps
 from dsec.backends.container.stillness import Stillness
 from dsec.backends.interface import SnapshotSpec, User
 from dsec.fsmount.on_demand import Reader
-from dsec.plan import Owner, Plan, RunPlan
+from dsec.plan import NO_READINGS, Owner, Plan, Readings, RunPlan
 from dsec.qos import reclaim
 from dsec.qos.classes import Classes
 from dsec.qos.freezer import Freezer
@@ -53,6 +54,8 @@ class Services:
     packer: Packer
     guardians: Guardians
     run_abandonable: RunPlan
+    # Told the name of one whose agent was seen to exit.
+    on_exit: Callable[[str], None]
 
 
 class Container:
@@ -75,8 +78,10 @@ class Container:
         self._handle = handle
         self._services = services
         self._oom_watch = OomWatch(handle.limits, services.limiter.pool)
+        self._readings = NO_READINGS
         self._stillness: Stillness | None = None
         folder = os.path.dirname(socket_path)
+        self._name = os.path.basename(folder)
         self.guards = Guards(
             services.guardians, agent, handle.pid, folder, stillness=self._still, is_new=is_new
         )
@@ -88,10 +93,6 @@ class Container:
             raise AgentLost("the sandbox died while its node's daemon was away")
         services.limiter.adopt(handle.limits)
         return cls(agent, socket_path, handle, services, is_new=False)
-
-    @property
-    def _name(self) -> str:
-        return os.path.basename(os.path.dirname(self._socket_path))
 
     def _still(self) -> Stillness:
         """Made on first use, since most sandboxes never need it."""
@@ -112,14 +113,15 @@ class Container:
         plan.extend(command_steps(user, workdir, self._handle.for_calls))
         return Confinement(bytes(plan), user.uid, limits.birth_slot, limits.join_steps)
 
-    async def count(self) -> None:
-        pass
+    async def count(self, final: Readings = NO_READINGS) -> None:
+        if final:
+            self._readings = self.guards.readings = final
 
     def usage(self) -> Usage:
-        return self._handle.limits.usage()
+        return self._handle.limits.usage(self._readings)
 
     def oom_kills(self) -> OomKills:
-        return self._oom_watch.kills()
+        return self._oom_watch.kills(self._readings)
 
     async def snapshot(self, spec: SnapshotSpec) -> Packed:
         subject = Subject(os.path.dirname(self._socket_path), self._handle.pid, self._still())
@@ -150,6 +152,8 @@ class Container:
         self._services.limiter.release(self._handle.limits)
         if self.agent.channel.closed.is_set() or not await dismiss(self.agent):
             await self._kill()
+        else:
+            self._services.on_exit(self._name)
         if self._stillness and self._stillness.is_frozen:
             await self._stillness.thaw_at_once()
 
@@ -175,10 +179,9 @@ async def reach(socket_path: str) -> Agent | None:
 async def dismiss(agent: Agent) -> bool:
     """Ask the agent to exit, and say whether it did."""
     agent.exit()
+    patience = asyncio.get_running_loop().call_later(AGENT_PATIENCE_S, agent.channel.close)
     try:
-        async with asyncio.timeout(AGENT_PATIENCE_S):
-            await agent.channel.closed.wait()
-    except TimeoutError:
-        agent.channel.close()
-        return False
-    return True
+        await agent.channel.closed.wait()
+    finally:
+        patience.cancel()
+    return not agent.channel.was_given_up

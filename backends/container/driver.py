@@ -35,6 +35,7 @@ from dsec.qos import cgroups
 from dsec.qos.classes import Classes
 from dsec.qos.freezer import Freezer
 from dsec.qos.limits import Allowance, Limiter, Limits
+from dsec.qos.network import unrouted
 from dsec.qos.siblings import has_core_scheduling, own_cores
 from dsec.spec import Stack
 from dsec.store.interface import Store
@@ -126,6 +127,7 @@ class ContainerBackend:
             freezer=freezer,
             packer=Packer(self.stacker, self._run),
             run_abandonable=self._run_abandonable,
+            on_exit=self._remover.exited.add,
         )
         self.spare = Spare(node.spare, self._run, partial(self.stacker.cache.release, _SPARE))
         self._launcher: Launcher | None = None
@@ -220,7 +222,8 @@ class ContainerBackend:
         return await Container.recover(self._socket(name), saved, self._services)
 
     async def remove(self, name: str) -> None:
-        if (agent := await reach(self._socket(name))) and not await dismiss(agent):
+        agent = None if name in self._remover.exited else await reach(self._socket(name))
+        if agent and not await dismiss(agent):
             raise AgentLost("its agent does not exit")
         await self.guardians.release(f"{self._folder}/{name}")
         self.stacker.cache.release(name)
@@ -240,13 +243,15 @@ class ContainerBackend:
         seen, folder = spec.surroundings, f"{self._folder}/{spec.name}"
         isolation = await self._isolation_steps(spec, view)
         plan = Plan()
-        limits.create(plan)
+        limits.create(plan, spec.runs_script)
         plan.chdir(folder)
         plan.extend(spec.first_steps)
         self._classes.prepare_agent(plan, spec.allowance.latency_class)
         recipe.open_output_files(plan, self._site, seen, spec.output_files)
         spare = self.spare.take(self._kind(isolation, view), folder) if spec.is_awaited else None
         plan.extend(isolation.sealing if spare else b"".join(isolation))
+        if spec.runs_script and seen.network == "none":
+            plan.extend(unrouted.gauge_steps())
         for path, data, mode in spec.files:
             plan.make_file(path, data, mode)
         self._remover.expect(spec.name, limits.folders)

@@ -19,11 +19,12 @@ from dsec.config import Config
 from dsec.denials import added
 from dsec.files import replace_file
 from dsec.home import NodeHome
-from dsec.plan import Plan
+from dsec.plan import NO_READINGS, Plan
 from dsec.qos import apparmor, quotas
 from dsec.qos.apparmor import Profiles
-from dsec.qos.network.client import GATEWAY_DIED, GatewayClient, Link, unrouted_count
+from dsec.qos.network.client import GATEWAY_DIED, GatewayClient, Link
 from dsec.qos.network.compiler import obstacle
+from dsec.qos.network.unrouted import unrouted_count
 from dsec.spec import NO_DENIALS, Denials
 
 _FOLDER_SLOT = 1
@@ -111,6 +112,7 @@ class Guards:
         self._stillness = stillness
         self._agent = agent
         self._pid = pid
+        self.readings = NO_READINGS
         self._folder = folder
         self._name = os.path.basename(folder)
         self._state = _NO_STATE if is_new else _load(folder)
@@ -178,7 +180,7 @@ class Guards:
 
     async def denials(self, has_own_network: bool) -> Denials:
         state, profiles = self._state, self._node.profiles
-        unrouted = unrouted_count(self._pid) if has_own_network else 0
+        unrouted = unrouted_count(self._pid, self.readings) if has_own_network else 0
         if not (unrouted or state.link or state.is_confined):
             return NO_DENIALS
         parts = [Denials(connections=unrouted)]

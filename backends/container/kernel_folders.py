@@ -56,8 +56,9 @@ def make_templates(plan: Plan, privileged: bool, slot: int) -> None:
 def mount_kernel_folders(
     plan: Plan, templates: str, root: str, shm_bytes: int, outfit: Outfit
 ) -> None:
+    # The sandbox's namespace has its own copies, which cost less to move than to copy again.
     for name in ("sys",) if outfit.devices else ("dev", "sys"):
-        plan.mount(f"{templates}/{name}", f"{root}/{name}", Mount.BIND | Mount.RECURSIVE)
+        plan.mount(f"{templates}/{name}", f"{root}/{name}", Mount.MOVE)
     terminals = "newinstance,ptmxmode=0666,mode=0620,max=256"
     plan.mount("devpts", f"{root}/dev/pts", Mount.NO_SUID | Mount.NO_EXEC, terminals)
     shared_memory = f"mode=1777,size={shm_bytes}"
@@ -92,5 +93,5 @@ def mask_proc(plan: Plan, templates: str, root: str, slot: int, as_host_root: bo
         if os.path.exists(f"/proc/{name}") and (
             as_host_root or os.stat(f"/proc/{name}").st_mode & 0o077
         ):
-            cover = "empty" if os.path.isdir(f"/proc/{name}") else "dev/null"
-            plan.mount(f"{templates}/{cover}", f"{root}/proc/{name}", Mount.BIND)
+            cover = f"{templates}/empty" if os.path.isdir(f"/proc/{name}") else f"{root}/dev/null"
+            plan.mount(cover, f"{root}/proc/{name}", Mount.BIND)

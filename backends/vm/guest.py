@@ -23,7 +23,7 @@ from dsec.backends.vm.guards import Guards
 from dsec.backends.vm.monitor import Monitor
 from dsec.backends.vm.state import Notes
 from dsec.errors import DSecError
-from dsec.plan import NO_SLOT, MachinePlan
+from dsec.plan import NO_READINGS, NO_SLOT, MachinePlan, Readings
 from dsec.qos.limits import OomKills, Usage
 from dsec.stacks import Packed
 
@@ -77,7 +77,7 @@ class Guest(ABC):
         has_cgroup = self._shape.monitor != "libvirt"
         return recipe.confinement(user, workdir, self._shape.is_restricted, has_cgroup)
 
-    async def count(self) -> None:
+    async def count(self, final: Readings = NO_READINGS) -> None:
         with suppress(OSError):  # Its root may have taken the counters away.
             found = dict(_COUNTERS.findall(await self.agent.run_plan(recipe.counting(self._shape))))
             self._peak_bytes = int(found.get(b"peak", 0)) or self._peak_bytes

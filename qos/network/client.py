@@ -2,8 +2,6 @@
 
 import asyncio
 import logging
-import os
-import re
 import signal
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -25,7 +23,6 @@ GATEWAY_DIED = "the node's network gateway died"
 # A gateway that is silent for longer is killed.
 _PATIENCE_S = 120
 _ROUND_S = 0.5
-_NO_ROUTES = re.compile(rb"\nIp: (?:\d+ ){11}(\d+)|Ip6OutNoRoutes\s+(\d+)")
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -118,17 +115,3 @@ class GatewayClient:
                 if not self.pid:
                     raise DSecError(GATEWAY_DIED) from None
             await asyncio.sleep(0.02)  # An earlier daemon has only just started it.
-
-
-def unrouted_count(pid: int) -> int:
-    """How often something in this process's network namespace had no route to where it sent."""
-    count = 0
-    for name in ("snmp", "snmp6"):
-        with suppress(OSError):
-            descriptor = os.open(f"/proc/{pid}/net/{name}", os.O_RDONLY)
-            try:
-                found = _NO_ROUTES.search(os.read(descriptor, 2048))
-            finally:
-                os.close(descriptor)
-            count += int(found[1] or found[2]) if found else 0
-    return count

@@ -152,12 +152,12 @@ def test_a_sandbox_that_waits_does_not_end_the_placing_ahead(world):
 def test_short_tasks_are_placed_ahead_and_topped_up_in_batches(world):
     world.join(cpus=2)
     placed = world.prove_short(world.submit(1000))
-    assert len(placed) == 2 * (1 + 20)  # 200 ms of 10 ms tasks behind each slot.
+    assert len(placed) == 2 * (1 + 40)  # 400 ms of 10 ms tasks behind each slot.
     batches = []
     for attempt in placed:
         world.end(attempt, took_s=0.01)
         batches.append(len(world.place()))
-    assert min(filter(None, batches)) >= 10
+    assert min(filter(None, batches)) >= 20
 
 
 def test_a_backlog_has_a_bound_however_short_the_tasks(world):
@@ -182,7 +182,7 @@ def test_free_room_anywhere_comes_before_a_backlog(world):
 def test_nothing_is_placed_behind_long_tasks(world):
     world.join(cpus=8)
     world.submit(7)
-    assert len(world.prove_short(world.submit(1000))) == 1 + 20
+    assert len(world.prove_short(world.submit(1000))) == 1 + 40
 
 
 def test_a_job_that_may_not_be_requeued_gets_no_backlog(world):
