@@ -9,8 +9,7 @@ import errno
 import os
 import socket
 import termios
-from collections.abc import Iterable
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from dsec.errors import Unsupported
@@ -171,7 +170,8 @@ def call_filter() -> bytes:
     return _compile(rules)
 
 
-def small_pages_filter(sizes_bytes: Iterable[int]) -> bytes:
+@lru_cache(maxsize=64)
+def small_pages_filter(sizes_bytes: frozenset[int]) -> bytes:
     """Ignores a request for huge pages in a mapping of one of these sizes."""
     seccomp = _library()
     rules = seccomp.SyscallFilter(seccomp.ALLOW)

@@ -20,6 +20,7 @@ from dsec.backends.agent.channel import AgentLost, GuestDied
 from dsec.backends.agent.messages import Bounds, Chunk, Exit, Spawn
 from dsec.backends.container.container import Container
 from dsec.backends.interface import CALL_USER
+from dsec.backends.vm.shape import Shape
 from dsec.errors import DSecError, Unsupported
 from dsec.plan import MachinePlan, Mount
 from dsec.units import KIB
@@ -57,12 +58,12 @@ def first_steps(drive_paths: Sequence[str]) -> bytes:
 
 
 class Cell:
-    def __init__(self, container: Container, folder: str, first_id: int, drive_count: int) -> None:
+    def __init__(self, container: Container, folder: str, first_id: int, shape: Shape) -> None:
         self.container = container
         self.folder = folder
         # As the host sees it.
         self.monitor_id = first_id + CALL_USER.uid
-        self._drive_count = drive_count
+        self._shape = shape
         self._agent = container.agent
 
     def path(self, name: str) -> str:
@@ -91,7 +92,7 @@ class Cell:
         for name in (AGENT_SOCKET, CONTROL_SOCKET):
             plan.remove_tree(f"{FOLDER}/{name}")
         plan.offer(_FILES_SLOT, FILES)
-        for number in range(self._drive_count):
+        for number in range(len(self._shape.drives)):
             plan.offer(_FILES_SLOT + 1 + number, drive_path(number))
         await self._spawn(_KEY, argv, env or {}, rules, plan)
 
@@ -109,8 +110,9 @@ class Cell:
 
     async def end(self) -> None:
         if await self._stop(_KEY):
-            (plan := MachinePlan()).remove_tree(LIVE_MEMORY)
-            await self._run_chore(plan)
+            if self._shape.has_memory_file:
+                (plan := MachinePlan()).remove_tree(LIVE_MEMORY)
+                await self._run_chore(plan)
             self._agent.release(_KEY)
 
     async def _stop(self, key: str) -> bool:

@@ -104,7 +104,7 @@ class Machines:
         if (notes := Notes.load(folder := f"{self._node.sandboxes}/{name}")) is None:
             return None
         self._stacker.on_demand.track(name, notes.state.reader)
-        cell = Cell(container, folder, self._first_id, len(notes.state.shape.drives))
+        cell = Cell(container, folder, self._first_id, notes.state.shape)
         is_full = notes.state.shape.monitor == "libvirt"
         guest = self._full(cell, notes) if is_full else self._micro(cell, notes)
         try:
@@ -226,14 +226,16 @@ class Machines:
                 allowance=replace(
                     spec.allowance, memory_bytes=memory_bytes, processes=_MONITOR_THREADS
                 ),
-                outfit=Outfit(devices=self._host_devices(shape), has_huge_shm=True),
+                outfit=Outfit(
+                    devices=self._host_devices(shape), has_huge_shm=shape.has_memory_file
+                ),
                 first_steps=cells.first_steps([device.path for device in devices]),
             )
         )
         stored = tuple(layer for layer in layers if not layer.startswith(host_layer.PREFIX))
         reader = Reader(generation, stored, since, container.pid)
         self._stacker.on_demand.track(spec.name, reader)
-        cell = Cell(container, f"{self._node.sandboxes}/{spec.name}", self._first_id, len(layers))
+        cell = Cell(container, f"{self._node.sandboxes}/{spec.name}", self._first_id, shape)
         try:
             if shape.monitor != "libvirt":
                 async with namespace_of(container.agent, container.pid, "net") as namespace:

@@ -153,7 +153,7 @@ class Qemu:
         shape = self._shape
         # QEMU asks for huge pages everywhere. In a layer, each fault would then read 4M of it.
         sizes = {_ROM_BYTES, *(drive.size_bytes for drive in shape.drives if drive.is_mapped)}
-        rules = small_pages_filter(sizes - {shape.memory_mib * MIB})
+        rules = small_pages_filter(frozenset(sizes - {shape.memory_mib * MIB}))
         # The guest caches its own disk, so the host need not.
         usual = arguments(shape, skips_cache=_has_direct_io(self._cell.path(DISK)))
         await self._cell.run(support.program(QEMU), *usual, *more, rules=rules)

@@ -53,6 +53,11 @@ class Shape(Struct, frozen=True, kw_only=True):
         return min(math.ceil(self.allowance.cpu_millis / 1000), _MAX_CPUS)
 
     @property
+    def has_memory_file(self) -> bool:
+        """In its cell's /dev/shm."""
+        return self.monitor == "qemu"
+
+    @property
     def memory_mib(self) -> int:
         size_bytes = self.allowance.memory_bytes
         if self.monitor != "libvirt":
