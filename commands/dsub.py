@@ -99,7 +99,7 @@ def _schedule(connection: Connection, scheduling: api.Scheduling, parsable: bool
 
 
 def _wait(connection: Connection, job_id: int, task_count: int) -> int:
-    from dsec.commands.waiting import wait_for_job  # Only this needs tqdm, which loads slowly.
+    from dsec.commands.waiting import wait_for_job  # Most submissions don't wait.
 
     return wait_for_job(connection, job_id, task_count)
 

@@ -2,10 +2,11 @@
 
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import click
-from tqdm import tqdm
 
 from dsec import api
 from dsec.commands.asking import find_tasks
@@ -25,7 +26,10 @@ _BAR = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaini
 
 def wait_for_job(connection: Connection, job_id: int, task_count: int) -> int:
     started = time.monotonic()
-    progress = _follow(connection, job_id, task_count)
+    if sys.stderr.isatty():
+        progress = _follow_with_bar(connection, job_id, task_count)
+    else:
+        progress = _follow(connection, job_id)
     elapsed = format_duration(time.monotonic() - started)
     click.echo(f"Job {job_id} ended after {elapsed}: {_tally(progress.states)}", err=True)
     if progress.states.get(State.COMPLETED) == progress.task_count:
@@ -34,26 +38,38 @@ def wait_for_job(connection: Connection, job_id: int, task_count: int) -> int:
     return _failure_status(connection, job_id, progress)
 
 
-def _follow(connection: Connection, job_id: int, task_count: int) -> api.Progress:
-    shown = sys.stderr.isatty()
-    query = api.ProgressQuery(job_id=job_id, wait_s=_REDRAW_S if shown else api.MAX_WAIT_S)
+def _follow(connection: Connection, job_id: int) -> api.Progress:
+    query = api.ProgressQuery(job_id=job_id, wait_s=api.MAX_WAIT_S)
+    while not (progress := _ask(connection, query, nullcontext)).done:
+        pass
+    return progress
+
+
+def _follow_with_bar(connection: Connection, job_id: int, task_count: int) -> api.Progress:
+    from tqdm import tqdm  # It loads slowly.
+
+    query = api.ProgressQuery(job_id=job_id, wait_s=_REDRAW_S)
+    without_bar = partial(tqdm.external_write_mode, file=sys.stderr)
     with tqdm(
         desc=f"Job {job_id}",
         total=task_count,
         bar_format=_BAR,
-        disable=not shown,
         leave=False,
         dynamic_ncols=True,
         miniters=0,
     ) as bar:
-        while not (progress := _ask(connection, query)).done:
+        while not (progress := _ask(connection, query, without_bar)).done:
             others = {s: n for s, n in progress.states.items() if s not in _EXPECTED}
             bar.set_postfix_str(_tally(others), refresh=False)
             bar.update(sum(n for state, n in progress.states.items() if state.is_final) - bar.n)
     return progress
 
 
-def _ask(connection: Connection, query: api.ProgressQuery) -> api.Progress:
+def _ask(
+    connection: Connection,
+    query: api.ProgressQuery,
+    without_bar: Callable[[], AbstractContextManager[None]],
+) -> api.Progress:
     """The job outlasts any absence of the controller, so the wait does too."""
     told = False
     while True:
@@ -61,7 +77,7 @@ def _ask(connection: Connection, query: api.ProgressQuery) -> api.Progress:
             return connection.call(api.PROGRESS, query)
         except Unavailable as error:
             if not told:
-                with tqdm.external_write_mode(file=sys.stderr):
+                with without_bar():
                     complain("dsub", f"still waiting for job {query.job_id}, although {error}")
                 told = True
             time.sleep(_RECONNECT_S)
