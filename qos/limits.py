@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from dsec.plan import ABSENT, NO_SLOT, Plan, Readings
+from dsec.plan import ABSENT, NO_READINGS, NO_SLOT, Plan, Readings
 from dsec.qos.cgroups import BEST_EFFORT, SENSITIVE, SHARED, CgroupTree, read_counters, read_number
 from dsec.qos.pool import Pool
 from dsec.spec import LatencyClass
@@ -115,7 +115,7 @@ class Limits(Struct, frozen=True):
         if self.cpus:
             plan.affinity(self.cpus)
 
-    def usage(self, taken: Readings) -> Usage:
+    def usage(self, taken: Readings = NO_READINGS) -> Usage:
         folder, gauges = self.cgroups.get("cpuacct"), _gauges(self.version)
         if self.version == 2:
             used, per_second = read_counters(folder, gauges.cpu, taken).get("usage_usec"), 1e6
@@ -126,7 +126,7 @@ class Limits(Struct, frozen=True):
             max_memory_bytes=read_number(self.cgroups.get("memory"), gauges.peak, taken),
         )
 
-    def oom_kill_count(self, taken: Readings) -> int:
+    def oom_kill_count(self, taken: Readings = NO_READINGS) -> int:
         events = _gauges(self.version).kills
         return read_counters(self.cgroups.get("memory"), events, taken).get("oom_kill", 0)
 
@@ -160,9 +160,9 @@ class OomWatch:
         self._hits = 0
         self._shortages = pool.last_shortages
 
-    def kills(self, taken: Readings) -> OomKills:
+    def kills(self, count: int) -> OomKills:
         """Ask after each shortage on the node too, so that it is not held against later kills."""
-        new = self._limits.oom_kill_count(taken) - sum(self._kills)
+        new = count - sum(self._kills)
         if new > 0 or self._pool.last_shortages != self._shortages:
             hits, shortages = self._limits.limit_hits(), self._pool.shortages()
             was_full = self._limits.take_peak() or hits > self._hits

@@ -227,13 +227,7 @@ def read_exit(fields: Fields) -> Exit:
 
 
 def _readings(fields: Fields) -> Readings:
-    readings: dict[str, bytes] = {}
-    while fields and len(readings) < _MAX_GAUGES:
-        path = fields.text()
-        if path in readings:
-            raise BadFrame("it reports a gauge twice")
-        readings[path] = fields.data()
-    return readings
+    return {fields.text(): fields.data() for _ in range(_MAX_GAUGES) if fields}
 
 
 def _share(samples: int, count: int, unknown: float) -> float:

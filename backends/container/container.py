@@ -17,6 +17,7 @@ from dsec.backends.container.guards import Guardians, Guards
 from dsec.backends.container.packer import Packer, Subject
 from dsec.backends.container.recipe import command_steps
 from dsec.backends.container.stillness import Stillness
+from dsec.backends.container.totals import Totals, read_totals
 from dsec.backends.interface import SnapshotSpec, User
 from dsec.fsmount.on_demand import Reader
 from dsec.plan import NO_READINGS, Owner, Plan, Readings, RunPlan
@@ -78,7 +79,7 @@ class Container:
         self._handle = handle
         self._services = services
         self._oom_watch = OomWatch(handle.limits, services.limiter.pool)
-        self._readings = NO_READINGS
+        self._totals: Totals | None = None
         self._stillness: Stillness | None = None
         folder = os.path.dirname(socket_path)
         self._name = os.path.basename(folder)
@@ -115,13 +116,17 @@ class Container:
 
     async def count(self, final: Readings = NO_READINGS) -> None:
         if final:
-            self._readings = self.guards.readings = final
+            self._totals = read_totals(final, self._handle.limits)
+            self.guards.final_unrouted_count = self._totals.unrouted_count
 
     def usage(self) -> Usage:
-        return self._handle.limits.usage(self._readings)
+        return self._totals.usage if self._totals else self._handle.limits.usage()
 
     def oom_kills(self) -> OomKills:
-        return self._oom_watch.kills(self._readings)
+        count = (
+            self._totals.oom_kill_count if self._totals else self._handle.limits.oom_kill_count()
+        )
+        return self._oom_watch.kills(count)
 
     async def snapshot(self, spec: SnapshotSpec) -> Packed:
         subject = Subject(os.path.dirname(self._socket_path), self._handle.pid, self._still())

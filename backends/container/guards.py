@@ -19,12 +19,12 @@ from dsec.config import Config
 from dsec.denials import added
 from dsec.files import replace_file
 from dsec.home import NodeHome
-from dsec.plan import NO_READINGS, Plan
+from dsec.plan import Plan
 from dsec.qos import apparmor, quotas
 from dsec.qos.apparmor import Profiles
+from dsec.qos.network import unrouted
 from dsec.qos.network.client import GATEWAY_DIED, GatewayClient, Link
 from dsec.qos.network.compiler import obstacle
-from dsec.qos.network.unrouted import unrouted_count
 from dsec.spec import NO_DENIALS, Denials
 
 _FOLDER_SLOT = 1
@@ -112,7 +112,8 @@ class Guards:
         self._stillness = stillness
         self._agent = agent
         self._pid = pid
-        self.readings = NO_READINGS
+        # Once nothing can add to it.
+        self.final_unrouted_count: int | None = None
         self._folder = folder
         self._name = os.path.basename(folder)
         self._state = _NO_STATE if is_new else _load(folder)
@@ -180,10 +181,11 @@ class Guards:
 
     async def denials(self, has_own_network: bool) -> Denials:
         state, profiles = self._state, self._node.profiles
-        unrouted = unrouted_count(self._pid, self.readings) if has_own_network else 0
-        if not (unrouted or state.link or state.is_confined):
+        if (count := self.final_unrouted_count) is None:
+            count = unrouted.count_for(self._pid) if has_own_network else 0
+        if not (count or state.link or state.is_confined):
             return NO_DENIALS
-        parts = [Denials(connections=unrouted)]
+        parts = [Denials(connections=count)]
         if state.link:
             parts.append(await self._node.gateway.denials(self._name))
         if state.is_confined and profiles:

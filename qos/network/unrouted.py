@@ -4,7 +4,7 @@ import os
 import re
 from functools import cache
 
-from dsec.plan import NO_READINGS, Plan, Readings
+from dsec.plan import Plan, Readings
 
 # As a sandbox's agent finds them.
 _COUNTERS = {
@@ -21,13 +21,15 @@ def gauge_steps() -> bytes:
     return bytes(plan)
 
 
-def unrouted_count(pid: int, taken: Readings = NO_READINGS) -> int:
+def count_in(readings: Readings) -> int | None:
+    """None if they have none of the counters."""
+    found = [counter.search(readings.get(path, b"")) for path, counter in _COUNTERS.items()]
+    return sum(int(match[1]) for match in found if match) if any(found) else None
+
+
+def count_for(pid: int) -> int:
     """In the namespace of this process."""
-    count = 0
-    for path, counter in _COUNTERS.items():
-        if found := counter.search(taken.get(path) or _read(path.replace("/1/", f"/{pid}/"))):
-            count += int(found[1])
-    return count
+    return count_in({path: _read(path.replace("/1/", f"/{pid}/")) for path in _COUNTERS}) or 0
 
 
 def _read(path: str) -> bytes:

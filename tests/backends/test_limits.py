@@ -20,6 +20,20 @@ def test_a_task_past_its_memory_is_stopped(node, sealed):
         assert (task["state"], "MemoryError" in task["stderr"]) == ("FAILED", True)
 
 
+def test_each_connection_that_had_no_route_is_counted(node, sealed):
+    script = """#!/usr/bin/python3 -S
+import os, socket
+targets = [(socket.AF_INET, "192.0.2.1")] * 2
+targets += [(socket.AF_INET6, "2001:db8::1")] * os.path.exists("/proc/net/if_inet6")
+for family, address in targets:
+    assert socket.socket(family, socket.SOCK_DGRAM).connect_ex((address, 9))
+print(len(targets))
+"""
+    task = sealed(script)
+    denials = node.json(f"dctl show {task['id']} --json")["denials"]
+    assert denials["connections"] == int(task["stdout"])
+
+
 def test_a_task_that_kills_itself_has_failed(sealed):
     task = sealed("kill -KILL $$")
     assert (task["state"], task["exit_code"]) == ("FAILED", 137)
