@@ -19,7 +19,7 @@ from dsec.units import MIB
 ANY_ADDRESS = "{host}"
 _REDIAL_S = (0.05, 0.1, 0.2, 0.5)
 _WELCOME_PATIENCE_S = 30
-# While tasks wait here, reports gather to share a frame, and so a commit: for less time than
+# While tasks wait here, reports gather to share a commit: for less time than
 # even no-ops would take to use up the backlog.
 _GATHER_PER_TASK_S, _MAX_GATHER_S = 0.002, 0.1
 # A frame ends with the report that takes it to one of these.
@@ -135,10 +135,9 @@ class Uplink:
         while await self._has_reports.wait():
             if backlog := self._node.backlog:
                 await asyncio.sleep(min(backlog * _GATHER_PER_TASK_S, _MAX_GATHER_S))
-            frame = take_frame(self._reports)
-            if not self._reports:
-                self._has_reports.clear()
-            await socket.send_bytes(frame)
+            while self._reports:
+                await socket.send_bytes(take_frame(self._reports))
+            self._has_reports.clear()
 
     async def _beat(self, interval_s: float) -> None:
         while True:

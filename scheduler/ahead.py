@@ -16,6 +16,8 @@ _BACKLOG_S = 0.4
 PROOF_TASKS = 3
 # A sandbox costs time that its script doesn't show, so tiny times are not taken at their word.
 MAX_PER_SLOT = 64
+# However many CPUs a node has, one thread starts its tasks, at a millisecond each.
+MAX_PER_NODE = 512
 # How far the newest task moves the estimate.
 _WEIGHT = 0.25
 
@@ -35,6 +37,10 @@ def depth(job: Job) -> float:
     if job.short_streak < PROOF_TASKS or not job.requeue or job.needs.shared or job.needs.gres:
         return 0
     return _BACKLOG_S / max(job.task_s, _BACKLOG_S / MAX_PER_SLOT)
+
+
+def depth_on(node: Node, needs: Needs, wanted: float) -> float:
+    return min(wanted, MAX_PER_NODE * needs.cpu_millis / max(node.offer.cpu_millis, 1))
 
 
 def backlog_after(node: Node, needs: Needs) -> float:

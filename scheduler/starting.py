@@ -75,7 +75,8 @@ class Starter:
         """A backlog is topped up only once it is half gone, so that tasks travel in batches."""
 
         def backlog(node: Node) -> float | None:
-            most = depth if node in self._topping_up else max(depth / 2, 1)
+            full = ahead.depth_on(node, needs, depth)
+            most = full if node in self._topping_up else max(full / 2, min(full, 1))
             after = ahead.backlog_after(node, needs)
             return after if after <= most and not self._claims.concern(node, demand) else None
 

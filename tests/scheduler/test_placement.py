@@ -160,14 +160,15 @@ def test_short_tasks_are_placed_ahead_and_topped_up_in_batches(world):
     assert min(filter(None, batches)) >= 20
 
 
-def test_a_backlog_has_a_bound_however_short_the_tasks(world):
-    world.join(cpus=1)
-    job = world.submit(1000)
+@pytest.mark.parametrize(("cpus", "bound"), [(1, ahead.MAX_PER_SLOT), (16, ahead.MAX_PER_NODE)])
+def test_a_backlog_has_a_bound_however_short_the_tasks(world, cpus, bound):
+    world.join(cpus=cpus, gib=cpus)
+    job = world.submit(10_000)
     for _ in range(10):
         for attempt in world.place():
             world.end(attempt, took_s=0)
     world.place()
-    assert len(job.placed) == 1 + ahead.MAX_PER_SLOT
+    assert len(job.placed) == cpus + bound
 
 
 def test_free_room_anywhere_comes_before_a_backlog(world):
