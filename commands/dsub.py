@@ -125,5 +125,5 @@ def _read_standard_input() -> Script:
 def _describe(spec: JobSpec, task_count: int) -> str:
     tasks = "1 task" if task_count == 1 else f"{task_count:,} tasks"
     if spec.sealed:
-        return f"a sealed job of {tasks}: it sees its stack and its binds, and no more."
+        return f"a sealed job of {tasks}: it sees only its image and what you add to that."
     return f"a host job of {tasks}: it runs as you, and can read your files."

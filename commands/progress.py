@@ -19,6 +19,12 @@ _DELAY_S = 0.3
 _REDRAW_S = 0.25
 
 
+def bar_size() -> tuple[int, int]:
+    """Columns and rows. On a terminal that gives its size as zero, tqdm would draw nothing."""
+    columns, rows = os.get_terminal_size(sys.stderr.fileno())
+    return (columns or 80) - 1, rows or 24
+
+
 class ByteBar:
     """On standard error, if that is a terminal. It is gone at the end of the `with` block."""
 
@@ -42,8 +48,7 @@ class ByteBar:
         if self._bar is None:
             from tqdm import tqdm
 
-            # On a terminal that gives its size as zero, tqdm would draw nothing.
-            columns, rows = os.get_terminal_size(sys.stderr.fileno())
+            columns, rows = bar_size()
             self._bar = tqdm(
                 desc=verb,
                 unit="B",
@@ -51,8 +56,8 @@ class ByteBar:
                 unit_divisor=1024,
                 leave=False,
                 miniters=0,
-                ncols=(columns or 80) - 1,
-                nrows=rows or 24,
+                ncols=columns,
+                nrows=rows,
             )
         self._bar.total = total_bytes or None
         if verb != self._verb or done_bytes < self._bar.n:

@@ -11,6 +11,7 @@ import click
 from dsec import api
 from dsec.commands.asking import find_tasks
 from dsec.commands.entry import SIGNALLED, complain
+from dsec.commands.progress import bar_size
 from dsec.errors import Unavailable
 from dsec.states import State
 from dsec.units import format_duration
@@ -55,10 +56,10 @@ def _follow_with_bar(connection: Connection, job_id: int, task_count: int) -> ap
         total=task_count,
         bar_format=_BAR,
         leave=False,
-        dynamic_ncols=True,
         miniters=0,
     ) as bar:
         while not (progress := _ask(connection, query, without_bar)).done:
+            bar.ncols, bar.nrows = bar_size()
             others = {s: n for s, n in progress.states.items() if s not in _EXPECTED}
             bar.set_postfix_str(_tally(others), refresh=False)
             bar.update(sum(n for state, n in progress.states.items() if state.is_final) - bar.n)

@@ -22,10 +22,10 @@ def queue(cluster):
     return cluster.call(api.QUEUE, api.TaskFilter())
 
 
-def on_a_terminal(cluster, command):
+def on_a_terminal(cluster, command, size=(24, 100)):
     """The process, and the screen that it writes to."""
     screen, device = pty.openpty()
-    termios.tcsetwinsize(device, (24, 100))
+    termios.tcsetwinsize(device, size)
     process = cluster.start(command, stdout=device, stderr=device)
     os.close(device)
     return process, open(screen, "rb", buffering=0)
@@ -229,9 +229,10 @@ def test_wait_fails_for_a_job_that_is_cancelled_before_it_starts(cluster):
     assert waiter.returncode == 1
 
 
-def test_wait_draws_a_bar_on_a_terminal(cluster):
+@pytest.mark.parametrize("size", [(24, 100), (0, 0)], ids=["sized", "of no size"])
+def test_wait_draws_a_bar_on_a_terminal(cluster, size):
     command = "[ $DSEC_ARRAY_TASK_ID = 0 ] || until [ -e open ]; do sleep 0.05; done"
-    waiter, screen = on_a_terminal(cluster, f"dsub --wait -a 0-1 --wrap '{command}'")
+    waiter, screen = on_a_terminal(cluster, f"dsub --wait -a 0-1 --wrap '{command}'", size)
     with screen:
         assert "50%" in read_screen(screen, until=b"1/2")
         cluster.write("open", "")
