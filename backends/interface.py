@@ -172,7 +172,7 @@ class Sandbox(Protocol):
     async def count(self, final: Readings = NO_READINGS) -> None:
         """Bring `usage` and `oom_kills` up to date, where that takes a question.
 
-        `final` came with its script's end, and stands from now on.
+        `final` came with its script's end. Only a container's agent takes such readings.
         """
 
     def usage(self) -> Usage: ...

@@ -18,7 +18,7 @@ ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.EACCES)
 
 Owner = tuple[int, int]
 _UNCHANGED: Owner = (-1, -1)
-# What the files of `Plan.gauge` held once nothing could change them, by the path that it was given.
+# What the files of `Plan.gauge` held once nothing could change them, by their last names.
 Readings = Mapping[str, bytes]
 NO_READINGS: Readings = {}
 

@@ -10,16 +10,17 @@ enum { MAX_GAUGES = 8, MAX_READING_BYTES = 2048 };
 
 static struct {
     int fd;
-    char path[32];
+    char name[32];
 } gauges[MAX_GAUGES];
 static int count;
 
 int step_gauge(const struct step *step) {
-    if (count == MAX_GAUGES || strlen(step->path) >= sizeof gauges->path)
+    const char *name = basename(step->path);
+    if (count == MAX_GAUGES || strlen(name) >= sizeof gauges->name)
         return errno = ERANGE, -1;
     if ((gauges[count].fd = open(step->path, O_RDONLY | O_CLOEXEC)) < 0)
         return -1;
-    strcpy(gauges[count++].path, step->path);
+    strcpy(gauges[count++].name, name);
     return 0;
 }
 
@@ -29,7 +30,7 @@ void put_readings(struct buffer *reply) {
         char reading[MAX_READING_BYTES];
         ssize_t length = pread(gauges[i].fd, reading, sizeof reading, 0);
         if (length > 0) {
-            put_text(reply, gauges[i].path, strlen(gauges[i].path));
+            put_text(reply, gauges[i].name, strlen(gauges[i].name));
             put_text(reply, reading, length);
         }
     }

@@ -120,8 +120,11 @@ class Launcher:
             except BlockingIOError:
                 # The launcher is a few hundred clones behind, and makes several in this time.
                 await asyncio.sleep(0.002)
-            except ConnectionError:
-                raise AgentLost("the launcher has died") from None
+            except OSError as error:
+                # Whoever first finds it dead closes the socket.
+                if isinstance(error, ConnectionError) or self._control.fileno() < 0:
+                    raise AgentLost("the launcher has died") from None
+                raise
             else:
                 return
 

@@ -13,6 +13,7 @@ from dsec.spec import Terminal
 VERSION = 1
 # Fewer say nothing: a timeout of a few milliseconds allows no more.
 _MIN_SAMPLES = 8
+# As in gauges.c.
 _MAX_GAUGES = 8
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import signal
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -55,8 +54,6 @@ class Services:
     packer: Packer
     guardians: Guardians
     run_abandonable: RunPlan
-    # Told the name of one whose agent was seen to exit.
-    on_exit: Callable[[str], None]
 
 
 class Container:
@@ -157,8 +154,6 @@ class Container:
         self._services.limiter.release(self._handle.limits)
         if self.agent.channel.closed.is_set() or not await dismiss(self.agent):
             await self._kill()
-        else:
-            self._services.on_exit(self._name)
         if self._stillness and self._stillness.is_frozen:
             await self._stillness.thaw_at_once()
 

@@ -127,7 +127,6 @@ class ContainerBackend:
             freezer=freezer,
             packer=Packer(self.stacker, self._run),
             run_abandonable=self._run_abandonable,
-            on_exit=self._remover.exited.add,
         )
         self.spare = Spare(node.spare, self._run, partial(self.stacker.cache.release, _SPARE))
         self._launcher: Launcher | None = None
@@ -190,11 +189,11 @@ class ContainerBackend:
 
     async def start(self, spec: SandboxSpec) -> Container:
         seen = spec.surroundings
-        launcher = await self._live_launcher()
+        await self._live_launcher()
         limits = self._limiter.grant(spec.name, spec.allowance)
         try:
             async with self._root(spec.name, seen) as view:
-                agent, pid = await self._launch(launcher, spec, view, limits)
+                agent, pid = await self._launch(spec, view, limits)
         except BaseException:
             self._limiter.release(limits)
             raise
@@ -222,8 +221,7 @@ class ContainerBackend:
         return await Container.recover(self._socket(name), saved, self._services)
 
     async def remove(self, name: str) -> None:
-        agent = None if name in self._remover.exited else await reach(self._socket(name))
-        if agent and not await dismiss(agent):
+        if (agent := await reach(self._socket(name))) and not await dismiss(agent):
             raise AgentLost("its agent does not exit")
         await self.guardians.release(f"{self._folder}/{name}")
         self.stacker.cache.release(name)
@@ -238,7 +236,7 @@ class ContainerBackend:
         self._launcher = None
 
     async def _launch(
-        self, launcher: Launcher, spec: SandboxSpec, view: View | Root | None, limits: Limits
+        self, spec: SandboxSpec, view: View | Root | None, limits: Limits
     ) -> tuple[Agent, int]:
         seen, folder = spec.surroundings, f"{self._folder}/{spec.name}"
         isolation = await self._isolation_steps(spec, view)
@@ -249,9 +247,12 @@ class ContainerBackend:
         self._classes.prepare_agent(plan, spec.allowance.latency_class)
         recipe.open_output_files(plan, self._site, seen, spec.output_files)
         spare = self.spare.take(self._kind(isolation, view), folder) if spec.is_awaited else None
-        plan.extend(isolation.sealing if spare else b"".join(isolation))
+        if not spare:
+            plan.extend(isolation.mounting)
         if spec.runs_script and seen.network == "none":
-            plan.extend(unrouted.gauge_steps())
+            # Before any bind can cover them.
+            plan.extend(unrouted.gauge_steps(recipe.OWN_PROCESS))
+        plan.extend(isolation.sealing)
         for path, data, mode in spec.files:
             plan.make_file(path, data, mode)
         self._remover.expect(spec.name, limits.folders)
@@ -263,7 +264,7 @@ class ContainerBackend:
             return await finish(spare, plan)
         os.mkdir(folder, 0o700)
         self.guardians.prepare(folder)
-        return await launcher.launch(self._socket(spec.name), plan)
+        return await (await self._live_launcher()).launch(self._socket(spec.name), plan)
 
     async def _make_spare(self, like: SandboxSpec, folder: str) -> Clone:
         launcher = await self._live_launcher()

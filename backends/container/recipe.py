@@ -34,6 +34,8 @@ from dsec.units import MIB
 # The launcher's own mounts, from a sandbox's folder.
 MOUNTS = "../../mounts"
 _ROOT = f"{MOUNTS}/root"
+# Between the steps that mount and those that seal.
+OWN_PROCESS = f"{_ROOT}/proc/1"
 
 _STDOUT, _STDERR, _SCRATCH, _USERNS, _BIND_USERNS, _HOST_PROC, _FIRST_BIND = range(
     SLOTS_USED, SLOTS_USED + 7

@@ -18,7 +18,7 @@ _CGROUP_PATIENCE_MS = 10_000
 @dataclass
 class _Batch:
     names: list[str] = field(default_factory=list)
-    # No other sandbox is left to wait for.
+    # The last of several has come. A lone one waits all the same, since another may soon start.
     is_whole: asyncio.Event = field(default_factory=asyncio.Event)
     was_tried: asyncio.Event = field(default_factory=asyncio.Event)
     is_removed: bool = False
@@ -34,8 +34,6 @@ class Remover:
         self._folder = folder
         self._known: dict[str, list[str]] = {}
         self._gathering: _Batch | None = None
-        # Those whose agent was seen to exit.
-        self.exited: set[str] = set()
 
     def expect(self, name: str, cgroups: list[str]) -> None:
         """Spares a search for these in every place where an earlier daemon may have put one."""
@@ -43,13 +41,12 @@ class Remover:
 
     async def remove(self, name: str) -> None:
         """The first caller runs the plan for all who come while it waits."""
-        self.exited.discard(name)
         batch = self._gathering = self._gathering or _Batch()
         batch.names.append(name)
         if len(batch.names) == 1:
             await self._lead(batch)
         else:
-            if len(batch.names) >= len(self._known):
+            if len(batch.names) == len(self._known):
                 batch.is_whole.set()
             await batch.was_tried.wait()
         if not batch.is_removed:

@@ -6,30 +6,30 @@ from functools import cache
 
 from dsec.plan import Plan, Readings
 
-# As a sandbox's agent finds them.
+# In /proc/PID/net.
 _COUNTERS = {
-    "/proc/1/net/snmp": re.compile(rb"\nIp: (?:\d+ ){11}(\d+)"),
-    "/proc/1/net/snmp6": re.compile(rb"Ip6OutNoRoutes\s+(\d+)"),
+    "snmp": re.compile(rb"\nIp: (?:\d+ ){11}(\d+)"),
+    "snmp6": re.compile(rb"Ip6OutNoRoutes\s+(\d+)"),
 }
 
 
 @cache
-def gauge_steps() -> bytes:
+def gauge_steps(process_folder: str) -> bytes:
     plan = Plan()
-    for path in _COUNTERS:
-        plan.gauge(path)
+    for name in _COUNTERS:
+        plan.gauge(f"{process_folder}/net/{name}")
     return bytes(plan)
 
 
 def count_in(readings: Readings) -> int | None:
     """None if they have none of the counters."""
-    found = [counter.search(readings.get(path, b"")) for path, counter in _COUNTERS.items()]
+    found = [counter.search(readings.get(name, b"")) for name, counter in _COUNTERS.items()]
     return sum(int(match[1]) for match in found if match) if any(found) else None
 
 
 def count_for(pid: int) -> int:
     """In the namespace of this process."""
-    return count_in({path: _read(path.replace("/1/", f"/{pid}/")) for path in _COUNTERS}) or 0
+    return count_in({name: _read(f"/proc/{pid}/net/{name}") for name in _COUNTERS}) or 0
 
 
 def _read(path: str) -> bytes:

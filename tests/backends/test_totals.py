@@ -31,7 +31,7 @@ def test_what_the_agent_left_out_is_read_from_the_cgroup(limits):
         ("cpu.stat", b"usage_usec"),
         ("cpu.stat", b"usage_usec " + b"9" * 400),
         ("memory.events", b"\xff 1"),
-        ("/proc/1/net/snmp6", b"Ip6OutNoRoutes " + b"9" * 5000),
+        ("snmp6", b"Ip6OutNoRoutes " + b"9" * 5000),
     ],
     ids=lambda value: ascii(value[:20]),
 )
