@@ -18,7 +18,7 @@ ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.EACCES)
 
 Owner = tuple[int, int]
 _UNCHANGED: Owner = (-1, -1)
-# What the files of `Plan.gauge` held once nothing could change them, by their last names.
+# What the files of `Plan.gauge` held once nothing could change them, by file name.
 Readings = Mapping[str, bytes]
 NO_READINGS: Readings = {}
 

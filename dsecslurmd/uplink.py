@@ -19,8 +19,8 @@ from dsec.units import MIB
 ANY_ADDRESS = "{host}"
 _REDIAL_S = (0.05, 0.1, 0.2, 0.5)
 _WELCOME_PATIENCE_S = 30
-# While tasks wait here, reports gather to share a commit: for less time than
-# even no-ops would take to use up the backlog.
+# While tasks wait here, reports gather to share a commit: for less time than even no-ops would
+# take to use up the backlog.
 _GATHER_PER_TASK_S, _MAX_GATHER_S = 0.002, 0.1
 # A frame ends with the report that takes it to one of these.
 _FRAME_REPORTS, _FRAME_BYTES = 48, 8 * MIB

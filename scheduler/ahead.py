@@ -40,6 +40,7 @@ def depth(job: Job) -> float:
 
 
 def depth_on(node: Node, needs: Needs, wanted: float) -> float:
+    """No more than would put `MAX_PER_NODE` tasks behind all of its CPUs."""
     return min(wanted, MAX_PER_NODE * needs.cpu_millis / max(node.offer.cpu_millis, 1))
 
 

@@ -76,7 +76,7 @@ class Starter:
 
         def backlog(node: Node) -> float | None:
             full = ahead.depth_on(node, needs, depth)
-            most = full if node in self._topping_up else max(full / 2, min(full, 1))
+            most = full if node in self._topping_up else full / 2
             after = ahead.backlog_after(node, needs)
             return after if after <= most and not self._claims.concern(node, demand) else None
 

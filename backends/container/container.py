@@ -120,10 +120,8 @@ class Container:
         return self._totals.usage if self._totals else self._handle.limits.usage()
 
     def oom_kills(self) -> OomKills:
-        count = (
-            self._totals.oom_kill_count if self._totals else self._handle.limits.oom_kill_count()
-        )
-        return self._oom_watch.kills(count)
+        totals, limits = self._totals, self._handle.limits
+        return self._oom_watch.kills(totals.oom_kill_count if totals else limits.oom_kill_count())
 
     async def snapshot(self, spec: SnapshotSpec) -> Packed:
         subject = Subject(os.path.dirname(self._socket_path), self._handle.pid, self._still())
