@@ -65,6 +65,7 @@ async def test_a_node_joins_serves_by_tls_and_leaves_its_results_when_it_is_revo
     wait_until(lambda: far.pid("far") is None, "the revoked node to end")
     assert sandbox_count(far.home, "far") == 0
     assert "revoked" in far.refused("dsec join")
+    assert far.leftovers() == []
 
     far.down()
     shutil.rmtree(far.home.path)
