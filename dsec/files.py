@@ -1,4 +1,4 @@
-"""Writes the small files from which a later daemon carries on."""
+"""Small files: those from which a later daemon carries on, and the kernel's counters."""
 
 import os
 
@@ -15,5 +15,14 @@ def write_file(path: str, data: bytes, mode: int = 0o600) -> None:
     try:
         while data:
             data = data[os.write(descriptor, data) :]
+    finally:
+        os.close(descriptor)
+
+
+def read_start(path: str, most_bytes: int) -> bytes:
+    """In one read, for the same reason."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(descriptor, most_bytes)
     finally:
         os.close(descriptor)

@@ -17,6 +17,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from dsec.files import read_start
 from dsec.machine import own_cgroups
 from dsec.plan import NO_READINGS, Readings
 
@@ -197,13 +198,9 @@ def _read(folder: str | None, file: str, taken: Readings) -> list[bytes]:
     if folder is None:
         return []
     try:
-        descriptor = os.open(f"{folder}/{file}", os.O_RDONLY)
+        return read_start(f"{folder}/{file}", 16384).split()
     except FileNotFoundError:
         return []
-    try:
-        return os.read(descriptor, 16384).split()
-    finally:
-        os.close(descriptor)
 
 
 def read_number(folder: str | None, file: str, taken: Readings = NO_READINGS) -> int | None:

@@ -1,9 +1,9 @@
 """How often something in a network namespace had no route to where it sent."""
 
-import os
 import re
 from functools import cache
 
+from dsec.files import read_start
 from dsec.plan import Plan, Readings
 
 # In /proc/PID/net.
@@ -35,10 +35,6 @@ def count_for(pid: int) -> int:
 def _read(path: str) -> bytes:
     """Empty if the process has gone, or the kernel has no IPv6."""
     try:
-        descriptor = os.open(path, os.O_RDONLY)
+        return read_start(path, 2048)
     except OSError:
         return b""
-    try:
-        return os.read(descriptor, 2048)
-    finally:
-        os.close(descriptor)
