@@ -17,7 +17,8 @@ from benchmarks.harness.cluster import Cluster
 from benchmarks.harness.host import written_bytes
 from benchmarks.harness.real_images import TASK, Image, plan_images, total_bytes
 from benchmarks.harness.report import Report, ratios
-from benchmarks.harness.seaweedfs import BUCKET, Server, seaweedfs
+from benchmarks.harness.s3 import BUCKET, Server
+from benchmarks.harness.seaweedfs import seaweedfs
 from benchmarks.harness.timing import CPU_COUNT, Stopwatch, interleave
 from benchmarks.peers import skopeo
 from dsec.store.keys import CHUNKS, LAYERS, OWNERS, TRACES

@@ -12,13 +12,13 @@ from contextlib import ExitStack
 
 import pytest
 
-from benchmarks.harness.seaweedfs import seaweedfs
 from dsec import api
 from tests.support.accounts import Account, current_account, public_bin
 from tests.support.cluster import Cluster
 from tests.support.clusters import fail_on_traceback, private_cluster, public_folder
 from tests.support.logs import LogWatch
 from tests.support.stores import S3
+from tests.support.swift import swift
 from tests.support.terminal import Terminal
 from tests.support.waiting import TIME_SCALE, wait_until
 
@@ -149,7 +149,7 @@ def new_terminal():
 
 @pytest.fixture(scope="session")
 def s3_server():
-    with public_folder(current_account()) as folder, seaweedfs(folder) as server:
+    with public_folder(current_account()) as folder, swift(folder) as server:
         yield server
 
 

@@ -15,8 +15,8 @@ from typing import Any
 import click
 
 from benchmarks.harness.packages import install_packages, need_module
+from benchmarks.harness.ports import free_ports
 from benchmarks.harness.scratch import scratch
-from benchmarks.harness.seaweedfs import free_ports
 from benchmarks.harness.timing import wait_until
 
 USER = "dsec"

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from benchmarks.harness.packages import SYSTEM_PATH, need_programs
-from benchmarks.harness.seaweedfs import free_ports
+from benchmarks.harness.ports import free_ports
 from benchmarks.harness.timing import run, wait_until
 
 _COPY = ("skopeo", "--insecure-policy", "copy", "--quiet")

@@ -46,7 +46,7 @@ def sweep(
     now_ns = now_ns or store.now_ns()
     before_ns = now_ns - int(idle_s * _SECOND_NS)
     if now_ns % _SECOND_NS == 0:
-        # This clock counts whole seconds, and so dates each object up to one too early.
+        # This clock counts whole seconds, and so may date an object up to one too early.
         before_ns -= before_ns % _SECOND_NS
     deleter = Deleter(store, before_ns, now_ns, may_go_on)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.harness.packages import need_programs
-from benchmarks.harness.seaweedfs import free_ports
+from benchmarks.harness.ports import free_ports
 from benchmarks.peers import slurm
 from benchmarks.sweep import SLURM_PROGRAMS
 from dsec import api

@@ -12,8 +12,8 @@ from itertools import count
 
 import pytest
 
+from benchmarks.harness.ports import free_ports
 from benchmarks.harness.postgres import postgres
-from benchmarks.harness.seaweedfs import free_ports
 from dsec import api
 from dsec.cluster.editing import with_settings
 from dsec.cluster.status import sandbox_count

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import aiohttp
 import pytest
 
-from benchmarks.harness.seaweedfs import free_ports
+from benchmarks.harness.ports import free_ports
 from dsec import api
 from dsec.config import Config
 from dsec.dsecctld.identity import Tokens

@@ -11,7 +11,7 @@ from urllib.parse import quote
 import pytest
 
 from benchmarks.harness.packages import need_conda_program
-from benchmarks.harness.seaweedfs import free_ports
+from benchmarks.harness.ports import free_ports
 from tests.support.sites import new_site
 from tests.support.waiting import wait_until
 

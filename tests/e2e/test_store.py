@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.harness.seaweedfs import free_ports
+from benchmarks.harness.ports import free_ports
 from dsec import api
 from dsec.errors import Unavailable
 from dsec.store.credentials import keys_in

@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack, contextmanager
 
-from benchmarks.harness.seaweedfs import free_ports
+from benchmarks.harness.ports import free_ports
 from tests.support.accounts import current_account
 from tests.support.clusters import private_cluster
 

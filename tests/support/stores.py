@@ -5,7 +5,7 @@ import signal
 from contextlib import contextmanager
 from pathlib import Path
 
-from benchmarks.harness.seaweedfs import BUCKET
+from benchmarks.harness.s3 import BUCKET
 from dsec.config import StoreConfig
 from dsec.home import Home
 from dsec.store.folder import FolderStore

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from benchmarks.harness.seaweedfs import free_ports
+from benchmarks.harness.ports import free_ports
 from dsec.config import load_config
 from dsec.errors import InvalidRequest, StorageFailed, Unavailable
 from dsec.store import s3 as driver
