@@ -221,6 +221,8 @@ def _matching(
     top = wanted.project and ctl.projects.choose(principal, wanted.project)
 
     def may_revoke(row: AnyRow) -> bool:
+        if Scope.MANAGE in row.scopes.split() and Scope.MANAGE not in principal.scopes:
+            return False
         if principal.may_touch(row.user_name):
             return not principal.project or is_within(row.project or "", principal.project)
         return bool(row.project) and ctl.projects.role(principal, row.project) == "manager"

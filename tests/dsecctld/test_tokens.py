@@ -44,6 +44,16 @@ async def test_a_user_manages_only_their_own_tokens(rig):
     assert await rig.call(api.TOKENS, token="hers") == [hers]
 
 
+async def test_a_members_token_cannot_touch_its_users_stronger_ones(rig):
+    strong = await issue(rig, "strong", user="ada")
+    weak = await issue(rig, "weak", user="ada", role="member")
+    assert await rig.call(api.TOKENS, token="weak") == [weak]
+    with pytest.raises(NotFound):
+        await rig.call(api.REVOKE_TOKENS, ids=(strong.id,), token="weak")
+    assert await rig.call(api.REVOKE_TOKENS, users=("ada",), token="weak") == [weak]
+    assert await rig.call(api.TOKENS, token="strong") == [strong]
+
+
 async def test_a_request_that_waited_through_a_revocation_gets_no_ticket(rig):
     await issue(rig, "hers", user="ada")
     node = await rig.node()
