@@ -101,11 +101,10 @@ def _check_still_allowed(ctl: Controller, job: Header) -> None:
         )
 
 
-def revive(ctl: Controller, revivals: list[tuple[LiveJob, Revival]]) -> int:
+def revive(ctl: Controller, revivals: list[tuple[LiveJob, Revival]]) -> None:
     for job, revival in revivals:
         ctl.jobs[job.header.id] = job
         job.ended -= revival.ends
         job.note_pins(revival.pins)
         ctl.journal.record(on_revive(ctl.cluster, job.tasks, revival.attempts, revival.targets))
         admit(ctl, job, revival.pins, IndexSet(revival.attempts))
-    return sum(len(revival.attempts) for _, revival in revivals)

@@ -1,6 +1,8 @@
 """Cancels, stops, signals, holds, releases, requeues, retries, pauses or resumes tasks."""
 
 import asyncio
+import logging
+from collections import Counter
 from collections.abc import Collection
 from contextlib import nullcontext
 
@@ -23,6 +25,8 @@ from dsec.states import UNFINISHED, State
 # Most scripts end at once on SIGTERM, and then the next `dq` should not show them.
 _STOP_WAIT_S = 2
 
+log = logging.getLogger(__name__)
+
 
 async def steer(ctl: Controller, caller: Caller, request: Steering, receipt: Receipt) -> Steered:
     _check(View.of(ctl.projects, caller.principal), request)
@@ -37,18 +41,19 @@ async def steer(ctl: Controller, caller: Caller, request: Steering, receipt: Rec
     async with ctl.catalog.lock if revives else nullcontext(), ctl.ending:
         revivals = await find_ended(ctl, selection, _ends_to_revive(request)) if revives else []
         ctl.journal.check_writable()
-        count = 0
+        counts = Counter({live.tasks: len(revival.attempts) for live, revival in revivals})
         targets = _live_targets(ctl, request, selection)
         for live, indices in targets if request.action == "release" else ():
             _check_may_release(caller.principal, live, indices, selection)
         for live, indices in targets:
             job = live.tasks
             if chosen := _unfinished(job, indices, selection):
-                count += _act(ctl, caller.principal, request, job, chosen)
+                counts[job] += _act(ctl, caller.principal, request, job, chosen)
                 if request.action in ("cancel", "stop", "requeue"):
                     stopped += [a for a in events.placed_among(job, chosen) if a.stopping]
-        count += revive(ctl, revivals)
-    reply = Steered(task_count=count)
+        revive(ctl, revivals)
+    _log(caller.principal.user, request, counts)
+    reply = Steered(task_count=counts.total())
     await ctl.journal.commit(receipt(reply))
     await wait_until_over(ctl, stopped, MAX_WAIT_S if request.action == "stop" else _STOP_WAIT_S)
     return reply
@@ -69,6 +74,13 @@ async def wait_until_over(ctl: Controller, attempts: Collection[Attempt], timeou
         if attempt.node.connected:
             await wait(attempt)
     await ctl.journal.settle()
+
+
+def _log(user: str, request: Steering, counts: Counter[Job]) -> None:
+    for job, count in counts.items():
+        # Trainers stop thousands of their own a second.
+        if count and (request.action != "stop" or user != job.user):
+            log.info("%s asked to %s %d tasks of job %d", user, request.action, count, job.id)
 
 
 def _check(view: View, request: Steering) -> None:

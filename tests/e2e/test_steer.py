@@ -9,6 +9,8 @@ def test_dcancel_takes_tasks_ranges_and_jobs(cluster):
     job = cluster.submit("-H -a 0-4 --wrap true")
     cluster.run(f"dcancel {job}_0 '{job}_[2-3]'")
     assert cluster.states(job) == ["CANCELLED", "PENDING", "CANCELLED", "CANCELLED", "PENDING"]
+    said = f"{cluster.account.name} asked to cancel 3 tasks of job {job}"
+    assert said in (cluster.home.logs / "dsecctld.log").read_text()
     assert cluster.run(f"dcancel {job}").stderr == ""
     assert "no unfinished task" in cluster.run(f"dcancel {job}").stderr
 
