@@ -98,10 +98,11 @@ def join(home: Home, file: Path | None, choices: Choices, *, restart: bool) -> t
         try:
             _wait_until_linked(home, credentials, daemon)
         except DSecError as error:
-            # It may be too young to hold its pid file, and `dsec down` would miss it.
-            is_revoked = isinstance(error, Unauthenticated)
-            if daemon and is_revoked and not sandbox_count(home, credentials.name):
-                daemon.stop()
+            if daemon:
+                daemon.wait_until_findable()
+                # One with sandboxes kills them first, and then ends by itself.
+                if isinstance(error, Unauthenticated) and not sandbox_count(home, credentials.name):
+                    daemon.stop()
             if pidfile.holder(node.pid_file) is None:
                 with suppress(DSecError, OSError):
                     _remember(home, last)  # The new flags may be what failed.

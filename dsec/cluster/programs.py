@@ -20,6 +20,7 @@ from dsec.home import Home
 _STOP_TIMEOUT_S = 30
 # For a node to try, or to remove, real sandboxes on a machine that is under load.
 _ONE_OFF_TIMEOUT_S = 300
+_POLL_S = 0.02
 
 
 class Daemon:
@@ -51,6 +52,15 @@ class Daemon:
         said = self._stderr.read_bytes()[self._stderr_offset :]
         reason = _last_line(said, self._process.returncode)
         raise DSecError(f"{self.name} did not start: {reason} (see {self._stderr})")
+
+    def wait_until_findable(self) -> None:
+        """`dsec down` finds it by its pid file, so one that never takes that is stopped."""
+        deadline = time.monotonic() + _STOP_TIMEOUT_S
+        while self._reaper.is_alive() and not pidfile.holder(self._pid_file):
+            if time.monotonic() > deadline:
+                self.stop()
+                return
+            self._reaper.join(_POLL_S)
 
     def stop(self) -> None:
         for end in (self._process.terminate, self._process.kill):
