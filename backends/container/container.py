@@ -24,6 +24,7 @@ from dsec.qos import reclaim
 from dsec.qos.classes import Classes
 from dsec.qos.freezer import Freezer
 from dsec.qos.limits import Limiter, Limits, OomKills, OomWatch, Usage
+from dsec.qos.network import unrouted
 from dsec.stacks import Packed
 
 # How long an agent gets to answer or to exit, before it counts as hung.
@@ -81,7 +82,13 @@ class Container:
         folder = os.path.dirname(socket_path)
         self._name = os.path.basename(folder)
         self.guards = Guards(
-            services.guardians, agent, handle.pid, folder, stillness=self._still, is_new=is_new
+            services.guardians,
+            agent,
+            handle.pid,
+            folder,
+            stillness=self._still,
+            unrouted_count=self._unrouted_count,
+            is_new=is_new,
         )
 
     @classmethod
@@ -114,7 +121,6 @@ class Container:
     async def count(self, final: Readings = NO_READINGS) -> None:
         if final:
             self._totals = read_totals(final, self._handle.limits)
-            self.guards.final_unrouted_count = self._totals.unrouted_count
 
     def usage(self) -> Usage:
         return self._totals.usage if self._totals else self._handle.limits.usage()
@@ -122,6 +128,10 @@ class Container:
     def oom_kills(self) -> OomKills:
         totals, limits = self._totals, self._handle.limits
         return self._oom_watch.kills(totals.oom_kill_count if totals else limits.oom_kill_count())
+
+    def _unrouted_count(self) -> int:
+        final = self._totals.unrouted_count if self._totals else None
+        return unrouted.count_for(self.pid) if final is None else final
 
     async def snapshot(self, spec: SnapshotSpec) -> Packed:
         subject = Subject(os.path.dirname(self._socket_path), self._handle.pid, self._still())

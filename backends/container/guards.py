@@ -22,7 +22,6 @@ from dsec.home import NodeHome
 from dsec.plan import Plan
 from dsec.qos import apparmor, quotas
 from dsec.qos.apparmor import Profiles
-from dsec.qos.network import unrouted
 from dsec.qos.network.client import GATEWAY_DIED, GatewayClient, Link
 from dsec.qos.network.compiler import obstacle
 from dsec.spec import NO_DENIALS, Denials
@@ -106,14 +105,14 @@ class Guards:
         folder: str,
         *,
         stillness: Callable[[], Stillness],
+        unrouted_count: Callable[[], int],
         is_new: bool,
     ) -> None:
         self._node = node
         self._stillness = stillness
+        self._unrouted_count = unrouted_count
         self._agent = agent
         self._pid = pid
-        # Once nothing can add to it.
-        self.final_unrouted_count: int | None = None
         self._folder = folder
         self._name = os.path.basename(folder)
         self._state = _NO_STATE if is_new else _load(folder)
@@ -181,8 +180,7 @@ class Guards:
 
     async def denials(self, has_own_network: bool) -> Denials:
         state, profiles = self._state, self._node.profiles
-        if (count := self.final_unrouted_count) is None:
-            count = unrouted.count_for(self._pid) if has_own_network else 0
+        count = self._unrouted_count() if has_own_network else 0
         if not (count or state.link or state.is_confined):
             return NO_DENIALS
         parts = [Denials(connections=count)]
