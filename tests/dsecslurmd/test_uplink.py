@@ -1,7 +1,10 @@
+import asyncio
+from types import SimpleNamespace
+
 import msgspec
 
 from dsec import link
-from dsec.dsecslurmd.uplink import take_frame
+from dsec.dsecslurmd.uplink import Uplink, take_frame
 from dsec.ids import AttemptId
 from dsec.states import State
 from dsec.units import MIB
@@ -14,3 +17,16 @@ def test_large_results_are_spread_over_frames_and_keep_their_order():
     while left:
         frames.append(msgspec.msgpack.decode(take_frame(left), type=list[link.Report]))
     assert frames == [reports[:3], reports[3:]]
+
+
+async def test_all_that_has_gathered_is_sent_with_no_pause_between_frames():
+    uplink, frames = Uplink(SimpleNamespace(backlog=1), None, None, None, None), asyncio.Queue()
+    reports = [link.Refused(attempt=AttemptId(1, index, 1)) for index in range(200)]
+    for report in reports:
+        uplink._send(report)
+    writing = asyncio.create_task(uplink._write(SimpleNamespace(send_bytes=frames.put)))
+    sent = [await frames.get(), *(frames.get_nowait() for _ in range(frames.qsize()))]
+    writing.cancel()
+    decode = msgspec.msgpack.Decoder(list[link.Report]).decode
+    assert len(sent) > 1
+    assert [report for frame in sent for report in decode(frame)] == reports
