@@ -74,13 +74,16 @@ class S3Store(Store):
             settings["region"] = self._config.region
         if self._keys:
             self._keys()  # Its error would not come through the client whole.
+        is_plain = (self._endpoint or "").startswith("http://")
         return clients.S3Store(
             bucket,
             prefix=prefix or None,
             config=settings,
             credential_provider=partial(_credential, self._keys) if self._keys else None,
-            client_options={
-                "allow_http": (self._endpoint or "").startswith("http://"),
+            client_options={  # type: ignore[arg-type]
+                "allow_http": is_plain,
+                # Else a host that has none can't make a client. A role's keys may come by TLS.
+                "disable_system_certificates": is_plain and self._keys is not None,
                 "connect_timeout": timedelta(seconds=_CONNECT_S),
                 "timeout": timedelta(seconds=timeout_s),
             },

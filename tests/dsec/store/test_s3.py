@@ -75,6 +75,13 @@ def test_keys_come_from_the_environment_or_the_usual_file(s3, monkeypatch):
             call(s3.open(credentials_file=""))
 
 
+def test_plain_http_needs_no_certificates_on_the_host(s3, monkeypatch, tmp_path):
+    monkeypatch.setenv("SSL_CERT_FILE", os.devnull)
+    monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))
+    (store := s3.open()).mark()
+    assert store.is_marked()
+
+
 def test_the_cloud_is_asked_for_keys_only_if_the_settings_say_so(s3, mock, monkeypatch):
     monkeypatch.setenv("AWS_METADATA_ENDPOINT", mock.url)
     with pytest.raises(StorageFailed, match="has no credentials"):
