@@ -12,6 +12,8 @@ from tests.docs.pages import ROOT, tokens_of
 
 # The install under test stands in for these. CI is `scripts/test`, and test_demo.py has the demo.
 INSTALLING = re.compile(r"^(scripts/demo|scripts/test|\. \.venv/bin/activate)( +#.*)?$", re.M)
+# True of a clone in /opt or /usr, which the host image shows.
+DATA_IS_VISIBLE = re.compile(r"Warning: a completion can read /(opt|usr)/.*\n")
 
 
 def follow(page, terminal):
@@ -33,7 +35,7 @@ def run_session(text, terminal):
     printed = ""
     for step in re.split(r"^\$ ", text, flags=re.M)[1:]:
         command, _, shown = step.partition("\n")
-        output = terminal.output(f"exec 2>&1; {command}")
+        output = DATA_IS_VISIBLE.sub("", terminal.output(f"exec 2>&1; {command}"))
         pattern = ".*".join(map(re.escape, shown.split("...")))
         assert re.fullmatch(pattern, output, re.DOTALL), f"$ {command}\n{output}"
         printed += output
