@@ -35,6 +35,7 @@ _AR_MAGIC, _AR_HEADER = b"!<arch>\n", struct.Struct("16s32x10s2x")
 _BOOT_HEADER = struct.Struct("<497xB86xII")
 _APT_TIMEOUT_S = 900
 _ADVICE = "set kernel_package under [vm] to the .deb of Debian's cloud kernel, 6.12 or later"
+_APT_ADVICE = f"on Debian 12 add bookworm-security to apt's sources, or {_ADVICE}"
 
 
 class Kernel(NamedTuple):
@@ -106,7 +107,8 @@ def _add(top: Path, given: str) -> Kernel:
         try:
             version = _unpack(new)
         except (ValueError, EOFError, struct.error, tarfile.TarError, lzma.LZMAError) as error:
-            raise Unsupported(f"{given or 'the package'} won't do: {error}; {_ADVICE}") from None
+            name, advice = (given, _ADVICE) if given else ("apt's package", _APT_ADVICE)
+            raise Unsupported(f"{name} won't do: {error}; {advice}") from None
         for file in new.folder.iterdir():
             file.chmod(0o644)
         _module_folder(new)
@@ -159,7 +161,7 @@ def package_files(package: Path) -> tarfile.TarFile:
 
 
 def _unpack(kernel: Kernel) -> str:
-    version, settings = "", b""
+    version, settings, image = "", b"", b""
     with package_files(kernel.package) as files:
         for member in files:
             name = os.path.basename(member.name)
@@ -167,12 +169,12 @@ def _unpack(kernel: Kernel) -> str:
                 if name.startswith("config-"):
                     settings = file.read()
                 elif name.startswith("vmlinuz-"):
-                    version = name.removeprefix("vmlinuz-")
-                    kernel.image.write_bytes(_elf(file.read()))
+                    version, image = name.removeprefix("vmlinuz-"), file.read()
     if not version:
         raise ValueError("it holds no kernel")
     if lacking := [name for name in _NEEDED if f"\nCONFIG_{name}=y".encode() not in settings]:
         raise ValueError(f"its kernel {version} lacks {', '.join(lacking)}")
+    kernel.image.write_bytes(_elf(image))
     return version
 
 
