@@ -6,6 +6,7 @@ daemon that finds a record simply lives the same life again from there.
 
 import asyncio
 import logging
+import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
@@ -19,6 +20,7 @@ from dsec.backends.gpus import with_gpu_variables
 from dsec.backends.interface import Backend, Outfit, Sandbox, SandboxSpec, SnapshotSpec
 from dsec.calls import SCRIPT_KEY
 from dsec.config import Language
+from dsec.dsecslurmd.deadline import Deadline
 from dsec.dsecslurmd.desk.commands import Commands
 from dsec.dsecslurmd.desk.ledger import Ledger
 from dsec.dsecslurmd.desk.setting import Defaults, Setting
@@ -119,7 +121,7 @@ class Attempt(ABC):
         # Who commands run as, if not the sandbox's own user.
         self._login: Login | None = None
         self._commands: Commands | None = None
-        self._deadline: asyncio.Timeout | None = None
+        self._deadline: Deadline | None = None
 
     @abstractmethod
     async def _launch(self, sandbox: Sandbox) -> Outcome:
@@ -285,7 +287,7 @@ class Attempt(ABC):
     async def live(self, record: Record | None) -> None:
         begun = time.monotonic()
         try:
-            async with asyncio.timeout(_PATIENCE_S) as self._deadline:
+            async with Deadline(_PATIENCE_S) as self._deadline:
                 outcome = await (self._recover(record) if record else self._begin())
         except (OSError, DSecError) as error:
             outcome = self._outcome(judge_failure(error, bool(record or self.started_at)))
@@ -440,9 +442,8 @@ class Attempt(ABC):
             await sandbox.stop()
 
     def _expect_within(self, seconds: float | None) -> None:
-        if self._deadline and not self._deadline.expired():
-            now = asyncio.get_running_loop().time()
-            self._deadline.reschedule(None if seconds is None else now + seconds + _PATIENCE_S)
+        if self._deadline:
+            self._deadline.set(math.inf if seconds is None else seconds + _PATIENCE_S)
 
     def _outcome(self, verdict: Verdict) -> Outcome:
         state, reason = verdict
