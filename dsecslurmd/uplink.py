@@ -128,6 +128,15 @@ class Uplink:
             log.warning("can't save %s: %s", self._identity_file, error.strerror)
 
     def _send(self, report: link.Report) -> None:
+        last = self._reports[-1] if self._reports else None
+        # A script's outcome tells its start too.
+        if (
+            isinstance(report, link.Ended)
+            and isinstance(last, link.Started)
+            and last.attempt == report.attempt
+            and not self._node.attempts[report.attempt].start.interactive
+        ):
+            self._reports.pop()
         self._reports.append(report)
         self._has_reports.set()
 
