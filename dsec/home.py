@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 SYSTEM_HOME = Path("/var/lib/dsec")
@@ -99,12 +99,14 @@ def default_url() -> str:
     return system.url if os.path.exists(system.socket) else own.url
 
 
-@contextmanager
-def socket_address(path: str | os.PathLike[str]) -> Iterator[str]:
+def socket_address(path: str | os.PathLike[str]) -> AbstractContextManager[str]:
     """An address for a Unix socket at `path`, however long that is, valid inside the block."""
-    if len(os.fsencode(path)) <= _MAX_SOCKET_PATH:
-        yield os.fspath(path)
-        return
+    fits = len(os.fsencode(path)) <= _MAX_SOCKET_PATH
+    return nullcontext(os.fspath(path)) if fits else _through_its_folder(path)
+
+
+@contextmanager
+def _through_its_folder(path: str | os.PathLike[str]) -> Iterator[str]:
     folder, name = os.path.split(path)
     descriptor = os.open(folder, os.O_PATH | os.O_DIRECTORY)
     try:

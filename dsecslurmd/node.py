@@ -332,12 +332,17 @@ class Node:
                 self._begin(self._waiting.pop(key), None)
             if admission.has_shared_waiting:
                 self._admit_shared()
-            for attempt in islice(self._waiting.values(), self._most_prepared):
-                if attempt.job.can_prepare and attempt.id not in self._prepared:
-                    self._prepared.add(attempt.id)
-                    self._bring_to_life(attempt, None)
+            # Several in a row cost this thread less than one for each start.
+            if len(self._prepared) <= self._most_prepared * 3 // 4:
+                self._prepare()
         if self._timer is None and (deadline := admission.next_deadline):
             self._timer = asyncio.get_running_loop().call_later(deadline - now, self._on_timer)
+
+    def _prepare(self) -> None:
+        for attempt in islice(self._waiting.values(), self._most_prepared):
+            if attempt.job.can_prepare and attempt.id not in self._prepared:
+                self._prepared.add(attempt.id)
+                self._bring_to_life(attempt, None)
 
     def _admit_shared(self) -> None:
         if not (reason := self._pressure_reason()):

@@ -189,11 +189,11 @@ class ContainerBackend:
 
     async def start(self, spec: SandboxSpec) -> Container:
         seen = spec.surroundings
-        await self._live_launcher()
+        launcher = await self._live_launcher()
         limits = self._limiter.grant(spec.name, spec.allowance)
         try:
             async with self._root(spec.name, seen) as view:
-                agent, pid = await self._launch(spec, view, limits)
+                agent, pid = await self._launch(launcher, spec, view, limits)
         except BaseException:
             self._limiter.release(limits)
             raise
@@ -236,7 +236,7 @@ class ContainerBackend:
         self._launcher = None
 
     async def _launch(
-        self, spec: SandboxSpec, view: View | Root | None, limits: Limits
+        self, launcher: Launcher, spec: SandboxSpec, view: View | Root | None, limits: Limits
     ) -> tuple[Agent, int]:
         seen, folder = spec.surroundings, f"{self._folder}/{spec.name}"
         isolation = await self._isolation_steps(spec, view)
@@ -264,7 +264,7 @@ class ContainerBackend:
             return await finish(spare, plan)
         os.mkdir(folder, 0o700)
         self.guardians.prepare(folder)
-        return await (await self._live_launcher()).launch(self._socket(spec.name), plan)
+        return await launcher.launch(self._socket(spec.name), plan)
 
     async def _make_spare(self, like: SandboxSpec, folder: str) -> Clone:
         launcher = await self._live_launcher()
