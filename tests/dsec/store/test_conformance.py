@@ -99,8 +99,8 @@ def test_objects_are_dated_by_the_stores_clock(objects):
     objects.publish(KEY, b"")
     [listed] = objects.scan("jobs")
     assert listed == objects.stat(KEY)
-    # Swift rounds up to whole seconds.
-    assert before_ns <= listed.written_ns <= objects.now_ns() <= time.time_ns() + 10**9
+    rounding_ns = 10**9 if objects.location.startswith("s3://") else 0  # Swift rounds up.
+    assert before_ns <= listed.written_ns <= objects.now_ns() <= time.time_ns() + rounding_ns
 
 
 def test_a_store_without_its_mark_is_away_and_not_empty(objects):
