@@ -3,11 +3,11 @@
 import os
 import re
 import signal
-import socket
 from pathlib import Path
 
 import pytest
 
+from benchmarks.harness.ports import free_ports
 from dsec import api
 from dsec.config import Config, load_config
 from dsec.home import Home
@@ -106,8 +106,7 @@ def test_a_misspelt_setting_is_named_by_up_and_by_doctor(new_cluster):
 
 
 def test_up_tells_of_the_tcp_url_and_of_settings_that_are_not_in_force(new_cluster):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
+    address = f"127.0.0.1:{free_ports(1)[0]}"
     cluster = new_cluster(config=f'[controller]\nlisten = "{address}"\n', start=False)
     first = cluster.up()
     assert f"http://{address}" in first.stdout

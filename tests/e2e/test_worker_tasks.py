@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from benchmarks.harness.ports import free_ports
 from dsec.spec import POOL_LABEL
 from libdsec import (
     DSecClient,
@@ -13,7 +14,6 @@ from libdsec import (
     SandboxEnded,
     Unauthenticated,
 )
-from tests.support.servers import free_port
 from tests.support.waiting import wait_until
 
 # The test takes the task's place, with the variables that the task was given.
@@ -31,7 +31,8 @@ def given_to(cluster, task, attempt=1):
 
 
 async def test_a_worker_reaches_only_its_own_sandboxes_and_they_end_with_it(new_cluster):
-    listen = f'[controller]\nlisten = "127.0.0.1:{free_port()}"\n[node]\nlisten = "127.0.0.1:0"\n'
+    [port] = free_ports(1)
+    listen = f'[controller]\nlisten = "127.0.0.1:{port}"\n[node]\nlisten = "127.0.0.1:0"\n'
     cluster = new_cluster(config=listen)
     assert "add --network host" in cluster.refused("dsub --allow-sandboxes --wrap true")
     cluster.run("dproject create lab")

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.harness.ports import free_ports
 from dsec import api
 from libdsec import DSecClient
 from tests.support.clients import python_with
-from tests.support.servers import free_port, loopback, serving, web
+from tests.support.servers import loopback, serving, web
 from tests.support.waiting import wait_until
 
 EXAMPLE = Path(__file__).parents[2] / "examples/worker_rollout"
@@ -43,7 +44,7 @@ async def test_the_agent_reaches_the_model_and_no_other_server(new_cluster):
         web(connection)
 
     with serving(loopback(), web) as model_port, serving(loopback(), other) as other_port:
-        config = CONFIG.format(port=free_port(), model=f"http://127.0.0.1:{model_port}")
+        config = CONFIG.format(port=free_ports(1)[0], model=f"http://127.0.0.1:{model_port}")
         config += f'[services.other]\nmirror = "http://127.0.0.1:{other_port}"\n'
         agent = runpy.run_path(str(EXAMPLE / "worker.py"))["AGENT"]
         async with (
@@ -83,7 +84,7 @@ def test_a_killed_trainer_collects_every_trajectory_and_no_command_ran_twice(
     url = endpoint.stdout.readline().strip()
     assert url, "the endpoint has not started"
     assert "Paris" in answer(url, "What is the capital of France?")
-    cluster = new_cluster(config=CONFIG.format(port=free_port(), model=url))
+    cluster = new_cluster(config=CONFIG.format(port=free_ports(1)[0], model=url))
     step = cluster.folder / "step"
     trainer = [sys.executable, str(EXAMPLE / "trainer.py"), str(step), "--at-once", "1", *WORDS]
 

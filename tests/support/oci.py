@@ -11,6 +11,7 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from benchmarks.harness.ports import free_ports
 from dsec.registry.manifests import OCI_INDEX, OCI_MANIFEST, own_platform
 from tests.support.waiting import wait_until
 
@@ -154,8 +155,7 @@ def mock_registry(blobs=None):
 @contextmanager
 def real_registry(folder):
     """Debian's docker-registry on loopback. It gives HOST:PORT."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        host, port = probe.getsockname()
+    host, [port] = "127.0.0.1", free_ports(1)
     storage = {"filesystem": {"rootdirectory": str(folder / "registry")}}
     config = {"version": 0.1, "storage": storage, "http": {"addr": f"{host}:{port}"}}
     (path := folder / "registry.yml").write_text(json.dumps(config))

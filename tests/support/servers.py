@@ -104,8 +104,3 @@ def _wheel():
         for name, text in files.items():
             wheel.writestr(zipfile.ZipInfo(name), text)
     return data.getvalue()
-
-
-def free_port():
-    with loopback() as listener:
-        return listener.getsockname()[1]
